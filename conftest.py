@@ -1,0 +1,23 @@
+"""Shared test set-up. Tests run in float32 unless they ask for the `x64` fixture."""
+
+import os
+
+# The suite is dominated by compiling small programs, which this makes quicker.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    # Set globally, not by context manager, so that worker threads see it too.
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)

@@ -1,0 +1,1 @@
+"""See, choose and predict the norm that an optimizer minimises."""
