@@ -1,0 +1,21 @@
+"""Neural tangent kernels and their features, through neural-tangents.
+
+`stax` is `neural_tangents.stax`. The package is loaded on first use, and from then on a plain
+`import neural_tangents` works too.
+"""
+
+from typing import Any
+
+from implicit_norms.ntk._analytic import analytic_features
+from implicit_norms.ntk._empirical import empirical_features, empirical_kernel
+from implicit_norms.ntk._loader import load as _load
+
+stax: Any
+
+__all__ = ["analytic_features", "empirical_features", "empirical_kernel", "stax"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "stax":
+        return _load().stax
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
