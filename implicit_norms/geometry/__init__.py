@@ -1,0 +1,1 @@
+"""Preconditioners, data spans and norm balls."""

@@ -1,0 +1,103 @@
+"""Rank-revealing bases of the span of P X'."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.scipy.linalg import solve_triangular
+
+from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
+from implicit_norms.geometry.spectral import tangent_only
+from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.operators.checks import require
+
+# Singular values of unit rows below this many eps are rounding; a cut at 2 eps keeps noise.
+RANK_CUTOFF = 8
+
+
+class Bases(NamedTuple):
+    """`basis` = P `dual` spans P X', and dual'basis = diag(kept). Both are (d, min(n, d))."""
+
+    basis: jax.Array
+    dual: jax.Array
+    kept: jax.Array
+
+
+def span_bases(X: jax.Array, preconditioner: Preconditioner | None = None) -> Bases:
+    """A P⁻¹-orthonormal basis of span(P X'), with zero columns beyond the rank.
+
+    Warns if the rows are too ill-conditioned for their type. Derivatives are right for any
+    quantity that does not depend on the choice of basis, wherever the rank is constant.
+    """
+    bases, condition = conditioned_bases(X, preconditioner or Scalar(1.0))
+    warn_if_ill_conditioned(condition, "The rows of X")
+    return bases
+
+
+def warn_if_ill_conditioned(condition: jax.Array, subject: str) -> None:
+    mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
+    if condition.dtype != jnp.float64:
+        mend = "Use float64: jax.config.update('jax_enable_x64', True), with float64 inputs."
+    require(
+        ~(condition * epsilon(condition) > 1e-2),
+        f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
+        f"the result may be inaccurate. {mend}",
+        fatal=False,
+    )
+
+
+def _orthonormal_rows(X: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Q spanning X's rows, W with X'W = Q, the mask of kept columns, and the condition number."""
+    inverse_length = safe_divide(1, safe_norm(X, axis=1))[:, None]
+    Q, singular, Vt = jnp.linalg.svd((X * inverse_length).T, full_matrices=False)
+    kept = singular > RANK_CUTOFF * epsilon(X) * singular[0]
+    inverse = safe_divide(1, jnp.where(kept, singular, 0))
+    # NaN in X fails the comparison above; multiplying by the mask lets it show in Q.
+    Q = Q * kept.astype(X.dtype)[None, :]
+    return Q, inverse_length * Vt.T * inverse[None, :], kept, singular[0] * jnp.max(inverse)
+
+
+def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, jax.Array]:
+    factor = P._factor()
+    if factor is not None:
+        Q, W, kept, condition = _orthonormal_rows(factor.transposed(X.T).T)
+        basis = factor.times(Q)
+        # The dual lies in X's rows. Where P is singular, P⁺ basis does not, so X'W mends it.
+        dual = P._solve(basis)
+        dual = jnp.where(_hides_rows(P, X), X.T @ W, dual)
+        return Bases(basis, dual, kept), W, condition
+    Q, W, kept, condition = _orthonormal_rows(X)
+    PQ = P._apply(Q)
+    eigenvalues, vectors = jnp.linalg.eigh(Q.T @ PQ)
+    kept = eigenvalues > 4 * epsilon(X) * eigenvalues[-1]
+    whiten = vectors * safe_power(jnp.where(kept, eigenvalues, 0), -0.5)[None, :]
+    spread = eigenvalues[-1] / jnp.min(jnp.where(kept, eigenvalues, jnp.inf))
+    return Bases(PQ @ whiten, Q @ whiten, kept), W @ whiten, jnp.maximum(condition, spread)
+
+
+def _hides_rows(P: Preconditioner, X: jax.Array) -> Any:
+    """Whether part of X's row space lies in the null space of P."""
+    if isinstance(P, Scalar):
+        return False
+    weights = safe_divide(jnp.cos(jnp.arange(len(X), dtype=X.dtype)), safe_norm(X, axis=1))
+    probe = (weights @ X)[:, None]
+    return safe_norm(P._solve(P._apply(probe)) - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
+
+
+@jax.jit
+@precise
+def conditioned_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array]:
+    (basis, dual, kept), W, condition = _constant_bases(*stop_gradient((X, P)))
+    # X'W spans the rows of every nearby X of the same rank, and Cholesky restores its
+    # normalisation smoothly. This supplies the derivatives, of every order, and no value.
+    moved_dual = dual + tangent_only(X.T @ W)
+    moved_basis = basis + tangent_only(P._apply(moved_dual))
+    identity = jnp.eye(len(kept), dtype=X.dtype)
+    lower = jnp.linalg.cholesky(identity + tangent_only(moved_dual.T @ moved_basis))
+
+    def with_derivative(value: jax.Array, moved: jax.Array) -> jax.Array:
+        return value + tangent_only(solve_triangular(lower, moved.T, lower=True).T)
+
+    bases = Bases(with_derivative(basis, moved_basis), with_derivative(dual, moved_dual), kept)
+    return bases, condition

@@ -1,0 +1,88 @@
+"""Powers of a damped sample covariance."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from implicit_norms.geometry.bases import conditioned_bases, warn_if_ill_conditioned
+from implicit_norms.geometry.low_rank import LowRank, from_parts
+from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.geometry.spectral import in_eigenbasis
+from implicit_norms.operators.arrays import epsilon, precise, safe_power
+from implicit_norms.operators.checks import (
+    is_concrete,
+    namespace,
+    require,
+    require_finite,
+    require_nonnegative,
+)
+from implicit_norms.operators.flatten import as_rows
+
+
+def inverse_covariance(
+    X: Any, *, power: Any = 1.0, damping: Any = 0.0, pseudo: bool = False
+) -> LowRank:
+    """(X'X/n + damping I) ** -power, in O(n² d) time and O(n d) memory for n < d.
+
+    The rows are not centred. Built from the training rows, it leads regression to GD's own
+    solution; a different solution takes other (unlabeled) rows.
+
+    Args:
+        X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
+        power: 1 is natural gradient, 0 is GD, and values between interpolate geometrically.
+        damping: added to every eigenvalue; it interpolates additively.
+        pseudo: without damping, allow rank-deficient rows, and be zero outside their span.
+            Otherwise they are an error, or NaN under a trace.
+
+    >>> import implicit_norms as inorm
+    >>> P = inorm.inverse_covariance([[1.0, 0.0]], damping=1.0)
+    >>> P.apply([1.0, 1.0]).round(4).tolist()
+    [0.5, 1.0]
+    """
+    rows, columns = as_rows(X)
+    require_finite(power, "power")
+    require_finite(damping, "damping")
+    require_nonnegative(damping, "damping")
+    n, d = rows.shape
+    mend = "Pass damping > 0, or pseudo=True for the pseudo-inverse."
+    xp = namespace(damping, power)
+    invertible = pseudo | (xp.asarray(damping) > 0) | (xp.asarray(power) <= 0)
+    if n < d:
+        require(invertible, f"{n} rows give a singular covariance in {d} dimensions. {mend}")
+    basis, core, rest, rank, condition, spread = _decompose(rows, power, damping)
+    valid = (invertible | (rank == d)) & (jnp.asarray(damping) >= 0)
+    shown = f" {rank}" if is_concrete(rank) else ""
+    require(valid, f"X has rank{shown} less than {d}, so its covariance is singular. {mend}")
+    # Damping hides the directions that rounding leaves in doubt.
+    warn_if_ill_conditioned(jnp.where(damping > 0, 1, condition), "The rows of X")
+    require(
+        ~(spread * epsilon(rows) > 1e-2),
+        f"So little damping amplifies {rows.dtype} rounding to over 1% of the result. Raise "
+        "damping, or use float64.",
+        fatal=False,
+    )
+    return from_parts(basis, jnp.where(valid, core, jnp.nan), rest, columns)
+
+
+@jax.jit
+@precise
+def _decompose(rows: jax.Array, power: Any, damping: Any) -> tuple[jax.Array, ...]:
+    n, d = rows.shape
+    power, damping = jnp.asarray(power, rows.dtype), jnp.asarray(damping, rows.dtype)
+    (basis, _, kept), condition = conditioned_bases(rows, Scalar(1.0))
+    inside = rows @ basis / n**0.5
+    _, singular, rotation = jnp.linalg.svd(stop_gradient(inside), full_matrices=False)
+    mask = kept.astype(rows.dtype)  # both are sorted, so the dropped directions come last
+    rotation = rotation.T * mask[None, :]
+    inside = inside @ rotation
+
+    def inverse_power(eigenvalues: jax.Array) -> jax.Array:
+        return jnp.where(power == 0, 1, safe_power(eigenvalues + damping, -power))
+
+    core = in_eigenbasis(inverse_power, singular**2 * mask, inside.T @ inside)
+    rest = inverse_power(jnp.zeros((), rows.dtype))
+    rank = jnp.sum(kept)
+    spread = jnp.where(rank < d, rest / core[0, 0], 1)
+    return basis @ rotation, core, rest, rank, condition, spread

@@ -1,0 +1,210 @@
+"""Preconditioners that are low rank beside a scalar or a diagonal."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+
+from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.preconditioners import (
+    Factor,
+    Preconditioner,
+    Scalar,
+    checked_diagonal,
+    require_definite,
+)
+from implicit_norms.geometry.spectral import matrix_power
+from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.operators.checks import is_concrete, namespace, require, require_finite
+from implicit_norms.operators.flatten import Columns
+
+
+class LowRank(Preconditioner):
+    """P = diag(base) + U diag(weights) U', in O(d r) memory.
+
+    Args:
+        factors: U, shape (d, r). Its columns need not be orthogonal or independent.
+        weights: a scalar or (r,). They may be negative while P stays positive semi-definite.
+        base: a scalar, or a (d,) vector of positive entries.
+
+    >>> import implicit_norms as inorm
+    >>> P = inorm.LowRank([[1.0], [1.0]], weights=3.0, base=2.0)
+    >>> P.to_dense().round(4).tolist()
+    [[5.0, 3.0], [3.0, 5.0]]
+    """
+
+    # Stored as S (Q C Q' + rest (I - Q Q')) S, with S diagonal or None. Keeping the eigenvalues
+    # inside and outside Q's span apart avoids the cancellation in c I + U diag(s) U'.
+    _basis: jax.Array
+    _core: jax.Array
+    _rest: jax.Array
+    _scale: jax.Array | None
+
+    @precise
+    def __init__(self, factors: Any, weights: Any = 1.0, base: Any = 1.0) -> None:
+        U = _as_tall(factors, "factors")
+        weights, base = as_float(weights, "weights"), as_float(base, "base")
+        if weights.shape not in ((), U.shape[1:]) or base.shape not in ((), U.shape[:1]):
+            raise ValueError(
+                f"With factors of shape {U.shape}, weights must be a scalar or {U.shape[1:]} and "
+                f"base a scalar or {U.shape[:1]}; they are {weights.shape} and {base.shape}."
+            )
+        require_finite(weights, "weights")
+        checked_diagonal(base)
+        if base.ndim:
+            positive = namespace(base).asarray(base) > 0
+            require(positive, "A diagonal base must be positive in every entry.")
+        dtype = working_dtype(U, weights, base)
+        self._columns = Columns(len(U))
+        self._scale = jnp.sqrt(base).astype(dtype) if base.ndim else None
+        rest = jnp.ones((), dtype) if base.ndim else base.astype(dtype)
+        U = U.astype(dtype) if self._scale is None else U.astype(dtype) / self._scale[:, None]
+        self._basis, self._core, self._rest = _split_spectrum(U, weights.astype(dtype), rest)
+        require_definite(self._core)
+
+    @classmethod
+    def from_subspace(cls, basis: Any, core: Any, rest: Any) -> "LowRank":
+        """P = Q C Q' + rest (I - Q Q'), accurate however far `rest` is from C's eigenvalues.
+
+        Args:
+            basis: Q, shape (d, r), with orthonormal (or zero) columns.
+            core: C, symmetric (r, r), or its diagonal (r,): the eigenvalues along Q.
+            rest: the eigenvalue outside Q's span.
+        """
+        basis, core = _as_tall(basis, "basis"), as_float(core, "core")
+        rest = as_float(rest, "rest")
+        rank = basis.shape[1]
+        if core.shape not in ((rank,), (rank, rank)) or rest.ndim:
+            raise ValueError(
+                f"With a basis of shape {basis.shape}, core must be ({rank},) or ({rank}, {rank}) "
+                f"and rest a scalar; they are {core.shape} and {rest.shape}."
+            )
+        core = jnp.diag(checked_diagonal(core)) if core.ndim == 1 else core
+        require_definite(core)
+        if is_concrete(basis):
+            gram = np.asarray(basis, np.float64).T @ np.asarray(basis, np.float64)
+            require(
+                np.abs(gram - np.diag(np.diag(gram) > 0.5)) < 10 * epsilon(basis) ** 0.5,
+                "The columns of basis must be orthonormal. For other factors, call "
+                "inorm.LowRank(factors, weights, base).",
+            )
+        return from_parts(basis, core, checked_diagonal(rest), Columns(len(basis)))
+
+    def _scaled(self, matrix: jax.Array) -> jax.Array:
+        return matrix if self._scale is None else self._scale.astype(matrix.dtype)[:, None] * matrix
+
+    def _unscaled_apply(self, matrix: jax.Array) -> jax.Array:
+        Q, core, rest = (x.astype(matrix.dtype) for x in (self._basis, self._core, self._rest))
+        inside = Q.T @ matrix
+        outside = matrix - Q @ inside
+        # A second pass, or a large `rest` would amplify the rounding left inside the span.
+        leftover = Q.T @ outside
+        return rest * outside + Q @ (core @ (inside + leftover) - rest * leftover)
+
+    def _apply(self, matrix: jax.Array) -> jax.Array:
+        return self._scaled(self._unscaled_apply(self._scaled(matrix)))
+
+    def _inner_power(self, exponent: Any) -> "LowRank":
+        return self._replace(
+            _core=matrix_power(self._core, exponent), _rest=safe_power(self._rest, exponent)
+        )
+
+    def _power(self, exponent: Any) -> Preconditioner:
+        if self._scale is None:
+            return self._inner_power(exponent)
+        if is_concrete(exponent) and exponent == -1:
+            return self._inner_power(-1.0)._replace(_scale=1 / self._scale)
+        return _ScaledPower(self, exponent)
+
+    def _factor(self) -> Factor:
+        root = self._inner_power(0.5)._unscaled_apply
+        return Factor(lambda m: self._scaled(root(m)), lambda m: root(self._scaled(m)))
+
+
+def from_parts(basis: jax.Array, core: jax.Array, rest: jax.Array, columns: Columns) -> LowRank:
+    """`LowRank.from_subspace` without its checks."""
+    parts = {"_basis": basis, "_core": core, "_rest": _unless_full(basis, rest), "_scale": None}
+    return object.__new__(LowRank)._replace(_columns=columns, **parts)
+
+
+def _unless_full(basis: jax.Array, rest: jax.Array) -> jax.Array:
+    """With nothing outside the basis, `rest` would only multiply rounding."""
+    if basis.shape[1] < len(basis):
+        return rest
+    return jnp.where(jnp.sum(basis**2) > len(basis) - 0.5, 0, rest)
+
+
+def _as_tall(value: Any, name: str) -> jax.Array:
+    matrix = as_float(value, name)
+    if matrix.ndim != 2 or matrix.size == 0:
+        raise ValueError(f"{name} must have shape (d, rank), not {matrix.shape}.")
+    require_finite(matrix, name)
+    return matrix
+
+
+@jax.jit
+@precise
+def _split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[jax.Array, ...]:
+    (basis, _, _), _ = conditioned_bases(U.T, Scalar(1.0))
+    inside, weights = basis.T @ U, jnp.broadcast_to(weights, U.shape[1:])[None, :]
+    core = (inside * weights) @ inside.T + rest * jnp.eye(len(inside), dtype=U.dtype)
+    return basis, (core + core.T) / 2, _unless_full(basis, rest)
+
+
+class _ScaledPower(Preconditioner):
+    """A real power of a low rank beside a diagonal, which has no closed form.
+
+    For 0 < p < 1, Aᵖ = (sin πp / π) ∫ tᵖ A (t + A)⁻¹ d log t. The trapezoid rule converges
+    geometrically on it, each node is one Woodbury solve, and both tails sum in closed form.
+    """
+
+    _static = ("_columns", "_exponent")
+
+    def __init__(self, base: LowRank, exponent: Any) -> None:
+        if not is_concrete(exponent):
+            raise ValueError("A power of a low rank beside a diagonal needs a concrete exponent.")
+        self._base, self._exponent, self._columns = base, float(exponent), base._columns
+
+    def _power(self, exponent: Any) -> Preconditioner:
+        return self._base._power(self._exponent * exponent)
+
+    def _factor(self) -> None:
+        return None
+
+    def _apply(self, matrix: jax.Array) -> jax.Array:
+        base: Any = self._base if self._exponent >= 0 else self._base._power(-1.0)
+        whole, fraction = divmod(abs(self._exponent), 1)
+        for _ in range(int(whole)):
+            matrix = base._apply(matrix)
+        return _fractional_power(base, matrix, fraction) if fraction else matrix
+
+
+@jax.jit
+@precise
+def _fractional_power(P: LowRank, matrix: jax.Array, fraction: float) -> jax.Array:
+    P = jax.tree.map(lambda leaf: leaf.astype(matrix.dtype), P)
+    assert P._scale is not None
+    eps, identity = epsilon(matrix), jnp.eye(len(P._core), dtype=matrix.dtype)
+    full = P._rest == 0  # Q is square, so any value serves outside it
+    rest = jnp.where(full, 1, P._rest)
+    diagonal, U, bump = rest * P._scale**2, P._scale[:, None] * P._basis, P._core - rest * identity
+    spectrum = jnp.append(jnp.linalg.eigvalsh(stop_gradient(P._core)), stop_gradient(rest))
+    squares = stop_gradient(P._scale) ** 2
+    low = jnp.log(jnp.min(squares) * jnp.maximum(jnp.min(spectrum), eps)) + np.log(eps).item()
+    high = jnp.log(jnp.max(squares) * jnp.max(spectrum)) - np.log(eps).item()
+    nodes, spacing = jnp.linspace(low, high, 256 if eps < 1e-10 else 80, retstep=True)
+    image = P._apply(matrix)
+
+    def add_node(total: jax.Array, node: jax.Array) -> tuple[jax.Array, None]:
+        shift = jnp.exp(node)
+        inverse = 1 / (shift + diagonal)[:, None]
+        capacitance = identity + bump @ (U.T @ (inverse * U))
+        correction = jnp.linalg.solve(capacitance, bump @ (U.T @ (inverse * image)))
+        return total + shift**fraction * inverse * (image - U @ correction), None
+
+    total, _ = jax.lax.scan(jax.checkpoint(add_node), jnp.zeros_like(matrix), nodes)
+    total += jnp.exp(fraction * low) / jnp.expm1(fraction * spacing) * matrix
+    total += jnp.exp((fraction - 1) * high) / jnp.expm1((1 - fraction) * spacing) * image
+    return spacing * jnp.sinc(fraction).astype(matrix.dtype) * fraction * total

@@ -1,0 +1,126 @@
+"""A preconditioner that is known only by its products."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.operators.arrays import epsilon, precise, safe_norm
+from implicit_norms.operators.checks import is_concrete, require, require_count
+from implicit_norms.operators.flatten import Columns, cast_like, is_array_like, ravel
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Program:
+    jaxpr: Any
+    dtype: Any
+
+
+class MatrixFree(Preconditioner):
+    """P given as a function v -> P v, which must be linear, symmetric and positive definite.
+
+    Solves use conjugate gradients, and other powers Lanczos. One that has not converged after
+    `max_iterations` products is an error, or NaN under a trace. Arrays that `matvec` closes over
+    become leaves of this pytree, so they pass through jit and grad as data.
+
+    Args:
+        matvec: maps a vector or pytree shaped like `like` to another.
+        like: d, or an example of the parameters.
+        max_iterations: the most products in a solve or power. Lanczos stores as many vectors.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> P = inorm.MatrixFree(lambda v: v + jnp.sum(v), 3)
+    >>> P.solve(jnp.full(3, 4.0)).round(4).tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    _static = ("_columns", "_program", "_iterations")
+
+    @precise
+    def __init__(
+        self, matvec: Callable[[Any], Any], like: Any, *, max_iterations: int = 300
+    ) -> None:
+        if isinstance(like, int):
+            like = jnp.zeros(require_count(like, "like", 1))
+        flat, restore = ravel(like)
+        closed = jax.make_jaxpr(lambda v: ravel(matvec(cast_like(restore(v), like)), v.dtype)[0])(
+            flat
+        )
+        if closed.out_avals[0].shape != flat.shape:
+            raise ValueError(
+                f"matvec must return {flat.size} entries, like its input, "
+                f"not {closed.out_avals[0].size}."
+            )
+        self._columns = Columns(flat.size) if is_array_like(like) else Columns.of_tree(like)
+        self._program = _Program(closed.jaxpr, flat.dtype)
+        self._constants = [jnp.asarray(constant) for constant in closed.consts]
+        self._iterations = require_count(max_iterations, "max_iterations", 1)
+        self._probe(flat)
+
+    def _probe(self, like: jax.Array) -> None:
+        """Two random vectors reveal asymmetry almost surely, and gross indefiniteness."""
+        u, v = jax.random.normal(jax.random.key(0), (2, like.size), like.dtype)
+        Pu, Pv = self._product(u), self._product(v)
+        slack = epsilon(like) ** 0.5 * (safe_norm(Pu) + safe_norm(Pv))
+        require(jnp.abs(u @ Pv - v @ Pu) <= 10 * slack, "The preconditioner is not symmetric.")
+        require(
+            jnp.minimum(u @ Pu, v @ Pv) >= -slack,
+            "The preconditioner is indefinite: v'Pv is negative for some v.",
+        )
+
+    def _product(self, vector: jax.Array) -> jax.Array:
+        program = self._program
+        (image,) = jax.core.eval_jaxpr(program.jaxpr, self._constants, vector.astype(program.dtype))
+        return image.astype(vector.dtype)
+
+    def _apply(self, matrix: jax.Array) -> jax.Array:
+        return jax.vmap(self._product, 1, 1)(matrix)
+
+    def _power(self, exponent: Any) -> Preconditioner:
+        return self if is_concrete(exponent) and exponent == 1 else _KrylovPower(self, exponent)
+
+    def _factor(self) -> None:
+        return None
+
+
+class _KrylovPower(Preconditioner):
+    _static = ("_columns", "_is_inverse")
+
+    def __init__(self, base: MatrixFree, exponent: Any) -> None:
+        self._base, self._columns = base, base._columns
+        self._is_inverse = bool(is_concrete(exponent) and exponent == -1)
+        self._exponent = None if self._is_inverse else exponent
+
+    def _power(self, exponent: Any) -> Preconditioner:
+        return self._base._power(exponent * (-1 if self._exponent is None else self._exponent))
+
+    def _factor(self) -> None:
+        return None
+
+    def _apply(self, matrix: jax.Array) -> jax.Array:
+        result, error = _krylov_apply(self, matrix)
+        converged = error <= 3 * max(epsilon(matrix), epsilon(self._base._program.dtype)) ** 0.5
+        require(
+            converged,
+            f"The matrix-free preconditioner did not converge in {self._base._iterations} "
+            "products. Raise max_iterations, damp it, or check that it is positive definite.",
+        )
+        return jnp.where(converged[None, :], result, jnp.nan)
+
+
+@jax.jit
+@precise
+def _krylov_apply(power: _KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    product, iterations = power._base._product, power._base._iterations
+
+    def column(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if power._is_inverse:
+            return conjugate_gradients(product, vector, iterations)
+        return lanczos_power(product, vector, power._exponent, iterations)
+
+    results, errors = jax.lax.map(column, matrix.T)
+    return results.T, errors

@@ -1,0 +1,1 @@
+"""Pytree flattening, input checks and tracing tools that every other layer uses."""

@@ -1,0 +1,85 @@
+"""Small array helpers: types, precision, and functions that are safe to differentiate at zero."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run at the highest matmul precision; GPUs and TPUs default to less."""
+
+    @functools.wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def working_dtype(*trees: Any) -> np.dtype:
+    """The float type to compute in: the inputs' own, and at least float32."""
+    leaves = [
+        leaf for leaf in jax.tree.leaves(trees) if jnp.issubdtype(jnp.result_type(leaf), np.floating)
+    ]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(np.float32, *leaves) if leaves else jnp.result_type(float)
+
+
+def as_float(value: Any, name: str) -> jax.Array:
+    """A real array of at least float32. Concrete input stays concrete inside a trace."""
+    if not isinstance(value, jax.Array):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        if traced:
+            value = jnp.asarray(value)
+        elif not isinstance(value, int | float):
+            value = np.asarray(value)
+            if value.dtype.kind in "OSUMm":
+                raise ValueError(f"{name} must be an array of numbers, not of {value.dtype}.")
+    if jnp.iscomplexobj(value):
+        raise ValueError(f"{name} must be real, not complex.")
+    if isinstance(value, jax.Array) and value.dtype in (np.float32, np.float64):
+        return value
+    with jax.ensure_compile_time_eval():
+        if isinstance(value, int | float):
+            return jnp.asarray(float(value))  # weakly typed: it adopts its partner's precision
+        return jnp.array(value, dtype=working_dtype(value))
+
+
+def epsilon(value: Any) -> float:
+    return float(jnp.finfo(jnp.result_type(value)).eps)
+
+
+def safe_power(x: jax.Array, exponent: Any) -> jax.Array:
+    """x ** exponent where x > 0, and 0 elsewhere, with finite derivatives."""
+    positive = ~(x <= 0)  # NaN stays NaN
+    return jnp.where(positive, jnp.where(positive, x, 1) ** exponent, 0)
+
+
+def safe_divide(numerator: Any, denominator: jax.Array) -> jax.Array:
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def safe_norm(x: jax.Array, axis: int | None = None) -> jax.Array:
+    """The Euclidean norm, free of overflow and underflow, with derivative 0 at 0."""
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(x), axis=axis, keepdims=True, initial=0))
+    scale = jnp.where(largest > 0, largest, 1)
+    return jnp.squeeze(scale, axis) * safe_power(jnp.sum((x / scale) ** 2, axis=axis), 0.5)
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(flag: jax.Array) -> jax.Array:
+    """Whether `flag` is set in any vmap lane. `lax.cond` on it stays a real branch under vmap."""
+    return flag
+
+
+@any_lane.def_vmap
+def _any_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return any_lane(jnp.any(flag)), False

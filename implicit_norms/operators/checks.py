@@ -1,0 +1,117 @@
+"""Input checks that raise on concrete values and stay silent, or are collected, under a trace."""
+
+import contextlib
+import contextvars
+import dataclasses
+import difflib
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+
+class PrecisionWarning(UserWarning):
+    """Rounding may dominate the result in the present floating-point type."""
+
+
+@dataclasses.dataclass
+class Collected:
+    """The checks on traced values that were made while tracing one function."""
+
+    trace: Any
+    passed: list[Any] = dataclasses.field(default_factory=list)
+    messages: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
+
+
+_collector: contextvars.ContextVar[Collected | None] = contextvars.ContextVar(
+    "collector", default=None
+)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Collected]:
+    """Gather traced checks, so that a compiled program can return them to be raised later."""
+    collected = Collected(jax.extend.core.get_opaque_trace_state())
+    token = _collector.set(collected)
+    try:
+        yield collected
+    finally:
+        _collector.reset(token)
+
+
+def is_collecting() -> bool:
+    collected = _collector.get()
+    # A value from a nested trace (a user's own vmap, say) could not be returned.
+    return collected is not None and collected.trace == jax.extend.core.get_opaque_trace_state()
+
+
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*values: Any) -> Any:
+    """NumPy for concrete values, which keeps them concrete inside a trace, else jax.numpy."""
+    return np if is_concrete(values) else jnp
+
+
+def require(ok: Any, message: str, *, fatal: bool = True) -> None:
+    """Raise ValueError (or warn) if `ok` is false; a traced `ok` is collected if possible."""
+    if is_concrete(ok):
+        if np.all(ok):
+            return
+        if fatal:
+            raise ValueError(message)
+        warnings.warn(message, PrecisionWarning, stacklevel=_levels_to_caller())
+    elif is_collecting() and (collected := _collector.get()):
+        collected.passed.append(jnp.all(ok))
+        collected.messages.append((message, fatal))
+
+
+def _levels_to_caller() -> int:
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def require_finite(tree: Any, name: str) -> None:
+    if not (is_concrete(tree) or is_collecting()):
+        return
+    for leaf in jax.tree.leaves(tree):
+        if not is_concrete(leaf):
+            require(jnp.isfinite(leaf), f"{name} has NaN or infinite values.")
+        elif not (finite := np.isfinite(np.asarray(leaf))).all():
+            first = np.argwhere(~finite)[0].tolist()
+            raise ValueError(
+                f"{name} has NaN or infinite values ({np.sum(~finite)} of them"
+                + (f", the first at index {first}" if first else "")
+                + "). Remove or impute them."
+            )
+
+
+def require_nonnegative(value: Any, name: str) -> None:
+    shown = f", not {value}" if is_concrete(value) else ""
+    require(namespace(value).asarray(value) >= 0, f"{name} must be zero or more{shown}.")
+
+
+def require_count(value: Any, name: str, minimum: int = 0) -> int:
+    """`value` as an int, for arguments that set shapes or loop lengths."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def require_choice(value: Any, choices: Iterable[str], name: str) -> None:
+    options = list(choices)
+    if value not in options:
+        nearest = difflib.get_close_matches(str(value), options, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(options)}.")

@@ -1,0 +1,108 @@
+"""Looking at traced programs: what they compute, and what their outputs depend on."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_FACTORISATIONS = {
+    "cholesky",
+    "eig",
+    "eigh",
+    "geqp3",
+    "geqrf",
+    "householder_product",
+    "lu",
+    "qr",
+    "svd",
+    "triangular_solve",
+}
+
+
+def digest(jaxpr: Any) -> str:
+    """Equal for two jaxprs that compute the same thing from their constants and inputs."""
+    if jaxpr in _digests:
+        return _digests[jaxpr]
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> str:
+        if isinstance(atom, core.Literal):
+            return f"{_describe(np.asarray(atom.val))}:{atom.aval}"
+        return f"{numbers.setdefault(atom, len(numbers))}:{atom.aval}"
+
+    lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
+    for eqn in jaxpr.eqns:
+        # Custom rules are fresh closures in every trace, and matter only to later transformations.
+        has_rules = eqn.primitive.name.startswith("custom_")
+        params = {
+            key: _describe(value)
+            for key, value in eqn.params.items()
+            if not has_rules or _is_jaxpr(value) or key == "jaxprs"
+        }
+        atoms = " ".join(map(name, [*eqn.invars, *eqn.outvars]))
+        lines.append(f"{eqn.primitive.name} {params} {atoms}")
+    lines.append(" ".join(map(name, jaxpr.outvars)))
+    return _digests.setdefault(jaxpr, hashlib.sha256("\n".join(lines).encode()).hexdigest())
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, core.ClosedJaxpr):
+        return digest(value.jaxpr) + _describe(value.consts)
+    if isinstance(value, core.Jaxpr):
+        return digest(value)
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_describe, value))})"
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+    # Two closures may print alike, so a function (a callback, say) counts by identity.
+    return f"{value!r}{id(value)}" if callable(value) else repr(value)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def has_batched_factorisation(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name in _FACTORISATIONS and np.prod(eqn.invars[0].aval.shape[:-2]) > 1
+        for eqn in _equations(jaxpr)
+    )
+
+
+def _propagate(jaxpr: Any, marked_inputs: Sequence[bool]) -> list[bool]:
+    marked = {var for var, flag in zip(jaxpr.invars, marked_inputs, strict=True) if flag}
+
+    def is_marked(atom: Any) -> bool:
+        return not isinstance(atom, core.Literal) and atom in marked
+
+    for eqn in jaxpr.eqns:
+        inputs = [is_marked(atom) for atom in eqn.invars]
+        if eqn.primitive.name == "jit":
+            outputs = _propagate(eqn.params["jaxpr"].jaxpr, inputs)
+        else:
+            outputs = [any(inputs)] * len(eqn.outvars)
+        marked.update(var for var, flag in zip(eqn.outvars, outputs, strict=True) if flag)
+    return [is_marked(atom) for atom in jaxpr.outvars]
+
+
+def depends_on_first(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """For each output leaf, whether the values of `first` may reach it. True in doubt."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(first, *others)
+    count = len(jax.tree.leaves(first))
+    marked = [index < count for index in range(len(closed.jaxpr.invars))]
+    return jax.tree.structure(shapes).unflatten(_propagate(closed.jaxpr, marked))

@@ -1,0 +1,1 @@
+"""Losses, problems and data."""

@@ -1,0 +1,1 @@
+"""Where optimizers end up."""

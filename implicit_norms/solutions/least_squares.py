@@ -1,0 +1,188 @@
+"""Where preconditioned gradient descent on the squared loss is, and where it ends."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.scipy.linalg import solve_triangular
+
+from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.geometry.spectral import in_eigenbasis, tangent_only
+from implicit_norms.operators.arrays import (
+    as_float,
+    epsilon,
+    precise,
+    safe_divide,
+    safe_norm,
+    working_dtype,
+)
+from implicit_norms.operators.checks import namespace, require, require_nonnegative
+from implicit_norms.operators.flatten import as_rows, as_targets, starting_point
+
+
+class SolutionStatus(NamedTuple):
+    """The rank of X, |Xw - y| / |y - X w0|, and whether the solution is finite."""
+
+    rank: jax.Array
+    relative_residual: jax.Array
+    ok: jax.Array
+
+
+class _Reduced(NamedTuple):
+    """The problem in coordinates c, where w = w0 + basis c and PGD is plain GD."""
+
+    features: jax.Array
+    residual: jax.Array
+    kept: jax.Array
+    lift: Callable[[jax.Array], Any]
+
+
+def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
+    rows, columns = as_rows(X)
+    targets = as_targets(y, len(rows))
+    rows = rows.astype(working_dtype(rows, y))
+    P = as_preconditioner(preconditioner)
+    require_fits(P, rows.shape[1])
+    start, restore = columns.matrix(starting_point(X, rows, targets, w0), "X", rows.dtype)
+    basis, _, kept = span_bases(rows, P)
+    residual = targets.astype(rows.dtype).reshape(len(rows), -1) - rows @ start
+    return _Reduced(rows @ basis, residual, kept, lambda c: restore(start + basis @ c))
+
+
+@precise
+def min_norm_solution(
+    X: Any, y: Any, preconditioner: Any = None, *, w0: Any = None, full_output: bool = False
+) -> Any:
+    """The least-squares solution nearest w0 in the P⁻¹ norm: w0 + P X'(X P X')⁺(y - X w0).
+
+    It is where PGD from w0 ends. X may be rank-deficient, and y inconsistent.
+
+    Args:
+        X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
+        y: shape (n,) or (n, k).
+        preconditioner: P, of size d.
+        w0: the start; zero by default.
+        full_output: also return a status with `.rank`, `.relative_residual` and `.ok`.
+
+    Returns:
+        Weights of shape (d,) or (d, k), or a pytree like w0 or X. Under a trace, bad data give NaN.
+
+    >>> import implicit_norms as inorm
+    >>> inorm.min_norm_solution([[1.0, 1.0]], [4.0], [3.0, 1.0]).round(4).tolist()
+    [3.0, 1.0]
+    """
+    features, residual, kept, lift = _reduce(X, y, preconditioner, w0)
+    coordinates = _least_squares(features, residual, kept)
+    if not full_output:
+        return lift(coordinates)
+    misfit = safe_divide(safe_norm(features @ coordinates - residual), safe_norm(residual))
+    return lift(coordinates), SolutionStatus(jnp.sum(kept), misfit, jnp.isfinite(misfit))
+
+
+@jax.jit
+@precise
+def _least_squares(features: jax.Array, targets: jax.Array, kept: jax.Array) -> jax.Array:
+    def solve(features: jax.Array, targets: jax.Array) -> jax.Array:
+        # Extra rows pin the dropped coordinates at zero. Householder QR is accurate row by row
+        # when the long rows come first.
+        matrix = jnp.vstack([features, jnp.diag((~kept).astype(features.dtype))])
+        padded = jnp.pad(targets, ((0, len(kept)), (0, 0)))
+        order = jnp.argsort(-jnp.max(jnp.abs(stop_gradient(matrix)), axis=1))
+        Q, R = jnp.linalg.qr(matrix[order])
+        return solve_triangular(R, Q.T @ padded[order])
+
+    # Where the equations can be met, their scale is irrelevant, and unit rows solve them best.
+    scale = safe_divide(1, safe_norm(stop_gradient(features), axis=1))[:, None]
+    unit_rows, unit_targets = stop_gradient((features * scale, targets * scale))
+    exact = solve(unit_rows, unit_targets)
+    misfit = safe_norm(unit_rows @ exact - unit_targets, axis=0)
+    consistent = misfit <= 32 * epsilon(features) * safe_norm(unit_targets, axis=0)
+    weighted = solve(features, targets)
+    return jnp.where(consistent[None, :], exact, stop_gradient(weighted)) + tangent_only(weighted)
+
+
+def descent_filter(eigenvalues: jax.Array, learning_rate: Any, steps: Any) -> jax.Array:
+    """(1 - (1 - ηλ)ᵏ) / λ, accurate for tiny ηλ and smooth through λ = 0 and ηλ = 1."""
+    rate = learning_rate * eigenvalues
+    tiny = jnp.abs(rate) * steps < epsilon(rate) ** 0.5
+    gentle = ~tiny & (rate < 0.5)
+    by_logarithm = -jnp.expm1(steps * jnp.log1p(-jnp.where(gentle, rate, 0)))
+    by_power = 1 - jnp.where(tiny | gentle, 1, 1 - rate) ** steps
+    series = learning_rate * steps * (1 - (steps - 1) * rate / 2)
+    progress = jnp.where(gentle, by_logarithm, by_power)
+    return jnp.where(tiny, series, progress / jnp.where(tiny, 1, eigenvalues))
+
+
+def flow_filter(eigenvalues: jax.Array, time: Any) -> jax.Array:
+    """(1 - exp(-tλ)) / λ, smooth through λ = 0."""
+    finite = jnp.isfinite(time)
+    time = jnp.where(finite, time, 0)
+    rate = time * eigenvalues
+    tiny = rate < epsilon(rate) ** 0.5
+    at_time = jnp.where(
+        tiny, time * (1 - rate / 2), -jnp.expm1(-rate) / jnp.where(tiny, 1, eigenvalues)
+    )
+    return jnp.where(finite, at_time, safe_divide(1, eigenvalues))
+
+
+def _filtered(reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *when: Any) -> Any:
+    """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
+    features, residual, kept, lift = reduced
+    n = len(features)
+    _, singular, Vt = jnp.linalg.svd(stop_gradient(features), full_matrices=False)
+    eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
+    rotated = features @ Vt.T
+    hessian, gradient = rotated.T @ rotated / n, rotated.T @ residual / n
+
+    def weights(*scalars: jax.Array) -> Any:
+        response = in_eigenbasis(lambda x: spectral_filter(x, *scalars), eigenvalues, hessian)
+        return lift(Vt.T @ (response @ gradient))
+
+    arrays = jnp.broadcast_arrays(*(value.astype(features.dtype) for value in when))
+    for _ in arrays[0].shape:
+        weights = jax.vmap(weights)
+    return weights(*arrays)
+
+
+@precise
+def pgd_iterate(
+    X: Any, y: Any, learning_rate: Any, steps: Any, preconditioner: Any = None, *, w0: Any = None
+) -> Any:
+    """PGD's exact iterate on the mean squared loss |Xw - y|² / 2n.
+
+    With K = X P X', w_k = w0 + P X' K⁺ (I - (I - ηK/n)ᵏ)(y - X w0). It converges when
+    0 < η < 2n / λmax(K). X, y, P and w0 are as in `min_norm_solution`.
+
+    `learning_rate` and `steps` may be arrays. They broadcast, their shape leads the result's,
+    and all share one decomposition.
+
+    >>> import implicit_norms as inorm
+    >>> inorm.pgd_iterate([[1.0, 0.0]], [4.0], 0.5, [0, 1, 2]).round(4).tolist()
+    [[0.0, 0.0], [2.0, 0.0], [3.0, 0.0]]
+    """
+    if callable(learning_rate):
+        raise TypeError("The closed form needs a constant learning_rate; use inorm.train.")
+    steps = as_float(steps, "steps")
+    count = namespace(steps).asarray(steps)
+    require((count >= 0) & (count % 1 == 0), "steps must be whole numbers, zero or more.")
+    rate = as_float(learning_rate, "learning_rate")
+    return _filtered(_reduce(X, y, preconditioner, w0), descent_filter, rate, stop_gradient(steps))
+
+
+@precise
+def pgd_flow(X: Any, y: Any, time: Any, preconditioner: Any = None, *, w0: Any = None) -> Any:
+    """The gradient flow dw/dt = -P X'(Xw - y)/n at time t: `pgd_iterate` as η -> 0 with ηk = t.
+
+    With K = X P X', w(t) = w0 + P X' K⁺ (I - exp(-tK/n))(y - X w0). X, y, P and w0 are as in
+    `min_norm_solution`. `time` may be an array, whose shape leads the result's, or infinite.
+
+    >>> import math, implicit_norms as inorm
+    >>> inorm.pgd_flow([[1.0, 0.0]], [4.0], math.log(2)).round(4).tolist()
+    [2.0, 0.0]
+    """
+    time = as_float(time, "time")
+    require_nonnegative(time, "time")
+    return _filtered(_reduce(X, y, preconditioner, w0), flow_filter, time)

@@ -1,0 +1,1 @@
+"""Many runs: grids, chunks and results."""

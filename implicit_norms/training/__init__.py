@@ -1,0 +1,1 @@
+"""One run: the loop, the routes and the metrics."""
