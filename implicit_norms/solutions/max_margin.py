@@ -1,0 +1,182 @@
+"""The hard-margin classifier in the norm of a preconditioner."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
+from implicit_norms.geometry.preconditioners import (
+    Dense,
+    Operator,
+    Preconditioner,
+    as_preconditioner,
+    require_fits,
+)
+from implicit_norms.geometry.spectral import matrix_power, tangent_only
+from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.operators.flatten import as_rows, is_array_like, ravel, starting_point
+from implicit_norms.operators.labels import as_signs
+from implicit_norms.solutions._active_set import INFEASIBLE, SOLVED
+from implicit_norms.solutions._least_distance import least_distance
+
+
+class MaxMargin(NamedTuple):
+    """What `max_margin_solution` returns. Z has rows yᵢxᵢ.
+
+    Attributes:
+        weights: w, scaled so that the smallest entry of Z w is 1. NaN unless `separable`.
+        margin: γ = 1/sqrt(w'P⁻¹w). 0 for inseparable data.
+        duals: α ≥ 0, shape (n,), with w = P Z'α; positive only on support vectors. For
+            inseparable data, the proof: weights that sum to 1, with P Z'α = 0.
+        gap: the relative duality gap. The best margin is at most that of w over (1 - gap).
+        separable: whether a separating w was found.
+        converged: whether the solver reached a verdict, either the optimum or the proof.
+    """
+
+    weights: Any
+    margin: Array
+    duals: Array
+    gap: Array
+    separable: Array
+    converged: Array
+
+
+def max_margin_solution(X: Any, y: Any, preconditioner: Any = None) -> MaxMargin:
+    """The w that minimises w'P⁻¹w subject to yᵢ xᵢ'w ≥ 1 for every example.
+
+    Its direction is where PGD with P tends on the exponential and logistic losses.
+    `inverse_covariance(X)` as P gives the relative margin. There is no intercept: add a constant
+    column for one. A margin below about 8 eps times the length of the rows counts as none.
+
+    Derivatives in X and P, forward and reverse, come from the optimality conditions. They exist
+    wherever a small change keeps the same support vectors.
+
+    Args:
+        X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
+        y: shape (n,), with two values; the larger is the positive class.
+        preconditioner: P. With a singular P, w stays in its range.
+
+    >>> import implicit_norms as inorm
+    >>> solution = inorm.max_margin_solution([[1.0, 1.0], [-1.0, 1.0], [3.0, 0.0]], [1, -1, 1])
+    >>> abs(solution.weights).round(4).tolist(), solution.duals.round(4).tolist()
+    ([1.0, 0.0], [0.5, 0.5, 0.0])
+    >>> bool(inorm.max_margin_solution([[1.0], [2.0]], [1, -1]).separable)
+    False
+    """
+    rows, signs = labelled_rows(X, y)
+    P = as_preconditioner(preconditioner)
+    require_fits(P, rows.shape[1])
+    solution = solve_max_margin(rows, signs, P)
+    if is_array_like(X):
+        return solution
+    _, restore = ravel(starting_point(X, rows, signs, None))
+    return solution._replace(weights=restore(solution.weights))
+
+
+def labelled_rows(X: Any, y: Any) -> tuple[Array, Array]:
+    """X as a checked matrix, and y as signs of the same type."""
+    rows, _ = as_rows(X)
+    signs = as_signs(y)
+    if signs.shape != rows.shape[:1]:
+        raise ValueError(
+            f"y must have shape ({len(rows)},), one label for each row of X, not {signs.shape}."
+        )
+    return rows, signs.astype(rows.dtype)
+
+
+@jax.jit
+@precise
+def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
+    Z = rows * signs[:, None]
+    A, lift = _whiten(*lax.stop_gradient((Z, P)))
+    point, duals, status, _ = least_distance(A)
+    solved, refuted = status == SOLVED, status == INFEASIBLE
+
+    mixture = safe_divide(duals, jnp.sum(duals))
+    length = safe_norm(point)
+    # Every separator bounds the best margin from below, and every mixture of rows from above.
+    gap = jnp.maximum(1 - jnp.min(A @ point) / length / safe_norm(mixture @ A), 0)
+
+    # A lane without a solution holds zeros until the end, so that its derivatives are zero.
+    weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
+    duals = jnp.where(solved, mixture * length * length, 0)
+    weights, duals = _with_derivatives(Z, P, A, weights, duals)
+    margin = 1 / length + tangent_only(safe_power(jnp.sum(duals), -0.5))
+    return MaxMargin(
+        weights=jnp.where(solved, weights, jnp.nan),
+        margin=jnp.where(solved, margin, jnp.where(refuted, 0, jnp.nan)),
+        duals=jnp.where(solved, duals, jnp.where(refuted, mixture, jnp.nan)),
+        gap=jnp.where(solved, gap, jnp.nan),
+        separable=solved,
+        converged=solved | refuted,
+    )
+
+
+def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator]:
+    """A = Z L and u -> L u, for an L that turns the P⁻¹ norm into the Euclidean one."""
+    times: Operator
+    transposed: Operator
+    if isinstance(P, Dense):
+        L = _dense_factor(P.matrix.astype(Z.dtype))
+        times, transposed = (lambda u: L @ u), (lambda v: L.T @ v)
+    elif (factor := P._factor()) is not None:
+        times, transposed = factor
+    else:
+        basis = conditioned_bases(Z, P)[0].basis
+        return Z @ basis, lambda u: basis @ u
+    # Under a trace nothing has checked P, and a root would silently drop its negative part.
+    probe = jnp.cos(jnp.arange(Z.shape[1], dtype=Z.dtype))[:, None]
+    image = P._apply(probe)
+    valid = safe_norm(times(transposed(probe)) - image) <= epsilon(Z) ** (1 / 3) * safe_norm(image)
+    return jnp.where(valid, transposed(Z.T).T, jnp.nan), times
+
+
+@jax.custom_batching.sequential_vmap
+def _dense_factor(matrix: Array) -> Array:
+    """Cholesky's, whose accuracy does not depend on the features' units, if P is definite."""
+    lower = jnp.linalg.cholesky(matrix)
+    definite = jnp.all(jnp.diag(lower) ** 2 > 16 * epsilon(matrix) * jnp.diag(matrix))
+    return lax.cond(definite, lambda: lower, lambda: matrix_power(matrix, 0.5))
+
+
+@jax.custom_batching.sequential_vmap
+def _inverse_gram_factor(A: Array) -> Array:
+    """W such that W W' inverts A A' on its range."""
+    scale = safe_divide(1, safe_norm(A, axis=1))[:, None]
+    U, singular, _ = jnp.linalg.svd(scale * A, full_matrices=False)
+    kept = singular > RANK_CUTOFF * epsilon(A) * singular[0]
+    return scale * U * safe_divide(1, jnp.where(kept, singular, 0))[None, :]
+
+
+def _with_derivatives(
+    Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array
+) -> tuple[Array, Array]:
+    """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V."""
+    support_duals, index = lax.top_k(duals, min(Z.shape))
+    active = (support_duals > 0)[:, None]
+    V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
+
+    def combine(alpha: Array) -> Array:
+        return P._apply((alpha @ V)[:, None])[:, 0]
+
+    def conditions(solution: tuple[Array, Array]) -> tuple[Array, Array]:
+        w, alpha = solution
+        return w - combine(alpha), V @ w - active[:, 0].astype(w.dtype)
+
+    def solve_linearised(_: Any, residuals: tuple[Array, Array]) -> tuple[Array, Array]:
+        stationarity, feasibility = residuals
+        W = _inverse_gram_factor(whitened)
+        alpha = lax.custom_linear_solve(
+            lambda alpha: V @ combine(alpha),
+            feasibility - V @ stationarity,
+            lambda _, rhs: W @ (rhs @ W),
+            symmetric=True,
+        )
+        return stationarity + combine(alpha), alpha
+
+    weights, support_duals = lax.custom_root(
+        conditions, (weights, support_duals), lambda _, known: known, solve_linearised
+    )
+    return weights, jnp.zeros_like(duals).at[index].set(support_duals)
