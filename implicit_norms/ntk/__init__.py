@@ -9,10 +9,19 @@ from typing import Any
 from implicit_norms.ntk._analytic import analytic_features
 from implicit_norms.ntk._empirical import empirical_features, empirical_kernel
 from implicit_norms.ntk._loader import load as _load
+from implicit_norms.ntk._measures import function_distance, misspecification, parameter_distance
 
 stax: Any
 
-__all__ = ["analytic_features", "empirical_features", "empirical_kernel", "stax"]
+__all__ = [
+    "analytic_features",
+    "empirical_features",
+    "empirical_kernel",
+    "function_distance",
+    "misspecification",
+    "parameter_distance",
+    "stax",
+]
 
 
 def __getattr__(name: str) -> Any:

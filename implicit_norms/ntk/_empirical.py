@@ -1,31 +1,24 @@
 """Features and kernel of a finite network at given parameters."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.ntk._loader import load
+from implicit_norms.operators.arrays import precise
+from implicit_norms.operators.jacobian import dense_jacobian
 from implicit_norms.operators.memory import choose_batch_size, require_memory
 from implicit_norms.operators.model import (
     ApplyFn,
-    Leaves,
+    Model,
     as_inputs,
     count_entries,
     count_examples,
     count_outputs,
     map_blocks,
-    output_matrix,
-    split_trainable,
 )
-
-
-def _on_trainable(
-    apply_fn: ApplyFn, params: Any, trainable: Any
-) -> tuple[Callable[[Leaves, Any], jax.Array], Leaves]:
-    leaves, merge = split_trainable(params, trainable)
-    return lambda values, x: output_matrix(apply_fn, merge(values), x), leaves
 
 
 def empirical_features(
@@ -67,7 +60,8 @@ def empirical_features(
       (10, 40)
     """
     x = as_inputs(x)
-    model, leaves = _on_trainable(apply_fn, params, trainable)
+    model = Model(apply_fn, params, trainable)
+    leaves = model.leaves
     examples, outputs = count_examples(x), count_outputs(model, leaves, x)
     columns = count_entries(leaves)
     example_bytes = outputs * columns * jnp.result_type(*leaves).itemsize
@@ -76,15 +70,12 @@ def empirical_features(
         f"The {examples * outputs:,} x {columns:,} matrix of NTK features",
         "ntk.empirical_kernel and jacobian_span work without storing it.",
     )
-    linearized = load().linearize(model, leaves)
+    return _features(model, x, choose_batch_size(batch_size, examples, example_bytes))
 
-    def gradients(example: Any) -> jax.Array:
-        blocks = jax.jacrev(linearized)(leaves, jax.tree.map(lambda a: a[None], example))
-        return jnp.concatenate([block.reshape(outputs, -1) for block in blocks], axis=1)
 
-    size = choose_batch_size(batch_size, examples, example_bytes)
-    # One program with the reshape inside, so that the result is not held twice.
-    return jax.jit(lambda x: map_blocks(jax.vmap(gradients), x, size).reshape(-1, columns))(x)
+@functools.partial(jax.jit, static_argnums=2)
+def _features(model: Model, x: Any, size: int) -> jax.Array:
+    return dense_jacobian(load().linearize(model, model.leaves), model.leaves, x, size)
 
 
 def empirical_kernel(
@@ -118,7 +109,8 @@ def empirical_kernel(
     shapes = [[leaf.shape[1:] for leaf in jax.tree.leaves(x)] for x in (x1, x2)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"Examples of x1 have shapes {shapes[0]}, but those of x2 {shapes[1]}.")
-    model, leaves = _on_trainable(apply_fn, params, trainable)
+    model = Model(apply_fn, params, trainable)
+    leaves = model.leaves
     n1, n2, outputs = count_examples(x1), count_examples(x2), count_outputs(model, leaves, x1)
     itemsize = jnp.result_type(*leaves).itemsize
     require_memory(
@@ -127,24 +119,27 @@ def empirical_kernel(
         "Use fewer examples or outputs; jax.vjp followed by jax.jvp multiplies by it unstored.",
     )
     size = choose_batch_size(batch_size, max(n1, n2), outputs * count_entries(leaves) * itemsize)
+    kernel = _kernel(model, x1, x2, size)
+    return (kernel + kernel.T) / 2 if symmetric else kernel
 
+
+@functools.partial(jax.jit, static_argnums=3)
+@precise
+def _kernel(model: Model, x1: Any, x2: Any, size: int) -> jax.Array:
     def between(a: Any, b: Any) -> jax.Array:
         # neural-tangents gets row numbers, because it reads tuples of inputs as parallel networks.
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts), a, b)
-        rows = jnp.arange(count_examples(both))
+        index = jnp.arange(count_examples(both))
         ntk_fn = load().empirical_ntk_fn(
-            lambda values, index: model(values, jax.tree.map(lambda leaf: leaf[index], both)),
+            lambda leaves, at: model(leaves, jax.tree.map(lambda leaf: leaf[at], both)),
             trace_axes=(),
             vmap_axes=0,
         )
-        return ntk_fn(rows[: count_examples(a)], rows[count_examples(a) :], leaves)
+        return ntk_fn(index[: count_examples(a)], index[count_examples(a) :], model.leaves)
 
-    def kernel(x1: Any, x2: Any) -> jax.Array:
-        def rows(a: Any) -> jax.Array:
-            return map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
+    def rows(a: Any) -> jax.Array:
+        return map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
 
-        with jax.default_matmul_precision("highest"):
-            matrix = map_blocks(rows, x1, size).swapaxes(1, 2).reshape(n1 * outputs, -1)
-        return (matrix + matrix.T) / 2 if symmetric else matrix
-
-    return jax.jit(kernel)(x1, x2)
+    blocks = map_blocks(rows, x1, size)
+    n1, n2, outputs, _ = blocks.shape
+    return blocks.swapaxes(1, 2).reshape(n1 * outputs, n2 * outputs)

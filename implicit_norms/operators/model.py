@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.operators.checks import require_finite
+from implicit_norms.operators.pytrees import Node
+
 ApplyFn = Callable[[Any, Any], Any]
 Leaves = list[jax.Array]
 
@@ -27,9 +30,7 @@ def count_examples(x: Any, name: str = "x") -> int:
 def as_inputs(x: Any, name: str = "x") -> Any:
     """Returns `x` with JAX arrays for leaves, after checking what can be checked."""
     count_examples(x, name)
-    for leaf in jax.tree.leaves(x):
-        if not isinstance(leaf, jax.core.Tracer) and not np.isfinite(np.asarray(leaf)).all():
-            raise ValueError(f"{name} holds NaN or infinite values; drop or fill those examples.")
+    require_finite(x, name)
     return jax.tree.map(jnp.asarray, x)
 
 
@@ -43,16 +44,16 @@ def widen(leaf: Any) -> jax.Array:
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
 
 
-def split_trainable(params: Any, trainable: Any = None) -> tuple[Leaves, Callable[[Leaves], Any]]:
-    """Returns the trainable leaves, in at least float32, and a function that puts them back.
+def trainable_part(params: Any, trainable: Any = None) -> Any:
+    """Returns `params` with None for each frozen leaf.
 
     `trainable` is None for all leaves, a pytree prefix of booleans, or a function from `params`
     to one. Leaves that are not floating arrays, such as an Equinox activation, are always frozen.
     """
-    leaves, structure = jax.tree.flatten(params)
     # A mask shaped like an Equinox model is itself callable, but it is not a single leaf.
     if callable(trainable) and jax.tree.structure(trainable) == jax.tree.structure(0):
         trainable = trainable(params)
+    leaves, structure = jax.tree.flatten(params)
     try:
         mask = jax.tree.broadcast(True if trainable is None else trainable, params)
     except ValueError as error:
@@ -60,17 +61,46 @@ def split_trainable(params: Any, trainable: Any = None) -> tuple[Leaves, Callabl
             "trainable must be a pytree of booleans shaped like params, or like its upper "
             f"levels; got {jax.tree.structure(trainable)} for {structure}."
         ) from error
-    flags = jax.tree.leaves(mask)
-    chosen = [i for i, leaf in enumerate(leaves) if flags[i] and _is_float_array(leaf)]
-    if not chosen:
+    pairs = zip(leaves, jax.tree.leaves(mask), strict=True)
+    kept = [leaf if flag and _is_float_array(leaf) else None for leaf, flag in pairs]
+    if all(leaf is None for leaf in kept):
         raise ValueError("params has no trainable leaf: each is frozen or not a floating array.")
-    leaves = [widen(leaf) if _is_float_array(leaf) else leaf for leaf in leaves]
+    return structure.unflatten(kept)
 
-    def merge(values: Leaves) -> Any:
-        replaced = dict(zip(chosen, values, strict=True))
-        return structure.unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    return [leaves[i] for i in chosen], merge
+class Model(Node):
+    """`apply_fn` at given parameters. Its arrays pass through jit as data, not as constants.
+
+    Attributes:
+        leaves: the trainable leaves, in at least float32.
+    """
+
+    _static = ("_apply_fn", "_structure", "_chosen", "_constants")
+
+    def __init__(self, apply_fn: ApplyFn, params: Any, trainable: Any = None) -> None:
+        leaves, self._structure = jax.tree.flatten(params)
+        kept = self._structure.flatten_up_to(trainable_part(params, trainable))
+        leaves = [widen(leaf) if _is_float_array(leaf) else leaf for leaf in leaves]
+        self._apply_fn = apply_fn
+        self._chosen = tuple(i for i, leaf in enumerate(kept) if leaf is not None)
+        self.leaves = [leaves[i] for i in self._chosen]
+        frozen = {i: leaf for i, leaf in enumerate(leaves) if i not in self._chosen}
+        self._frozen = {i: leaf for i, leaf in frozen.items() if hasattr(leaf, "dtype")}
+        self._constants = tuple(item for item in frozen.items() if item[0] not in self._frozen)
+
+    def parameters(self, leaves: Leaves) -> Any:
+        """Returns the whole pytree, with `leaves` for its trainable ones."""
+        parts = dict(zip(self._chosen, leaves, strict=True)) | self._frozen | dict(self._constants)
+        return self._structure.unflatten([parts[i] for i in sorted(parts)])
+
+    def select(self, tree: Any) -> Leaves:
+        """Returns those leaves of a pytree like the parameters that sit at trainable places."""
+        parts = self._structure.flatten_up_to(tree)
+        return [parts[i] for i in self._chosen]
+
+    def __call__(self, leaves: Leaves, x: Any) -> jax.Array:
+        """Returns the (examples, outputs) matrix with `leaves` for the trainable leaves."""
+        return output_matrix(self._apply_fn, self.parameters(leaves), x)
 
 
 def output_matrix(apply_fn: ApplyFn, params: Any, x: Any) -> jax.Array:

@@ -1,0 +1,57 @@
+"""Builds the neural-tangents network that a config's [network] table describes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms import ntk
+from implicit_norms.experiments._fields import Field, Settings, choice, integer, number, several
+
+_CLOSED_FORM = {"relu": "Relu", "erf": "Erf", "gelu": "Gelu"}
+# stax.Sigmoid_like is only an erf fitted to the sigmoid, so these go by quadrature.
+BY_QUADRATURE: dict[str, Callable[..., Any]] = {"sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
+_QUADRATURE_POINTS = 50
+
+_WIDTHS = several(integer(1), empty=True, distinct=False)
+FIELDS = {
+    "hidden": Field(_WIDTHS, ()),
+    "channels": Field(_WIDTHS, ()),
+    "kernel_size": Field(integer(1), 3),
+    "pooling": Field(choice(("none", "average")), "none"),
+    "activation": Field(choice((*_CLOSED_FORM, *BY_QUADRATURE)), "relu"),
+    "weight_std": Field(number(above=0), 1.0),
+    "bias_std": Field(number(least=0), 1.0),
+}
+
+
+class Network(NamedTuple):
+    init: Callable[..., Any]
+    apply: Callable[..., Any]
+    kernel: Callable[..., Any]
+
+
+def _activation(name: str) -> Any:
+    stax = ntk.stax
+    if name in _CLOSED_FORM:
+        return getattr(stax, _CLOSED_FORM[name])()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Numerical Activation Layer|Using JAX autodiff")
+        return stax.ElementwiseNumerical(BY_QUADRATURE[name], _QUADRATURE_POINTS)
+
+
+def build_network(network: Settings) -> Network:
+    """Returns convolutions, then dense layers, then one output, in the NTK parameterisation."""
+    stax = ntk.stax
+    scales = {"W_std": network["weight_std"], "b_std": network["bias_std"] or None}
+    window, activation = (network["kernel_size"],) * 2, _activation(network["activation"])
+    layers = []
+    for channels in network["channels"]:
+        layers += [stax.Conv(channels, window, padding="SAME", **scales), activation]
+    if network["channels"]:
+        layers.append(stax.GlobalAvgPool() if network["pooling"] == "average" else stax.Flatten())
+    for width in network["hidden"]:
+        layers += [stax.Dense(width, **scales), activation]
+    return Network(*stax.serial(*layers, stax.Dense(1, **scales)))

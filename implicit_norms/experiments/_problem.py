@@ -1,0 +1,83 @@
+"""Turns the data, features and network of a config into a problem for each seed."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms import ntk
+from implicit_norms.experiments._axes import with_axes
+from implicit_norms.experiments._config import Config
+from implicit_norms.experiments._fields import Settings
+from implicit_norms.experiments._networks import BY_QUADRATURE, build_network
+from implicit_norms.experiments._sources import SPLITS, Sample
+from implicit_norms.experiments._teachers import teacher_targets
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.problems.model import ModelProblem
+
+
+def _rows(data: Settings) -> dict[str, slice]:
+    """Maps each split that has rows to their place in a sample."""
+    ends = itertools.accumulate(data[split] for split in SPLITS)
+    pairs = zip(SPLITS, ends, strict=True)
+    return {split: slice(end - data[split], end) for split, end in pairs if data[split]}
+
+
+def _draw(config: Config, key: jax.Array, data: Settings) -> tuple[Sample, Any]:
+    """Returns a seed's examples, and its network's initial parameters if there is a network."""
+    data_key, network_key, teacher_key, noise_key = jax.random.split(key, 4)
+    inputs, clean, noisy, population = config.source.draw(data_key, data)
+    if not config.network.get("channels"):
+        inputs = inputs.reshape(len(inputs), -1)
+    start = None
+    if config.network:
+        start = build_network(config.network).init(network_key, inputs.shape)[1]
+    if data["teacher"]:
+        clean = teacher_targets(teacher_key, data, config.network, start, inputs, clean)
+        noisy = clean + data["noise"] * jax.random.normal(noise_key, clean.shape)
+    if config.training["loss"] != "squared":
+        clean, noisy = (jnp.where(y > 0, 1, -1).astype(y.dtype) for y in (clean, noisy))
+    return Sample(inputs, clean, noisy, population if config.has_population else {}), start
+
+
+def _features(config: Config, start: Any, inputs: jax.Array, train: slice) -> jax.Array:
+    kind = config.features["kind"]
+    if kind == "network":
+        return inputs
+    if kind == "raw":
+        ones = jnp.ones((len(inputs), int(config.features["intercept"])), inputs.dtype)
+        return jnp.concatenate([inputs, ones], axis=1)
+    network = build_network(config.network)
+    if kind == "empirical_ntk":
+        return ntk.empirical_features(network.apply, start, inputs)
+    # Quadrature multiplies the memory of every kernel entry by its number of points.
+    batch_size = 1 if config.network["activation"] in BY_QUADRATURE else None
+    return ntk.analytic_features(network.kernel, inputs[train], batch_size=batch_size)(inputs)
+
+
+def problem_factory(config: Config) -> Callable[..., Problem]:
+    """Returns the function from a seed's key, and the data's axes, to its problem."""
+    apply = build_network(config.network).apply if config.network else None
+
+    def build(key: jax.Array, data: Settings) -> Problem:
+        (sample, start), rows = _draw(config, key, data), _rows(data)
+        X = _features(config, start, sample.inputs, rows["train"])
+        splits: dict[str, Any] = {
+            split: (X[at], (sample.clean if split == "test" else sample.noisy)[at])
+            for split, at in rows.items()
+        }
+        x, y = splits.pop("train")
+        extras = {"unlabeled": splits.pop("unlabeled", [None])[0], **sample.population}
+        loss = config.training["loss"]
+        if apply and config.features["kind"] == "network":
+            return ModelProblem(apply, start, x, y, loss, **splits, **extras)
+        if apply and config.features.get("offset"):
+            offset = apply(start, sample.inputs).ravel()
+            splits = {split: (*pair, offset[rows[split]]) for split, pair in splits.items()}
+            extras["offset"] = offset[rows["train"]]
+        return LinearProblem(x, y, loss, **splits, **extras)
+
+    return with_axes(build, config.data)

@@ -1,0 +1,75 @@
+"""The table of final results, one row for each optimizer."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from implicit_norms.experiments._config import Config
+from implicit_norms.sweeps.selection import select_best
+
+
+class Summary(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        lines = [self.header, ["-" * width for width in widths], *self.rows]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def conditions(result: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:
+    """Splits a result along the axes that change the data, which must never be tuned."""
+    for values in itertools.product(*(result[axis].values for axis in axes)):
+        point = dict(zip(axes, values, strict=True))
+        label = ", ".join(f"{axis} = {value:g}" for axis, value in point.items())
+        yield label, result.sel(point, drop=True)
+
+
+def _spread(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)].astype(float)
+    if len(values) < 2:
+        return f"{values[0]:.3g}" if len(values) else "-"
+    lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75])
+    return f"{median:.3g} [{lower:.3g}, {upper:.3g}]"
+
+
+def _typical(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)]
+    return f"{statistics.median_low(values):.3g}" if len(values) else "-"
+
+
+def summarize(config: Config, result: xr.Dataset) -> Summary:
+    """Tabulates each optimizer's final metrics at the grid point that is best for each seed."""
+    data_axes, training = list(config.data.axes), config.training
+    tuned = [axis for axis in config.grid if axis not in data_axes]
+    rows = []
+    for label, part in conditions(result, data_axes):
+        best = select_best(part, by=training["select_by"]) if tuned else part
+        for name, optimizer in config.optimizers.items():
+            runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
+            finals = own[list(training["metrics"])].isel(step=-1).where(~own["diverged"])
+            # An axis that an optimizer lacks repeats its runs; count each once.
+            runs = runs.isel({axis: 0 for axis in tuned if axis not in optimizer.axes})
+            ran = runs["ran"].broadcast_like(runs["diverged"])
+            rows.append(
+                [label] * bool(data_axes)
+                + [name]
+                + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
+                + [_spread(finals[metric].values) for metric in training["metrics"]]
+                + [f"{int((runs['diverged'] & ran).sum())}/{int(ran.sum())}"]
+                + [str(runs["route"].values.flat[0])]
+            )
+    header = ["data"] * bool(data_axes) + ["optimizer", *tuned, *training["metrics"]]
+    caption = f"After {training['steps']:,} steps: median [quartiles] over seeds."
+    if tuned:
+        caption += (
+            f" Each seed uses its best grid point by {training['select_by']}; the median choice"
+            " is shown. Diverged runs are counted over the whole grid."
+        )
+    return Summary(caption, [*header, "diverged", "route"], rows)

@@ -1,0 +1,132 @@
+"""The row space of a network's Jacobian, without storing the Jacobian."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.geometry.sets import Span
+from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.operators.checks import require, require_count
+from implicit_norms.operators.flatten import Columns
+from implicit_norms.operators.jacobian import Jacobian
+from implicit_norms.operators.memory import require_memory
+from implicit_norms.operators.model import ApplyFn, Model, as_inputs, map_blocks, trainable_part
+
+_KERNEL_COLUMNS_AT_ONCE = 32
+
+
+@jax.jit
+@precise
+def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array]:
+    """Returns W such that W'J has nearly orthonormal or zero rows, and the number of the first.
+
+    The kernel J J' squares the condition number, so its small eigenvalues are only rounding.
+    A second pass measures those directions again through J itself, after scaling them up.
+    """
+    rows, width = J.shape[0], J.width
+    kernel = map_blocks(jax.vmap(lambda i: J.times(J.row(i))), jnp.arange(rows), width)
+    eps = epsilon(kernel)
+    scale = safe_power(jnp.diag(kernel), -0.5)[:, None]
+    values, vectors = jnp.linalg.eigh(scale * kernel * scale.T)
+    floor = jnp.maximum(eps * values[-1], -values[0])
+    first = scale * vectors * safe_power(jnp.maximum(values, floor), -0.5)[None]
+    doubtful = jnp.sum(values <= floor * eps**-0.5)
+
+    def measure(block: jax.Array, gram: jax.Array) -> jax.Array:
+        start = jnp.minimum(block * width, rows - width)
+        directions = jax.lax.dynamic_slice_in_dim(first.T, start, width)
+        exact = jax.vmap(lambda u: J.times(J.transposed(u)))(directions) @ first
+        return jax.lax.dynamic_update_slice_in_dim(gram, exact, start, 0)
+
+    blocks = (doubtful + width - 1) // width
+    gram = jax.lax.fori_loop(0, blocks, measure, jnp.eye(rows, dtype=kernel.dtype))
+    # The doubtful directions come first, so the upper triangle holds all that was measured.
+    values, vectors = jnp.linalg.eigh(jnp.triu(gram) + jnp.triu(gram, 1).T)
+    kept = values > 10 * eps**0.5
+    whitening = first @ (vectors * jnp.where(kept, safe_power(values, -0.5), 0)[None])
+    return jnp.where(jnp.isfinite(kernel).all(), whitening, jnp.nan), jnp.sum(kept)
+
+
+@jax.jit(static_argnums=3)
+@precise
+def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) -> jax.Array:
+    def refine(_: Any, inside: jax.Array) -> jax.Array:
+        return inside + J.transposed(whitening @ (J.times(vector - inside) @ whitening))
+
+    return jax.lax.fori_loop(0, passes, refine, jnp.zeros_like(vector))
+
+
+class JacobianSpan(Span):
+    """What `jacobian_span` returns: a `Span` that also reports its `residual`."""
+
+    _static = ("_columns", "_passes")
+
+    def __init__(self, J: Jacobian, origin: Any, refinements: int) -> None:
+        self._columns, self._passes = Columns.of_tree(origin), 1 + refinements
+        self._set_origin(origin)
+        self._jacobian = J
+        # Refinement converges to the exact projection whatever W is, and so do its derivatives.
+        self._whitening, self.rank = _whiten(jax.lax.stop_gradient(J))
+        require(jnp.isfinite(self._whitening), "The model's Jacobian has NaN or infinite values.")
+
+    def _project(self, displacement: jax.Array) -> jax.Array:
+        J = self._jacobian
+
+        def column(vector: jax.Array) -> jax.Array:
+            return _project(J, self._whitening, vector.astype(J.dtype), self._passes)
+
+        return jax.vmap(column, 1, 1)(displacement).astype(displacement.dtype)
+
+    def residual(self, w: Any) -> jax.Array:
+        """|J (project(w) - w)| / |J (w - origin)|: how far projecting moves the predictions.
+
+        It is zero for an exact projection. If it is large, raise `refinements` or use float64.
+        """
+        displacement, _ = self._displacement(w)
+        error = self._project(displacement) - displacement
+        times = jax.vmap(self._jacobian.times, 1)
+        return safe_divide(safe_norm(times(error)), safe_norm(times(displacement)))
+
+
+def jacobian_span(
+    apply_fn: ApplyFn,
+    params: Any,
+    x: Any,
+    *,
+    trainable: Any = None,
+    refinements: int = 2,
+    batch_size: int | None = None,
+) -> JacobianSpan:
+    """The set θ0 + span(J'), for the Jacobian J of a model at θ0 = `params` on the inputs x.
+
+    `.project(θ)` is θ0 + J'(J J')⁺ J (θ - θ0), as with
+    `data_span(ntk.empirical_features(apply_fn, params, x), origin=params)`. This form multiplies
+    by J through jvp and vjp, and stores only a square matrix of side examples * outputs.
+    Projection keeps the predictions of the linearised model, not those of the model itself.
+    `.residual(θ)` measures how well. In float32, directions whose singular value is below
+    about 2e-5 of the largest count as outside the span.
+
+    Args:
+        apply_fn, params, x, trainable: as in `ntk.empirical_features`. `params` is copied, and
+            the projection leaves frozen leaves alone.
+        refinements: passes of iterative refinement. Each costs one jvp and one vjp over x.
+        batch_size: examples in one jvp or vjp. By default, about 128 MB of activations.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> span = inorm.jacobian_span(lambda w, x: jnp.tanh(x @ w), jnp.zeros(2), jnp.ones((3, 2)))
+    >>> w = jnp.array([2.0, 0.0])
+    >>> int(span.rank), span.project(w).round(4).tolist(), bool(span.residual(w) < 1e-5)
+    (1, [1.0, 1.0], True)
+    """
+    refinements = require_count(refinements, "refinements")
+    # Copies, since a training step may donate the buffers of `params`.
+    model, x = jax.tree.map(jnp.array, (Model(apply_fn, params, trainable), as_inputs(x)))
+    J = Jacobian(model, x, batch_size, width=_KERNEL_COLUMNS_AT_ONCE)
+    rows = J.shape[0]
+    require_memory(
+        8 * rows**2 * J.dtype.itemsize,
+        f"Factorising the {rows:,} x {rows:,} kernel",
+        "Build the span from fewer examples or outputs.",
+    )
+    return JacobianSpan(J, trainable_part(params, trainable), refinements)

@@ -1,0 +1,6 @@
+"""Figures from the result of a sweep. Each function takes and returns matplotlib axes."""
+
+from implicit_norms.plots._curves import curves
+from implicit_norms.plots._sensitivity import sensitivity
+
+__all__ = ["curves", "sensitivity"]

@@ -1,0 +1,100 @@
+"""What all figures share: colours, labels, scales and the quartile band."""
+
+import textwrap
+import warnings
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette for colour-blind readers, less its yellow, which is faint on white.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
+# Optimizers often share a curve exactly; only the first is solid, so that both show.
+_DASHES = ((), (4, 2), (5, 2, 1, 2), (1, 1), (3, 4), (7, 3), (1, 3), (3, 2, 1, 2, 1, 2))
+_LOGARITHMIC = ("loss", "risk", "distance")
+# How far above its starting value a loss may stretch the axis.
+_HEADROOM = 1000
+
+
+def literal(text: Any) -> str:
+    """Stops matplotlib from reading text between dollar signs as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def words(name: str) -> str:
+    return literal(name.replace("_", " "))
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": _COLOURS[index % len(_COLOURS)], "dashes": _DASHES[index % len(_DASHES)]}
+
+
+def new_axes() -> Axes:
+    # pyplot picks a window system, which callers who bring their own axes should not pay for.
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=(8.5, 4.5), layout="constrained")[1]
+
+
+def prepare(result: xr.Dataset, metric: str) -> xr.Dataset:
+    """Checks `metric`, and restores the dimensions that selecting one value has dropped."""
+    metrics = [str(name) for name in result.data_vars if "step" in result[name].dims]
+    if metric not in metrics:
+        raise ValueError(f"The result has no curves of {metric!r}; it has {metrics}.")
+    return result.expand_dims([name for name in ("optimizer", "seed") if name not in result.dims])
+
+
+def grid_axes(result: xr.Dataset, metric: str) -> list[str]:
+    return [str(dim) for dim in result[metric].dims if dim not in ("optimizer", "seed", "step")]
+
+
+def quartiles(values: np.ndarray) -> np.ndarray:
+    """Returns the lower quartile, median and upper quartile of the finite values along axis 0."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")
+        finite = np.where(np.isfinite(values), values, np.nan).astype(float)
+        return np.nanquantile(finite, [0.25, 0.5, 0.75], axis=0)
+
+
+def draw_band(ax: Axes, x: np.ndarray, values: np.ndarray, index: int, **line: Any) -> Any:
+    """Draws the median over seeds, which are axis 0 of `values`, in its interquartile band."""
+    lower, median, upper = quartiles(values)
+    style = line_style(index)
+    ax.fill_between(x, lower, upper, color=style["color"], alpha=0.15, linewidth=0)
+    return ax.plot(x, median, linewidth=1.8, **style, **line)[0]
+
+
+def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> None:
+    """Uses a log scale for losses, and keeps runs that blow up from flattening the others."""
+    ax.set_ylabel(words(metric))
+    drawn = drawn[np.isfinite(drawn)]
+    if not metric.endswith(_LOGARITHMIC) or (drawn < 0).any() or not (drawn > 0).any():
+        return
+    positive = drawn[drawn > 0]
+    start = quartiles(result[metric].isel(step=0).values.ravel())[2]
+    low, high = positive.min(), positive.max()
+    if low <= start:
+        high = min(high, _HEADROOM * start)
+    margin = max((high / low) ** 0.05, 1.05)
+    ax.set_ylim(low / margin, high * margin)
+    ax.set_yscale("log")
+
+
+def finish(ax: Axes, handles: list[Any], labels: list[str], seeds: int) -> Axes:
+    ax.grid(alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
+    # Labels are passed by hand, since matplotlib would hide one that starts with an underscore.
+    ax.legend(
+        handles,
+        [literal(textwrap.fill(label, 32)) for label in labels],
+        title=f"median and quartiles, {seeds} seeds" if seeds > 1 else "one seed",
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        alignment="left",
+        fontsize="small",
+        title_fontsize="small",
+        handlelength=3,
+    )
+    return ax

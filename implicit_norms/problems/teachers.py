@@ -1,0 +1,150 @@
+"""Student-teacher problems. A teacher is a function from inputs to their true targets."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_divide, safe_norm
+from implicit_norms.operators.checks import namespace, require, require_finite, require_nonnegative
+from implicit_norms.operators.flatten import ravel
+from implicit_norms.operators.jacobian import Jacobian
+from implicit_norms.operators.memory import require_memory
+from implicit_norms.operators.model import ApplyFn, Model, as_inputs
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.model import ModelProblem
+
+__all__ = ["along_fisher", "student_problem", "trained"]
+
+Teacher = Callable[[Any], jax.Array]
+
+
+def student_problem(
+    key: jax.Array,
+    apply_fn: ApplyFn,
+    params: Any,
+    teacher: Teacher,
+    x: Any,
+    *,
+    noise: Any = 0.0,
+    validation: Any = None,
+    test: Any = None,
+    unlabeled: Any = None,
+) -> ModelProblem:
+    """The squared loss for a student that starts at `params`, on y = teacher(x) + noise * N(0, 1).
+
+    `validation`, `test` and `unlabeled` are inputs. Validation targets are as noisy as the
+    training ones. Test targets are clean, so the test loss is half the excess risk.
+
+    >>> import jax, jax.numpy as jnp, implicit_norms as inorm
+    >>> problem = inorm.teachers.student_problem(
+    ...     jax.random.key(0), lambda w, x: x @ w, jnp.zeros(2), lambda x: x[:, 0],
+    ...     jnp.eye(2), noise=0.1, test=3 * jnp.eye(2),
+    ... )
+    >>> problem.test.y.tolist()
+    [3.0, 0.0]
+    """
+    require_finite(noise, "noise")
+    require_nonnegative(noise, "noise")
+
+    def label(inputs: Any, key: jax.Array, scale: Any) -> Any:
+        if inputs is None:
+            return None
+        y = as_float(teacher(as_inputs(inputs)), "The teacher's outputs")
+        return inputs, y + jnp.asarray(scale, y.dtype) * jax.random.normal(key, y.shape, y.dtype)
+
+    train_key, validation_key = jax.random.split(key)
+    return ModelProblem(
+        apply_fn,
+        params,
+        *label(x, train_key, noise),
+        validation=label(validation, validation_key, noise),
+        test=label(test, key, 0.0),
+        unlabeled=unlabeled,
+    )
+
+
+@precise
+def along_fisher(
+    key: jax.Array,
+    apply_fn: ApplyFn,
+    params: Any,
+    x: Any,
+    *,
+    alignment: Any,
+    distance: Any = 1.0,
+    floor: float = 1e-4,
+) -> Teacher:
+    """The student's own network at θ0 + Δ, with Δ drawn along the eigenvectors of its Fisher F.
+
+    Δ's variance along an eigenvector with eigenvalue λ > 0 is proportional to λ ** alignment.
+    So -1 puts the teacher in the small eigendirections, which favours natural gradient, and 0 is
+    isotropic, which favours GD. Δ is scaled so that sqrt(Δ'FΔ) = `distance`. Small eigenvalues
+    make that a long step, so keep `distance` small if the network is to stay nearly linear.
+
+    Args:
+        apply_fn, params: the student, and its start θ0.
+        x: the inputs that define F = J'J / n, usually unlabeled ones.
+        floor: directions with λ below this share of the largest are left out.
+
+    >>> import jax, jax.numpy as jnp, implicit_norms as inorm
+    >>> x = jnp.array([[1.0, 0.0], [0.0, 0.1]])
+    >>> teacher = inorm.teachers.along_fisher(
+    ...     jax.random.key(0), lambda w, x: x @ w, jnp.zeros(2), x, alignment=-1.0
+    ... )
+    >>> round(float(jnp.mean(teacher(x) ** 2)), 4)
+    1.0
+    """
+    require_finite(alignment, "alignment")
+    require_nonnegative(distance, "distance")
+    require(0 <= floor < 1, f"floor must be at least 0 and below 1, not {floor}.")
+    model, x = Model(apply_fn, params), as_inputs(x)
+    J = Jacobian(model, x, None)
+    rows, columns = J.shape
+    require_memory(
+        4 * rows * columns * J.dtype.itemsize,
+        f"Factorising the {rows:,} x {columns:,} Jacobian",
+        "Define the Fisher matrix by fewer inputs.",
+    )
+    _, singular, vectors = jnp.linalg.svd(J.dense(), full_matrices=False)
+    relative = safe_divide(singular, singular[0])
+    kept = relative > max(floor**0.5, 8 * epsilon(singular))
+    start, restore = ravel(model.leaves)
+    # Noise is drawn in parameter space, so the result does not depend on the SVD's choice of signs.
+    draw = vectors @ jax.random.normal(key, start.shape, start.dtype)
+    # A softmax of logarithms, since the powers themselves can overflow.
+    logarithms = jnp.asarray(alignment, start.dtype) * jnp.log(jnp.where(kept, relative, 1))
+    coordinates = draw * jax.nn.softmax(logarithms, where=kept)
+    length = safe_norm(singular * coordinates) / len(jax.tree.leaves(x)[0]) ** 0.5
+    step = safe_divide(jnp.asarray(distance, start.dtype), length) * (coordinates @ vectors)
+    return functools.partial(apply_fn, model.parameters(restore(start + step)))
+
+
+def trained(problem: Problem, optimizer: optax.GradientTransformation, steps: Any) -> Teacher:
+    """The model of `problem` after `steps` full-batch steps; 0 gives a random teacher.
+
+    A teacher that has trained for longer is further from what a small student can express.
+    `steps` may be traced, so a grid axis can take one teacher at several stages.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> problem = inorm.LinearProblem([[1.0]], [4.0])
+    >>> [inorm.teachers.trained(problem, inorm.pgd(0.5), k)(problem.X).item() for k in (0, 1, 2)]
+    [0.0, 2.0, 3.0]
+    """
+    count = namespace(steps).asarray(steps)
+    require((count >= 0) & (count % 1 == 0), "steps must be a whole number of at least 0.")
+    method = optax.with_extra_args_support(optimizer)
+
+    def step(_: Any, carry: Any) -> Any:
+        params, state = carry
+        value, grad = jax.value_and_grad(problem.train_loss)(params)
+        extra = {"value": value, "grad": grad, "value_fn": problem.train_loss}
+        updates, state = method.update(grad, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    start = (problem.w0, method.init(problem.w0))
+    params, _ = jax.lax.fori_loop(0, jnp.asarray(steps).astype(jnp.int32), step, start)
+    return functools.partial(problem.predict, params)

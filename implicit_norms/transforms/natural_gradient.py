@@ -1,0 +1,180 @@
+"""Natural gradient: descent preconditioned by a model's Fisher matrix."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.geometry.covariance import inverse_covariance
+from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power
+from implicit_norms.operators.arrays import epsilon, precise
+from implicit_norms.operators.checks import (
+    is_concrete,
+    namespace,
+    require,
+    require_choice,
+    require_count,
+    require_finite,
+    require_nonnegative,
+)
+from implicit_norms.operators.flatten import ravel
+from implicit_norms.operators.jacobian import HESSIAN_ROOTS, Jacobian
+from implicit_norms.operators.memory import memory_limit, require_memory
+from implicit_norms.operators.model import ApplyFn, Model, as_inputs, count_examples
+from implicit_norms.transforms.base import (
+    Transformation,
+    check_rate,
+    rate_at,
+    require_params,
+    transformation,
+)
+
+# The exact solver's peak memory, in copies of the Jacobian.
+_EXACT_COPIES = 8
+# Beyond this size, factorising the Jacobian takes longer than many iterative solves.
+_LARGEST_AUTOMATIC_BYTES = 2**29
+
+
+class NaturalGradientState(NamedTuple):
+    """`fisher` is the preconditioner itself, or for the iterative solver the Jacobian's model."""
+
+    count: jax.Array
+    fisher: Any
+
+
+@jax.jit(static_argnums=(4, 5, 6))
+@precise
+def _solve(
+    J: Jacobian, gradient: jax.Array, damping: Any, power: Any, n: int, inverse: bool, steps: int
+) -> tuple[jax.Array, jax.Array]:
+    def product(vector: jax.Array) -> jax.Array:
+        return J.transposed(J.times(vector)) / n + jnp.asarray(damping, J.dtype) * vector
+
+    if inverse:
+        return conjugate_gradients(product, gradient, steps)
+    return lanczos_power(product, gradient, -jnp.asarray(power, J.dtype), steps)
+
+
+def natural_gradient(
+    learning_rate: Any,
+    apply_fn: ApplyFn,
+    inputs: Any,
+    *,
+    damping: Any,
+    power: Any = 1.0,
+    loss: str = "squared",
+    refresh: int | None = None,
+    pseudo: bool = False,
+    trainable: Any = None,
+    solver: str = "auto",
+    max_iterations: int = 300,
+) -> Transformation:
+    """θ <- θ - η (F + damping I) ** -power g, with the Fisher matrix F = mean of J'H J.
+
+    J is the Jacobian of `apply_fn` on one input, and H the Hessian of the loss in the outputs.
+    Unlabeled inputs estimate the population Fisher. The training inputs give the sample Fisher,
+    which leads where GD does. No labels are used. For a linear model and the squared loss this is
+    `pgd(η, inverse_covariance(inputs, power=power, damping=damping))`.
+
+    Args:
+        learning_rate: η, a scalar or a schedule.
+        apply_fn, inputs, trainable: as in `ntk.empirical_features`. Frozen leaves do not move.
+        damping: interpolates additively towards GD.
+        power: interpolates geometrically: 0 is GD.
+        loss: `squared` (H = I), `softmax` (diag(p) - pp') or `logistic` (p(1 - p)).
+        refresh: None keeps F at the initial parameters; k recomputes it every k steps.
+        pseudo: with the exact solver and no damping, use the pseudo-inverse of a singular F.
+        solver: `exact` factorises the (inputs * outputs, parameters) Jacobian. `iterative` never
+            stores it, and runs conjugate gradients in each step, or Lanczos for other powers than
+            1. `auto` is exact up to a Jacobian of 512 MB.
+        max_iterations: the most products with F in an iterative solve. One that has not converged
+            by then is an error, or gives NaN updates under a trace.
+
+    Reference: Amari et al. (2021), When Does Preconditioning Help or Hurt Generalization?
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> unlabeled, w = jnp.array([[2.0, 0.0], [0.0, 4.0]]), jnp.zeros(2)
+    >>> optimizer = inorm.natural_gradient(1.0, lambda w, x: x @ w, unlabeled, damping=0.0)
+    >>> optimizer.update(jnp.ones(2), optimizer.init(w), w)[0].round(4).tolist()
+    [-0.5, -0.125]
+    """
+    check_rate(learning_rate)
+    require_finite(power, "power")
+    require_finite(damping, "damping")
+    require_nonnegative(damping, "damping")
+    require_choice(loss, HESSIAN_ROOTS, "loss")
+    require_choice(solver, ("auto", "exact", "iterative"), "solver")
+    require_count(max_iterations, "max_iterations", 1)
+    if refresh is not None:
+        require_count(refresh, "refresh", 1)
+    inputs = as_inputs(inputs, "inputs")
+    n, inverse = count_examples(inputs, "inputs"), bool(is_concrete(power) and power == 1)
+
+    def is_exact(J: Jacobian) -> bool:
+        (rows, columns), itemsize = J.shape, J.dtype.itemsize
+        size = rows * columns * itemsize
+        fits = size <= min(_LARGEST_AUTOMATIC_BYTES, memory_limit() / (2 * _EXACT_COPIES))
+        if solver == "exact" or (solver == "auto" and fits):
+            require_memory(
+                _EXACT_COPIES * size,
+                f"Factorising the {rows:,} x {columns:,} Jacobian",
+                'solver="iterative" works without storing it.',
+            )
+            return True
+        require(
+            namespace(damping).asarray(damping) > 0,
+            f"The iterative solver, used for a {rows:,} x {columns:,} Jacobian, needs damping > 0.",
+        )
+        if not inverse:
+            require_memory(
+                2 * min(max_iterations, columns) * columns * itemsize,
+                f"A Lanczos basis of {max_iterations} vectors",
+                "Lower max_iterations, or use power=1, which stores no basis.",
+            )
+        return False
+
+    def fisher_at(params: Any) -> Any:
+        J = Jacobian(Model(apply_fn, params, trainable), inputs, None, loss)
+        rows = J.shape[0]
+        if loss == "softmax" and rows == n:
+            raise ValueError('loss="softmax" needs two or more outputs; for one, use "logistic".')
+        if not is_exact(J):
+            return J.model
+        # inverse_covariance averages over rows, but F sums over outputs.
+        features = J.dense() * (rows / n) ** 0.5
+        return inverse_covariance(features, power=power, damping=damping, pseudo=pseudo)
+
+    def precondition(fisher: Any, gradient: jax.Array) -> jax.Array:
+        if not isinstance(fisher, Model):
+            return fisher.apply(gradient)
+        J = Jacobian(fisher, inputs, None, loss)
+        direction, error = _solve(J, gradient, damping, power, n, inverse, max_iterations)
+        converged = error <= 3 * epsilon(gradient) ** 0.5
+        require(
+            converged,
+            f"natural_gradient did not converge in {max_iterations} products with the Fisher "
+            "matrix. Raise damping or max_iterations.",
+        )
+        return jnp.where(converged, direction, jnp.nan)
+
+    def init(params: Any) -> NaturalGradientState:
+        return NaturalGradientState(jnp.zeros((), jnp.int32), fisher_at(params))
+
+    def update(updates: Any, state: NaturalGradientState, params: Any, **extra: Any) -> Any:
+        fisher = state.fisher
+        if refresh is not None:
+            require_params(params, "natural_gradient with refresh")
+            due = (state.count > 0) & (state.count % refresh == 0)
+            if is_concrete(due):  # an eager lax.cond would compile again in every step
+                fisher = fisher_at(params) if due else fisher
+            else:
+                fisher = jax.lax.cond(due, lambda: fisher_at(params), lambda: state.fisher)
+        # Gradients are laid out like the parameters, so the same mask splits them.
+        layout = Model(apply_fn, optax.tree.zeros_like(updates), trainable)
+        gradient, restore = ravel(layout.select(updates))
+        rate = rate_at(learning_rate, state.count, gradient.dtype)
+        step = layout.parameters(restore(-rate * precondition(fisher, gradient)))
+        return step, NaturalGradientState(optax.safe_increment(state.count), fisher)
+
+    return transformation(init, update)
