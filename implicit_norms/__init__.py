@@ -1,5 +1,6 @@
 """See, choose and predict the norm that an optimizer minimises."""
 
+from implicit_norms import ntk
 from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.matrix_free import MatrixFree
@@ -11,4 +12,64 @@ from implicit_norms.geometry.preconditioners import (
 )
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
 from implicit_norms.operators.checks import PrecisionWarning
+from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
 from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
+from implicit_norms.solutions.max_margin import max_margin_solution
+from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.storage import load_results, save_results
+from implicit_norms.sweeps.sweep import sweep
+from implicit_norms.training import metrics
+from implicit_norms.training.schedule import batch_indices
+from implicit_norms.training.single import train
+from implicit_norms.transforms.accelerated import accelerated_pgd
+from implicit_norms.transforms.line_search import armijo_pgd
+from implicit_norms.transforms.natural_gradient import natural_gradient
+from implicit_norms.transforms.preconditioned import normalized_pgd, pgd, scale_by_preconditioner
+from implicit_norms.transforms.projections import project_to_span, projected, projected_pgd
+from implicit_norms.transforms.second_order import full_matrix_adagrad, full_matrix_adam, newton
+from implicit_norms.transforms.switching import switch, switch_to_gd
+
+__all__ = [
+    "Ball",
+    "Dense",
+    "Diagonal",
+    "LinearProblem",
+    "LowRank",
+    "MatrixFree",
+    "PrecisionWarning",
+    "Preconditioner",
+    "Span",
+    "accelerated_pgd",
+    "armijo_pgd",
+    "as_preconditioner",
+    "batch_indices",
+    "data_span",
+    "equivalent_preconditioner",
+    "full_matrix_adagrad",
+    "full_matrix_adam",
+    "inverse_covariance",
+    "load_results",
+    "margin_preconditioner",
+    "max_margin_solution",
+    "metrics",
+    "min_norm_solution",
+    "natural_gradient",
+    "newton",
+    "norm_ball",
+    "normalized_pgd",
+    "ntk",
+    "pgd",
+    "pgd_flow",
+    "pgd_iterate",
+    "project_to_span",
+    "projected",
+    "projected_pgd",
+    "save_results",
+    "scale_by_preconditioner",
+    "select_best",
+    "sweep",
+    "switch",
+    "switch_to_gd",
+    "train",
+]

@@ -26,7 +26,9 @@ def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def working_dtype(*trees: Any) -> np.dtype:
     """The float type to compute in: the inputs' own, and at least float32."""
     leaves = [
-        leaf for leaf in jax.tree.leaves(trees) if jnp.issubdtype(jnp.result_type(leaf), np.floating)
+        leaf
+        for leaf in jax.tree.leaves(trees)
+        if jnp.issubdtype(jnp.result_type(leaf), np.floating)
     ]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(np.float32, *leaves) if leaves else jnp.result_type(float)

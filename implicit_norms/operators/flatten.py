@@ -138,9 +138,7 @@ def as_rows(X: Any, name: str = "X") -> tuple[jax.Array, Columns]:
                 f"{[leaf.shape for leaf in leaves]}."
             )
         dtype = working_dtype(leaves)
-        rows = jnp.hstack(
-            [x.reshape(len(x), math.prod(x.shape[1:])).astype(dtype) for x in leaves]
-        )
+        rows = jnp.hstack([x.reshape(len(x), math.prod(x.shape[1:])).astype(dtype) for x in leaves])
         columns = Columns.of_tree(X, skip_axes=1)
     if rows.size == 0:
         raise ValueError(f"{name} is empty: its shape is {rows.shape}.")

@@ -1,15 +1,17 @@
 """Looking at traced programs: what they compute, and what their outputs depend on."""
 
 import hashlib
+import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
 _digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_summaries: weakref.WeakKeyDictionary[Any, "Summary"] = weakref.WeakKeyDictionary()
 _FACTORISATIONS = {
     "cholesky",
     "eig",
@@ -70,21 +72,28 @@ def _describe(value: Any) -> str:
     return f"{value!r}{id(value)}" if callable(value) else repr(value)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+class Summary(NamedTuple):
+    """The bytes of a program's largest array, and whether it factorises a batch of matrices."""
+
+    largest_array: int
+    batched_factorisation: bool
 
 
-def has_batched_factorisation(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in _FACTORISATIONS and np.prod(eqn.invars[0].aval.shape[:-2]) > 1
-        for eqn in _equations(jaxpr)
-    )
+def summarise(jaxpr: Any) -> Summary:
+    if jaxpr not in _summaries:
+        parts = [Summary(0, False)]
+        for eqn in jaxpr.eqns:
+            arrays = [var.aval for var in eqn.outvars if hasattr(var.aval, "dtype")]
+            largest = max((array.size * array.dtype.itemsize for array in arrays), default=0)
+            factorises = eqn.primitive.name in _FACTORISATIONS
+            batched = factorises and math.prod(eqn.invars[0].aval.shape[:-2]) > 1
+            parts += [Summary(largest, batched), *map(summarise, core.jaxprs_in_params(eqn.params))]
+        _summaries[jaxpr] = Summary(*map(max, zip(*parts, strict=True)))
+    return _summaries[jaxpr]
 
 
-def _propagate(jaxpr: Any, marked_inputs: Sequence[bool]) -> list[bool]:
+def propagate(jaxpr: Any, marked_inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs the marked inputs may reach."""
     marked = {var for var, flag in zip(jaxpr.invars, marked_inputs, strict=True) if flag}
 
     def is_marked(atom: Any) -> bool:
@@ -93,7 +102,7 @@ def _propagate(jaxpr: Any, marked_inputs: Sequence[bool]) -> list[bool]:
     for eqn in jaxpr.eqns:
         inputs = [is_marked(atom) for atom in eqn.invars]
         if eqn.primitive.name == "jit":
-            outputs = _propagate(eqn.params["jaxpr"].jaxpr, inputs)
+            outputs = propagate(eqn.params["jaxpr"].jaxpr, inputs)
         else:
             outputs = [any(inputs)] * len(eqn.outvars)
         marked.update(var for var, flag in zip(eqn.outvars, outputs, strict=True) if flag)
@@ -105,4 +114,4 @@ def depends_on_first(function: Callable[..., Any], first: Any, *others: Any) -> 
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first, *others)
     count = len(jax.tree.leaves(first))
     marked = [index < count for index in range(len(closed.jaxpr.invars))]
-    return jax.tree.structure(shapes).unflatten(_propagate(closed.jaxpr, marked))
+    return jax.tree.structure(shapes).unflatten(propagate(closed.jaxpr, marked))

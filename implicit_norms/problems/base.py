@@ -1,0 +1,50 @@
+"""What the training loop needs from a problem."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+
+from implicit_norms.operators.pytrees import Node
+from implicit_norms.problems.losses import LOSSES, Loss
+
+
+class Split(NamedTuple):
+    """Inputs, targets, and an optional offset that is added to the predictions."""
+
+    X: Any
+    y: jax.Array
+    offset: jax.Array | None = None
+
+
+class Problem(Node, abc.ABC):
+    """Data, a loss and a starting point. A pytree, so it passes through jit, vmap and grad."""
+
+    _static: Any = ("loss",)
+    loss: str
+    X: Any
+    y: jax.Array
+    w0: Any
+    offset: jax.Array | None = None
+    validation: Split | None = None
+    test: Split | None = None
+
+    @abc.abstractmethod
+    def predict(self, params: Any, X: Any) -> jax.Array:
+        """The model's outputs on X, shaped like its targets, without any offset."""
+
+    @property
+    def _loss(self) -> Loss:
+        return LOSSES[self.loss]
+
+    @property
+    def _train(self) -> Split:
+        return Split(self.X, self.y, self.offset)
+
+    def _outputs(self, params: Any, split: Split) -> jax.Array:
+        outputs = self.predict(params, split.X)
+        return outputs if split.offset is None else outputs + split.offset
+
+    def train_loss(self, params: Any) -> jax.Array:
+        """The mean loss on the training examples, for use in your own loop."""
+        return self._loss.value(self._outputs(params, self._train), self.y)

@@ -1,0 +1,66 @@
+"""Which steps are recorded, and which examples each step sees."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from implicit_norms.operators.checks import require_choice, require_count
+
+# Batches draw on a stream of their own, since a problem function gets the seed's key itself.
+_BATCH_STREAM = 0x62617463
+
+
+def recorded_steps(steps: int, record: Any, spacing: str) -> np.ndarray:
+    """The sorted steps to record. They always include 0, halfway and the last."""
+    require_count(steps, "steps")
+    require_choice(spacing, ("linear", "log"), "spacing")
+    if isinstance(record, numbers.Number):
+        count = min(require_count(record, "record"), steps)
+        if count == 0:
+            chosen = np.zeros(0)
+        elif spacing == "log":
+            chosen = np.rint(np.geomspace(1, steps, count))
+        else:
+            chosen = np.rint(np.linspace(0, steps, count + 1))
+    else:
+        chosen = np.asarray(list(record))
+        if chosen.size and (chosen.dtype.kind not in "iu" or chosen.ndim != 1):
+            raise ValueError(f"record must be a count or a list of whole steps, not {record!r}.")
+        if chosen.size and (chosen.min() < 0 or chosen.max() > steps):
+            raise ValueError(f"The steps in record must lie between 0 and steps={steps}.")
+    return np.union1d(chosen, [0, steps // 2, steps]).astype(np.int32)
+
+
+def check_batch_size(batch_size: Any, examples: int) -> int | None:
+    """The batch size, or None when every step sees every example."""
+    if batch_size is None:
+        return None
+    if require_count(batch_size, "batch_size", 1) > examples:
+        raise ValueError(f"batch_size is {batch_size}, but there are only {examples} examples.")
+    return None if batch_size == examples else int(batch_size)
+
+
+def epoch_order(key: jax.Array, epoch: Any, examples: int) -> jax.Array:
+    stream = jax.random.fold_in(jax.random.fold_in(key, _BATCH_STREAM), epoch)
+    return jax.random.permutation(stream, jnp.arange(examples, dtype=jnp.int32))
+
+
+def batch_indices(key: jax.Array, examples: int, batch_size: int, steps: int) -> jax.Array:
+    """The (steps, batch_size) rows that `train` uses; a sweep's key is `jax.random.key(seed)`.
+
+    Each epoch is a fresh shuffle cut into examples // batch_size whole batches.
+
+    >>> import jax, implicit_norms as inorm
+    >>> sorted(inorm.batch_indices(jax.random.key(0), 6, 2, steps=3).ravel().tolist())
+    [0, 1, 2, 3, 4, 5]
+    """
+    require_count(steps, "steps")
+    if check_batch_size(batch_size, examples) is None:
+        return jnp.tile(jnp.arange(examples, dtype=jnp.int32), (steps, 1))
+    batches = examples // batch_size
+    epochs = jnp.arange(-(-steps // batches), dtype=jnp.int32)
+    orders = jax.vmap(lambda epoch: epoch_order(key, epoch, examples))(epochs)
+    return orders[:, : batches * batch_size].reshape(-1, batch_size)[:steps]

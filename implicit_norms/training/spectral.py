@@ -1,0 +1,70 @@
+"""The eigenbasis of a linear problem, and linear optimizers solved in it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.operators.arrays import any_lane, epsilon, precise
+from implicit_norms.solutions.least_squares import descent_filter
+
+
+@jax.jit
+@precise
+def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, jax.Array]:
+    """A P⁻¹-orthonormal basis B of span(P X'), and the features X B, with orthogonal columns."""
+
+    def from_rows() -> tuple[jax.Array, jax.Array]:
+        (basis, _, kept), _ = conditioned_bases(X, P)
+        U, singular, Vt = jnp.linalg.svd(X @ basis, full_matrices=False)
+        singular = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular, 0)
+        # U s, not X B: each column is then accurate relative to its own length.
+        return basis @ Vt.T, U * singular[None, :]
+
+    if X.shape[0] > X.shape[1]:
+        return from_rows()
+    directions = P._apply(X.T)
+    eigenvalues, U = jnp.linalg.eigh(X @ directions)
+
+    def from_gram() -> tuple[jax.Array, jax.Array]:
+        singular = jnp.sqrt(eigenvalues)[None, :]
+        return directions @ (U / singular), U * singular
+
+    # X P X' is several times cheaper than an SVD of X, but loses eps times its condition number.
+    accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]
+    return jax.lax.cond(any_lane(~accurate), from_rows, from_gram)
+
+
+@functools.partial(jax.jit, static_argnames=("nesterov", "bits"))
+def response(
+    eigenvalues: jax.Array, rate: Any, momentum: Any, steps: jax.Array, nesterov: bool, bits: int
+) -> jax.Array:
+    """Each mode's coordinate after `steps` < 2 ** bits steps, per unit of initial descent."""
+    dtype = eigenvalues.dtype
+    rate = jnp.asarray(rate, dtype)
+    if momentum is None:
+        return descent_filter(eigenvalues, rate, steps.astype(dtype))
+    # A step maps x = (coordinate, velocity) to x + E x + u. Squaring I + E as E -> 2E + E², and
+    # never forming the sum, keeps slow modes accurate.
+    momentum, one = jnp.asarray(momentum, dtype), jnp.ones_like(eigenvalues)
+    gain, memory = (1 + momentum, momentum**2) if nesterov else (1, momentum)
+    a, b = -rate * gain * eigenvalues, -rate * memory * one
+    c, d = eigenvalues, (momentum - 1) * one
+    u, v = rate * gain * one, -one
+
+    def double(bit: jax.Array, carry: Any) -> Any:
+        (a, b, c, d), (u, v), (x, y) = carry
+        due = (steps >> bit) & 1 == 1
+        position = (
+            jnp.where(due, x + (a * x + b * y) + u, x),
+            jnp.where(due, y + (c * x + d * y) + v, y),
+        )
+        shift = (2 * u + (a * u + b * v), 2 * v + (c * u + d * v))
+        trace = 2 + a + d
+        return (a * (2 + a) + b * c, b * trace, c * trace, d * (2 + d) + b * c), shift, position
+
+    start = ((a, b, c, d), (u, v), (0 * one, 0 * one))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(bits), double, start)[2][0]

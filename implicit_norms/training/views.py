@@ -1,0 +1,78 @@
+"""How a route's own variables give the model's parameters and predictions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.geometry.sets import Span
+from implicit_norms.operators.arrays import precise
+from implicit_norms.operators.flatten import Columns, cast_like
+from implicit_norms.problems.base import Problem, Split
+from implicit_norms.problems.linear import LinearProblem
+
+# A function of the route's variables and the number of steps taken.
+Reading = Callable[[Any, jax.Array], Any]
+
+
+class View:
+    """The plain case, in which the variables are the parameters."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def params(self, variables: Any, step: jax.Array) -> Any:
+        return variables
+
+    def outputs(self, split: Split) -> Reading:
+        """Work that all steps share is done here, outside the loop."""
+        return lambda variables, step: self.problem._outputs(self.params(variables, step), split)
+
+
+class ReducedView(View):
+    """w = w0 + basis c, where `features` is X basis. `reduced` is the same problem in c."""
+
+    problem: LinearProblem
+
+    def __init__(self, problem: LinearProblem, basis: jax.Array, features: jax.Array) -> None:
+        super().__init__(problem)
+        self.basis = basis
+        self.reduced = problem._replace(
+            X=features,
+            offset=problem._outputs(problem.w0, problem._train),
+            w0=jnp.zeros(features.shape[1:] + problem.y.shape[1:], features.dtype),
+            _columns=Columns(features.shape[1]),
+        )
+
+    @precise
+    def params(self, variables: jax.Array, step: jax.Array) -> Any:
+        start, restore = self.problem._columns.matrix(self.problem.w0, "X", variables.dtype)
+        moved = start + self.basis @ variables.reshape(len(variables), -1)
+        return cast_like(restore(moved), self.problem.w0)
+
+    @precise
+    def outputs(self, split: Split) -> Reading:
+        if split.X is self.problem.X:
+            small = self.reduced._train
+        else:
+            small = Split(
+                split.X @ self.basis, split.y, self.problem._outputs(self.problem.w0, split)
+            )
+        return lambda variables, step: self.reduced._outputs(variables, small)
+
+
+class ProjectedView(View):
+    """Another view, projected from step 1 on onto a span that keeps the training predictions."""
+
+    def __init__(self, inner: View, span: Span) -> None:
+        super().__init__(inner.problem)
+        self.inner, self.span = inner, span
+
+    def params(self, variables: Any, step: jax.Array) -> Any:
+        params = self.inner.params(variables, step)
+        return optax.tree.where(step > 0, self.span.project(params), params)
+
+    def outputs(self, split: Split) -> Reading:
+        return self.inner.outputs(split) if split.X is self.problem.X else super().outputs(split)

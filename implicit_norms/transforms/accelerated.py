@@ -1,0 +1,78 @@
+"""Projected gradient descent with Nesterov's acceleration (FISTA)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.geometry.preconditioners import as_preconditioner
+from implicit_norms.geometry.sets import Ball, Span
+from implicit_norms.operators.arrays import working_dtype
+from implicit_norms.operators.checks import require
+from implicit_norms.transforms.base import (
+    Covariant,
+    Transformation,
+    check_rate,
+    objective,
+    rate_at,
+    require_params,
+    transformation,
+)
+from implicit_norms.transforms.preconditioned import require_same_size
+from implicit_norms.transforms.projections import Constraint
+
+
+class AcceleratedState(NamedTuple):
+    count: jax.Array
+    weight: jax.Array
+    lookahead: Any
+
+
+def accelerated_pgd(
+    learning_rate: Any, preconditioner: Any = None, *sets: Span | Ball
+) -> Transformation:
+    """FISTA: w⁺ = project(v - η P ∇f(v)), v⁺ = w⁺ + (t - 1)/t⁺ (w⁺ - w), t⁺ = ½ + sqrt(¼ + t²).
+
+    The parameters are w, so they always lie in the sets. `update` needs them and `value_fn=`,
+    with which it moves the given gradient from w to v. The sets must be in P's own norm.
+
+    >>> import jax, jax.numpy as jnp, implicit_norms as inorm
+    >>> loss, w = lambda w: jnp.sum((w - 3) ** 2) / 2, jnp.zeros(1)
+    >>> optimizer = inorm.accelerated_pgd(1.0, None, inorm.norm_ball(2.0))
+    >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
+    [2.0]
+    """
+    check_rate(learning_rate)
+    P, constraint = as_preconditioner(preconditioner), Constraint.of(sets)
+    if constraint.ball is not None:
+        require(
+            constraint.shares_norm(P),
+            "accelerated_pgd converges only if its sets share its norm: build the ball and the "
+            "span with the same preconditioner.",
+        )
+
+    def init(params: Any) -> AcceleratedState:
+        require_same_size(P, params)
+        constraint.check_fits(params)
+        weight = jnp.ones((), working_dtype(params))
+        return AcceleratedState(jnp.zeros((), jnp.int32), weight, optax.tree.zeros_like(params))
+
+    def update(updates: Any, state: AcceleratedState, params: Any, **extra: Any) -> Any:
+        require_params(params, "accelerated_pgd")
+        gradient = jax.grad(objective(extra, "accelerated_pgd"))
+        ahead = optax.tree.add(params, state.lookahead)
+        # Only the difference is added, so what earlier links contributed (weight decay) stays.
+        moved = optax.tree.add(optax.tree.sub(updates, gradient(params)), gradient(ahead))
+        rate = rate_at(learning_rate, state.count, state.weight.dtype)
+        target = constraint.project(optax.tree.add_scale(ahead, -rate, P.apply(moved)))
+        step = optax.tree.sub(target, params)
+        weight = 0.5 + jnp.sqrt(0.25 + state.weight**2)
+        lookahead = optax.tree.scale((state.weight - 1) / weight, step)
+        return step, AcceleratedState(optax.safe_increment(state.count), weight, lookahead)
+
+    def whitened(ball: Ball | None) -> Transformation:
+        return accelerated_pgd(learning_rate, None, *([] if ball is None else [ball]))
+
+    description = Covariant(P, whitened, span=constraint.span, ball=constraint.ball)
+    return transformation(init, update, description)

@@ -1,0 +1,135 @@
+"""What all transformations share: their contract, and how they describe themselves to sweeps."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.geometry.sets import Ball, Span
+from implicit_norms.operators.checks import require_finite, require_nonnegative
+from implicit_norms.operators.flatten import cast_like, widen
+
+Transformation = optax.GradientTransformationExtraArgs
+
+
+class HeavyBall(NamedTuple):
+    """The constants of an optimizer that is linear in its gradients."""
+
+    learning_rate: Any
+    momentum: Any
+    nesterov: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Covariant:
+    """A method that takes the same steps in any P⁻¹-orthonormal basis of span(P X').
+
+    Attributes:
+        whitened: builds the method in such a basis, where P is the identity, given its ball there.
+        linear: its constants, if it is linear in its gradients.
+        curvature: whether it reshapes gradients by a matrix of its own.
+        coordinates: the span that it works in, if one was given.
+        span, ball: the sets that it projects onto after each step.
+        unprojected: the method without its span, if that is its only set.
+    """
+
+    preconditioner: Preconditioner
+    whitened: Callable[[Ball | None], Transformation]
+    linear: HeavyBall | None = None
+    curvature: bool = False
+    coordinates: Span | None = None
+    span: Span | None = None
+    ball: Ball | None = None
+    unprojected: Transformation | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class InSpan:
+    """Any other optimizer, followed by a projection onto a span."""
+
+    optimizer: Transformation
+    span: Span
+
+
+class Described(optax.GradientTransformationExtraArgs):
+    """Optax's tuple with a description. Rebuilding the tuple drops it, which is always safe."""
+
+    description: Covariant | InSpan | None = None
+
+
+def description_of(optimizer: Any) -> Covariant | InSpan | None:
+    return optimizer.description if isinstance(optimizer, Described) else None
+
+
+def transformation(
+    init: Callable[..., Any],
+    update: Callable[..., Any],
+    description: Covariant | InSpan | None = None,
+    *,
+    widen_params: bool = True,
+) -> Transformation:
+    """Compute in at least float32, keep the types of updates and state, and alias nothing."""
+
+    def checked_init(params: Any) -> Any:
+        # State that shares a buffer with the parameters cannot be donated beside them.
+        return jax.tree.map(_copy, init(widen(params)))
+
+    def checked_update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        params = widen(params) if widen_params else params
+        new_updates, new_state = update(widen(updates), state, params, **extra)
+        return cast_like(new_updates, updates), cast_like(new_state, state)
+
+    result = Described(checked_init, checked_update)
+    result.description = description
+    return result
+
+
+def _copy(leaf: Any) -> Any:
+    return jnp.array(leaf, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
+
+
+def as_transformation(optimizer: Any, name: str = "optimizer") -> Transformation:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        hint = " Call it first, as in optax.adam(1e-3)." if callable(optimizer) else ""
+        raise TypeError(
+            f"{name} must be an Optax gradient transformation, not a "
+            f"{type(optimizer).__name__}.{hint}"
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        return Transformation(optimizer.init, optimizer.update)  # keeps its extra arguments
+    return optax.with_extra_args_support(optimizer)
+
+
+def check_rate(learning_rate: Any, name: str = "learning_rate") -> None:
+    if callable(learning_rate):
+        return
+    if jnp.ndim(learning_rate):
+        raise ValueError(f"{name} must be a scalar or a schedule. For several, use vmap or sweep.")
+    require_finite(learning_rate, name)
+    require_nonnegative(learning_rate, name)
+
+
+def rate_at(learning_rate: Any, count: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.asarray(learning_rate(count) if callable(learning_rate) else learning_rate, dtype)
+
+
+def require_params(params: Any, name: str) -> None:
+    if params is None:
+        raise ValueError(f"{name} needs the parameters: call update(grads, state, params).")
+
+
+def objective(extra: dict[str, Any], name: str) -> Callable[[Any], jax.Array]:
+    """The loss as a function of the parameters, with the extra arguments that it names."""
+    if "value_fn" not in extra:
+        raise ValueError(
+            f"{name} needs the loss: call update(grads, state, params, value_fn=loss_function)."
+        )
+    value_fn = extra["value_fn"]
+    names = list(inspect.signature(value_fn).parameters)[1:]
+    arguments = {key: extra[key] for key in names if key in extra}
+    return lambda params: value_fn(params, **arguments)

@@ -1,0 +1,194 @@
+"""Newton's method and full-matrix adaptive methods, which stay in the data span."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.lax import stop_gradient
+
+from implicit_norms.geometry.bases import RANK_CUTOFF
+from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.geometry.sets import BasisSpan, Span
+from implicit_norms.geometry.spectral import first_tangent_only, in_eigenbasis, matrix_power
+from implicit_norms.operators.arrays import epsilon, precise, safe_power
+from implicit_norms.operators.checks import namespace, require, require_nonnegative
+from implicit_norms.operators.flatten import ravel
+from implicit_norms.transforms.base import (
+    Covariant,
+    Transformation,
+    check_rate,
+    objective,
+    rate_at,
+    require_params,
+    transformation,
+)
+
+_MOST_COORDINATES = 10_000
+
+
+def _check_span(span: Any) -> None:
+    if span is not None and (not isinstance(span, BasisSpan) or span.oblique):
+        raise ValueError("span must be inorm.data_span(X), built without a preconditioner.")
+
+
+def _coordinates(tree: Any, span: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    """A gradient as a vector in the span's basis, and the map from such vectors to updates."""
+    if span is None:
+        vector, lift = ravel(tree)
+    else:
+        matrix, _ = span._columns.matrix(tree, span._name)
+        _, restore = span._columns.matrix(optax.tree.zeros_like(tree), span._name)
+        basis, _ = span._pair(matrix.dtype)
+        vector = (basis.T @ matrix).ravel()
+
+        def lift(vector: jax.Array) -> Any:
+            return restore(basis @ vector.reshape(basis.shape[1], -1))
+
+    if vector.size > _MOST_COORDINATES:
+        gigabytes = vector.size**2 * vector.dtype.itemsize / 1e9
+        raise ValueError(
+            f"This method would factorise a {vector.size} x {vector.size} matrix "
+            f"({gigabytes:.1f} GB) in every step. With fewer examples than parameters, pass "
+            "span=inorm.data_span(X); otherwise use a first-order method."
+        )
+    return vector, lift
+
+
+def _describe(whitened: Callable[[Any], Transformation], span: Span | None) -> Covariant:
+    return Covariant(Scalar(1.0), whitened, curvature=True, coordinates=span)
+
+
+class NewtonState(NamedTuple):
+    count: jax.Array
+
+
+def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Transformation:
+    """Damped Newton, w <- w - η (H + damping I)⁺ g, with H the Hessian of `value_fn`.
+
+    `update` needs the parameters and `value_fn=`. Directions of negative curvature get no step.
+    With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
+    rounding cannot leave the span.
+
+    >>> import jax, jax.numpy as jnp, implicit_norms as inorm
+    >>> loss, w = lambda w: jnp.sum((w - 3) ** 2), jnp.zeros(1)
+    >>> optimizer = inorm.newton(1.0, damping=2.0)
+    >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
+    [1.5]
+    """
+    check_rate(learning_rate)
+    require_nonnegative(damping, "damping")
+    _check_span(span)
+
+    def init(params: Any) -> NewtonState:
+        _coordinates(params, span)
+        return NewtonState(jnp.zeros((), jnp.int32))
+
+    @precise
+    def update(updates: Any, state: NewtonState, params: Any, **extra: Any) -> Any:
+        require_params(params, "newton")
+        loss = objective(extra, "newton")
+        gradient, lift = _coordinates(updates, span)
+        hessian = jax.hessian(lambda c: loss(optax.tree.add(params, lift(c))))(
+            jnp.zeros_like(gradient)
+        )
+        ridge = jnp.asarray(damping, gradient.dtype) * jnp.eye(gradient.size, dtype=gradient.dtype)
+        direction = matrix_power(hessian.astype(gradient.dtype) + ridge, -1.0) @ gradient
+        step = lift(-rate_at(learning_rate, state.count, gradient.dtype) * direction)
+        return step, NewtonState(optax.safe_increment(state.count))
+
+    description = _describe(lambda _: newton(learning_rate, damping=damping), span)
+    return transformation(init, update, description)
+
+
+class FullMatrixState(NamedTuple):
+    """`root`'root is the sum of gradient outer products. Storing a root keeps twice the digits."""
+
+    count: jax.Array
+    root: jax.Array
+    mean: jax.Array
+
+
+def _full_matrix(
+    learning_rate: Any, decays: tuple[Any, Any] | None, eps: Any, span: Span | None
+) -> Transformation:
+    check_rate(learning_rate)
+    require_nonnegative(eps, "eps")
+    _check_span(span)
+
+    @precise
+    def init(params: Any) -> FullMatrixState:
+        zero = jnp.zeros_like(_coordinates(params, span)[0])
+        return FullMatrixState(jnp.zeros((), jnp.int32), jnp.diag(zero), zero)
+
+    @precise
+    def update(updates: Any, state: FullMatrixState, params: Any, **extra: Any) -> Any:
+        gradient, lift = _coordinates(updates, span)
+        count, dtype = optax.safe_increment(state.count), gradient.dtype
+        if decays is None:
+            rows, mean, direction = jnp.vstack([state.root, gradient]), gradient, gradient
+            correction = jnp.ones((), dtype)
+        else:
+            b1, b2, age = (jnp.asarray(value, dtype) for value in (*decays, count))
+            rows = jnp.vstack([safe_power(b2, 0.5) * state.root, jnp.sqrt(1 - b2) * gradient])
+            mean = b1 * state.mean + (1 - b1) * gradient
+            direction, correction = mean / (1 - b1**age), 1 - b2**age
+        root, direction = _whiten(rows, direction, correction, jnp.asarray(eps, dtype))
+        step = lift(-rate_at(learning_rate, state.count, dtype) * direction)
+        return step, FullMatrixState(count, root, mean)
+
+    description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)
+    return transformation(init, update, description)
+
+
+def _whiten(
+    rows: jax.Array, direction: jax.Array, correction: jax.Array, eps: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A square root of G = rows'rows, and (G / correction + eps I)^-½ direction."""
+    U, singular, Vt = jnp.linalg.svd(stop_gradient(rows), full_matrices=False)
+    # What lies below the cut is rounding, which a small eps would blow up to a full step.
+    singular = jnp.where(singular > RANK_CUTOFF * epsilon(rows) * singular[0], singular, 0)
+    root = singular[:, None] * Vt + first_tangent_only(U.T @ rows)
+    rotated = root @ Vt.T
+    scaling = in_eigenbasis(
+        lambda x: safe_power(x / correction + eps, -0.5), singular**2, rotated.T @ rotated
+    )
+    components = Vt @ direction
+    components -= stop_gradient(jnp.where(singular > 0, 0, components))
+    return root, Vt.T @ (scaling @ components)
+
+
+def full_matrix_adagrad(
+    learning_rate: Any, *, eps: Any = 1e-8, span: Span | None = None
+) -> Transformation:
+    """Full-matrix Adagrad, w <- w - η (Σ g g' + eps I)^-½ g. It ends at GD's own interpolant.
+
+    With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
+    rounding cannot leave the span. `train` and `sweep` do that unasked; pass it in your own loop.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> optimizer, g = inorm.full_matrix_adagrad(5.0), jnp.array([3.0, 4.0])
+    >>> optimizer.update(g, optimizer.init(g))[0].round(4).tolist()
+    [-3.0, -4.0]
+    """
+    return _full_matrix(learning_rate, None, eps, span)
+
+
+def full_matrix_adam(
+    learning_rate: Any, *, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, span: Span | None = None
+) -> Transformation:
+    """Full-matrix Adam, w <- w - η (V + eps I)^-½ m.
+
+    m and V are the bias-corrected moving averages of g and g g', with decays b1 and b2. `span` is
+    as in `full_matrix_adagrad`.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> optimizer, g = inorm.full_matrix_adam(5.0), jnp.array([3.0, 4.0])
+    >>> [round(x, 3) for x in optimizer.update(g, optimizer.init(g))[0].tolist()]
+    [-3.0, -4.0]
+    """
+    for name, decay in (("b1", b1), ("b2", b2)):
+        value = namespace(decay).asarray(decay)
+        require((value >= 0) & (value < 1), f"{name} must be at least 0 and less than 1.")
+    return _full_matrix(learning_rate, (b1, b2), eps, span)

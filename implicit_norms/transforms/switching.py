@@ -1,0 +1,118 @@
+"""Changing from one optimizer to another during training."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.operators.arrays import any_lane
+from implicit_norms.operators.checks import namespace, require
+from implicit_norms.operators.flatten import cast_like
+from implicit_norms.transforms.base import (
+    Transformation,
+    as_transformation,
+    require_params,
+    transformation,
+)
+from implicit_norms.transforms.preconditioned import pgd
+from implicit_norms.transforms.projections import Constraint, refuse_frozen_leaves
+
+
+class SwitchState(NamedTuple):
+    updates_made: jax.Array
+    first: Any
+    second: Any
+
+
+def switch(
+    first: optax.GradientTransformation,
+    second: optax.GradientTransformation,
+    at: Any,
+    *,
+    project: Any = None,
+) -> Transformation:
+    """`first` for exactly `at` updates, then `second`.
+
+    The next update projects once onto `project`, initialises `second` there with its schedule at
+    0, and takes its step from the projected point, with the gradient that it was given. `at`
+    counts calls of `update`: to count accumulated steps, put `optax.MultiSteps` outside.
+
+    Args:
+        first, second: any Optax optimizers. Both receive the extra arguments.
+        at: a whole number, which may be traced and differ between vmap lanes.
+        project: None, a span, a ball, or a tuple of both.
+
+    >>> import jax.numpy as jnp, optax, implicit_norms as inorm
+    >>> optimizer, w = inorm.switch(optax.sgd(1.0), optax.sgd(0.25), at=1), jnp.zeros(())
+    >>> before, state = optimizer.update(jnp.ones(()), optimizer.init(w), w)
+    >>> float(before), float(optimizer.update(jnp.ones(()), state, w)[0])
+    (-1.0, -0.25)
+    """
+    early, late = as_transformation(first, "first"), as_transformation(second, "second")
+    count = namespace(at).asarray(at)
+    if count.ndim or count.dtype.kind not in "iuf":
+        raise ValueError(f"at must be a whole number of updates, not {at!r}.")
+    require(
+        (count >= 0) & (count % 1 == 0),
+        "at must be a whole number of updates, zero or more; it is not a fraction of the run.",
+    )
+    sets = project if isinstance(project, tuple | list) else [] if project is None else [project]
+    constraint = Constraint.of(sets)
+
+    def init(params: Any) -> SwitchState:
+        constraint.check_fits(params)
+        state = SwitchState(jnp.zeros((), jnp.int32), early.init(params), late.init(params))
+        if sets:
+            refuse_frozen_leaves(early, constraint, params, state.first)
+        return state
+
+    def update(updates: Any, state: SwitchState, params: Any, **extra: Any) -> Any:
+        require_params(params, "switch")
+        switching = state.updates_made == at
+
+        def handover() -> tuple[Any, Any]:
+            start = constraint.project(params)
+            fresh = cast_like(late.init(start), state.second)
+            return optax.tree.where(switching, (start, fresh), (params, state.second))
+
+        def first_phase() -> tuple[Any, Any, Any]:
+            step, new = early.update(updates, state.first, params, **extra)
+            return cast_like((step, new, state.second), (updates, state.first, state.second))
+
+        def second_phase() -> tuple[Any, Any, Any]:
+            step, new = late.update(updates, second_state, start, **extra)
+            if sets:
+                step = optax.tree.add(step, optax.tree.sub(start, params))
+            return cast_like((step, state.first, new), (updates, state.first, state.second))
+
+        # A condition that differs between lanes would run the projection in every step.
+        start, second_state = jax.lax.cond(
+            any_lane(switching), handover, lambda: (params, state.second)
+        )
+        step, *states = jax.lax.cond(state.updates_made < at, first_phase, second_phase)
+        return step, SwitchState(optax.safe_increment(state.updates_made), *states)
+
+    return transformation(init, update)
+
+
+def switch_to_gd(
+    optimizer: optax.GradientTransformation,
+    learning_rate: Any,
+    at: Any,
+    *,
+    preconditioner: Any = None,
+    project: Any = None,
+) -> Transformation:
+    """`switch(optimizer, pgd(learning_rate, preconditioner), at, project=project)`.
+
+    GD never removes what lies outside the data span, so `project=data_span(X)` is what brings an
+    adaptive method back to GD's solution.
+
+    >>> import jax.numpy as jnp, optax, implicit_norms as inorm
+    >>> span, w = inorm.data_span([[1.0, 0.0]]), jnp.array([1.0, 7.0])
+    >>> optimizer = inorm.switch_to_gd(optax.adam(0.1), 0.5, at=0, project=span)
+    >>> (w + optimizer.update(jnp.array([1.0, 0.0]), optimizer.init(w), w)[0]).round(4).tolist()
+    [0.5, 0.0]
+    """
+    return switch(optimizer, pgd(learning_rate, preconditioner), at, project=project)
