@@ -1,6 +1,7 @@
 """One HTML page that needs no other file and no network."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
@@ -10,6 +11,7 @@ from implicit_norms.experiments._figures import Image
 from implicit_norms.experiments._output import SIGNATURE
 from implicit_norms.experiments._summary import Summary
 
+_QUARTILES = re.compile(r" (\[[-+.e\d]+, [-+.e\d]+\])$")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
   max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
@@ -19,7 +21,8 @@ h1, p { overflow-wrap: anywhere; }
 .note { color: #555; font-size: 0.9rem; }
 table { border-collapse: collapse; font-size: 0.875rem; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.35rem 0.6rem; text-align: left; border-bottom: 1px solid #ddd; }
-td { white-space: nowrap; }
+td { white-space: nowrap; vertical-align: top; }
+small { display: block; color: #555; }
 th { border-bottom: 2px solid #888; vertical-align: bottom; }
 img { display: block; width: 100%; max-width: 54rem; margin: 1.5rem 0; }
 pre { background: #f5f5f5; padding: 1rem; font-size: 0.85rem; }
@@ -27,7 +30,9 @@ pre { background: #f5f5f5; padding: 1rem; font-size: 0.85rem; }
 
 
 def _row(cells: Iterable[str], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+    # Quartiles go under their median, which keeps the table within the page.
+    cells = (_QUARTILES.sub(r" <small>\1</small>", escape(cell)) for cell in cells)
+    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _image(image: Image) -> str:

@@ -67,7 +67,7 @@ def draw_band(ax: Axes, x: np.ndarray, values: np.ndarray, index: int, **line: A
 
 def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> None:
     """Uses a log scale for losses, and keeps runs that blow up from flattening the others."""
-    ax.set_ylabel(words(metric))
+    ax.set_ylabel(words(metric) + " (degrees)" * (metric == "max_margin_angle"))
     drawn = drawn[np.isfinite(drawn)]
     if not metric.endswith(_LOGARITHMIC) or (drawn < 0).any() or not (drawn > 0).any():
         return

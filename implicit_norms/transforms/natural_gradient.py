@@ -145,6 +145,10 @@ def natural_gradient(
         features = J.dense() * (rows / n) ** 0.5
         return inverse_covariance(features, power=power, damping=damping, pseudo=pseudo)
 
+    def refreshed(old: Any, params: Any) -> Any:
+        # Flax NNX wraps the leaves that it gives to `init`, but not those it gives to `update`.
+        return jax.tree.structure(old).unflatten(jax.tree.leaves(fisher_at(params)))
+
     def precondition(fisher: Any, gradient: jax.Array) -> jax.Array:
         if not isinstance(fisher, Model):
             return fisher.apply(gradient)
@@ -167,9 +171,9 @@ def natural_gradient(
             require_params(params, "natural_gradient with refresh")
             due = (state.count > 0) & (state.count % refresh == 0)
             if is_concrete(due):  # an eager lax.cond would compile again in every step
-                fisher = fisher_at(params) if due else fisher
+                fisher = refreshed(fisher, params) if due else fisher
             else:
-                fisher = jax.lax.cond(due, lambda: fisher_at(params), lambda: state.fisher)
+                fisher = jax.lax.cond(due, refreshed, lambda old, _: old, fisher, params)
         # Gradients are laid out like the parameters, so the same mask splits them.
         layout = Model(apply_fn, optax.tree.zeros_like(updates), trainable)
         gradient, restore = ravel(layout.select(updates))
