@@ -2,6 +2,7 @@
 
 from implicit_norms import ntk
 from implicit_norms.geometry.covariance import inverse_covariance
+from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.matrix_free import MatrixFree
 from implicit_norms.geometry.preconditioners import (
@@ -12,7 +13,9 @@ from implicit_norms.geometry.preconditioners import (
 )
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
 from implicit_norms.operators.checks import PrecisionWarning
+from implicit_norms.problems import teachers
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.problems.model import ModelProblem
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
 from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
 from implicit_norms.solutions.max_margin import max_margin_solution
@@ -37,6 +40,7 @@ __all__ = [
     "LinearProblem",
     "LowRank",
     "MatrixFree",
+    "ModelProblem",
     "PrecisionWarning",
     "Preconditioner",
     "Span",
@@ -49,6 +53,7 @@ __all__ = [
     "full_matrix_adagrad",
     "full_matrix_adam",
     "inverse_covariance",
+    "jacobian_span",
     "load_results",
     "margin_preconditioner",
     "max_margin_solution",
@@ -71,5 +76,6 @@ __all__ = [
     "sweep",
     "switch",
     "switch_to_gd",
+    "teachers",
     "train",
 ]

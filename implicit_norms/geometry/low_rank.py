@@ -15,7 +15,7 @@ from implicit_norms.geometry.preconditioners import (
     checked_diagonal,
     require_definite,
 )
-from implicit_norms.geometry.spectral import matrix_power
+from implicit_norms.geometry.spectral import matrix_power, tangent_only
 from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
 from implicit_norms.operators.checks import is_concrete, namespace, require, require_finite
 from implicit_norms.operators.flatten import Columns
@@ -62,7 +62,7 @@ class LowRank(Preconditioner):
         rest = jnp.ones((), dtype) if base.ndim else base.astype(dtype)
         U = U.astype(dtype) if self._scale is None else U.astype(dtype) / self._scale[:, None]
         self._basis, self._core, self._rest = _split_spectrum(U, weights.astype(dtype), rest)
-        require_definite(self._core)
+        require_definite(self._core, scale=rest)
 
     @classmethod
     def from_subspace(cls, basis: Any, core: Any, rest: Any) -> "LowRank":
@@ -149,7 +149,13 @@ def _as_tall(value: Any, name: str) -> jax.Array:
 def _split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[jax.Array, ...]:
     (basis, _, _), _ = conditioned_bases(U.T, Scalar(1.0))
     inside, weights = basis.T @ U, jnp.broadcast_to(weights, U.shape[1:])[None, :]
-    core = (inside * weights) @ inside.T + rest * jnp.eye(len(inside), dtype=U.dtype)
+    bump = (inside * weights) @ inside.T
+    core = bump + rest * jnp.eye(len(inside), dtype=U.dtype)
+    # Dependent columns can move apart. Their span does not follow that, so the basis tilts for it.
+    tilt = stop_gradient((inside * weights).T) @ jnp.linalg.pinv(
+        stop_gradient(bump), hermitian=True
+    )
+    basis += tangent_only((U - basis @ inside) @ tilt)
     return basis, (core + core.T) / 2, _unless_full(basis, rest)
 
 

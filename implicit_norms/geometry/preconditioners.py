@@ -211,12 +211,12 @@ def _inverse(matrix: jax.Array) -> jax.Array:
     return jax.lax.cond(definite, by_cholesky, lambda m: matrix_power(m, -1.0), matrix)
 
 
-def require_definite(matrix: jax.Array) -> None:
-    """Refuse a matrix that is asymmetric or indefinite beyond rounding."""
-    if not (is_concrete(matrix) or is_collecting()):
+def require_definite(matrix: jax.Array, scale: Any = 0.0) -> None:
+    """Refuse a matrix that is asymmetric or indefinite beyond its own or `scale`'s rounding."""
+    if not (is_concrete((matrix, scale)) or is_collecting()):
         return  # a factorisation in every step of a user's loop would cost more than the step
     require_finite(matrix, "The preconditioner")
-    xp = namespace(matrix)
+    xp = namespace(matrix, scale)
     eps, values = epsilon(matrix), xp.asarray(matrix)
     largest = xp.max(xp.abs(values))
     # A computed inverse is symmetric only to about eps times its condition number.
@@ -224,8 +224,8 @@ def require_definite(matrix: jax.Array) -> None:
         xp.max(xp.abs(values - values.T)) <= max(eps**0.5, 1e-6) * largest,
         "The preconditioner is not symmetric. If that is only rounding, pass (P + P.T) / 2.",
     )
-    slack = 8 * eps * xp.max(xp.sum(xp.abs(values), axis=0)) + np.finfo(values.dtype).tiny
-    shifted = (values + values.T) / 2 + slack * xp.eye(len(values), dtype=values.dtype)
+    rounding = 8 * eps * (xp.sum(xp.abs(values), axis=0) + xp.asarray(scale))
+    shifted = (values + values.T) / 2 + xp.diag(rounding + np.finfo(values.dtype).tiny)
     if xp is np:
         (factorise,) = scipy.linalg.get_lapack_funcs(("potrf",), (shifted,))
         definite = factorise(shifted)[1] == 0

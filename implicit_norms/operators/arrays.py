@@ -31,7 +31,7 @@ def working_dtype(*trees: Any) -> np.dtype:
         if jnp.issubdtype(jnp.result_type(leaf), np.floating)
     ]
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(np.float32, *leaves) if leaves else jnp.result_type(float)
+        return jnp.promote_types(np.float32, jnp.result_type(float, *leaves))
 
 
 def as_float(value: Any, name: str) -> jax.Array:

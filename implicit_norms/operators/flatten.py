@@ -23,8 +23,13 @@ def is_array_like(value: Any) -> bool:
     return value is not None and jax.tree_util.treedef_is_leaf(jax.tree.structure(value))
 
 
+def _name(path: Any) -> str:
+    # Flax NNX wraps each array in a Variable in some trees and not in others.
+    return jax.tree_util.keystr(path).removesuffix(".value")
+
+
 def named_leaves(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def ravel(tree: Any, dtype: Any = None) -> tuple[jax.Array, Restore]:
@@ -70,7 +75,7 @@ class Columns:
     @classmethod
     def of_tree(cls, tree: Any, skip_axes: int = 0) -> "Columns":
         entries = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is None)
-        named = [(jax.tree_util.keystr(path), leaf) for path, leaf in entries]
+        named = [(_name(path), leaf) for path, leaf in entries]
         leaves = tuple((n, np.shape(leaf)[skip_axes:]) for n, leaf in named if leaf is not None)
         frozen = tuple(name for name, leaf in named if leaf is None)
         return cls(sum(math.prod(shape) for _, shape in leaves), leaves, frozen)

@@ -22,6 +22,8 @@ from implicit_norms.transforms.base import as_transformation
 
 # The most bytes that the largest array of one program may take.
 _LARGEST_ARRAY = 2**28
+# By whether the device is a CPU, which beyond a few hundred lanes only loses its caches.
+_MOST_LANES = {True: 256, False: 4096}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +90,7 @@ class Job:
             examples = (source.shapes, first, self._values(0))
             return Program(function, examples, settings.device)
 
-        # Beyond a few hundred lanes, a CPU only loses its caches.
-        self.chunks = padded_chunks(self.lane_count, 256 if first.seed.ndim == 0 else 4096)
+        self.chunks = padded_chunks(self.lane_count, _MOST_LANES[settings.device.platform == "cpu"])
         width = self.chunks.shape[1]
         try:
             self._program = trace()

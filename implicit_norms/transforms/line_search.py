@@ -66,6 +66,7 @@ def armijo_pgd(
     def update(updates: Any, state: ArmijoState, params: Any, **extra: Any) -> Any:
         require_params(params, "armijo_pgd")
         loss = objective(extra, "armijo_pgd")
+        log_loss = getattr(extra["value_fn"], "logarithm", None)
         (start, restore), gradient = ravel(params), ravel(updates)[0]
         direction = ravel(P.apply(updates))[0]
         value = extra["value"] if "value" in extra else loss(params)
@@ -79,9 +80,14 @@ def armijo_pgd(
             return jnp.ldexp(jnp.ones_like(first), -halvings) * first
 
         def accepts(halvings: jax.Array) -> jax.Array:
-            trial = stop_gradient(loss(restore(start - rate(halvings) * direction)))
+            point = restore(start - rate(halvings) * direction)
+            trial = stop_gradient(loss(point))
             target = value - rate(halvings) * scale * slope + epsilon(trial) * jnp.abs(value)
-            return jnp.isfinite(trial) & ((trial <= target) | jnp.isposinf(value))
+            # From a loss that has already overflowed, any decrease will do.
+            escapes = jnp.isfinite(trial)
+            if log_loss is not None:
+                escapes = log_loss(point) < log_loss(params)
+            return jnp.where(jnp.isposinf(value), escapes, jnp.isfinite(trial) & (trial <= target))
 
         halvings, accepted = jax.lax.while_loop(
             lambda search: ~search[1] & (search[0] < max_halvings),

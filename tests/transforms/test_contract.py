@@ -1,0 +1,160 @@
+"""One contract that every transformation meets."""
+
+import io
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import implicit_norms as inorm
+from tests.oracles import assert_derivatives, definite, gaussian, optax_loop
+
+X, Y, MATRIX, STEPS = gaussian(0, 4, 7), gaussian(1, 4), definite(2, 7), 4
+FACTORIES = {
+    "scale_by_preconditioner": lambda rate, P, span: optax.chain(
+        inorm.scale_by_preconditioner(P), optax.sgd(rate)
+    ),
+    "pgd": lambda rate, P, span: inorm.pgd(rate, P, momentum=0.5, nesterov=True),
+    "project_to_span": lambda rate, P, span: optax.chain(
+        inorm.pgd(rate, P), inorm.project_to_span(span)
+    ),
+    "projected": lambda rate, P, span: inorm.projected(
+        optax.adagrad(rate), span, inorm.norm_ball(0.4)
+    ),
+    "projected_pgd": inorm.projected_pgd,
+    "switch": lambda rate, P, span: inorm.switch(optax.adagrad(rate), optax.sgd(rate, 0.5), 1),
+    "switch_to_gd": lambda rate, P, span: inorm.switch_to_gd(
+        optax.adagrad(rate), rate, 2, preconditioner=P, project=span
+    ),
+    "accelerated_pgd": lambda rate, P, span: inorm.accelerated_pgd(
+        rate, None, span, inorm.norm_ball(0.4)
+    ),
+    "armijo_pgd": lambda rate, P, span: inorm.armijo_pgd(rate, P),
+    "normalized_pgd": lambda rate, P, span: inorm.normalized_pgd(rate, P),
+    "newton": lambda rate, P, span: inorm.newton(rate, damping=0.5, span=span),
+    "full_matrix_adagrad": lambda rate, P, span: inorm.full_matrix_adagrad(rate, eps=0.1),
+    "full_matrix_adam": lambda rate, P, span: inorm.full_matrix_adam(rate, eps=0.1, span=span),
+    "natural_gradient": lambda rate, P, span: inorm.natural_gradient(
+        rate, lambda w, x: x.astype(flat(w).dtype) @ flat(w), X, damping=0.5
+    ),
+}
+pytestmark = pytest.mark.parametrize("name", FACTORIES)
+
+
+def flat(params):
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(params)])
+
+
+def loss(params, weight=1.0):
+    w = flat(params).astype(jnp.promote_types(flat(params).dtype, jnp.float32))
+    return weight * jnp.mean((X.astype(w.dtype) @ w - Y.astype(w.dtype)) ** 2) / 2
+
+
+def start(dtype=np.float32):
+    w = jnp.asarray(0.3 * gaussian(3, 7), dtype)
+    return {"a": (w[0], None), "b": {"c": w[1:].reshape(3, 2)}}
+
+
+def build(name, rate=0.2):
+    return FACTORIES[name](rate, inorm.Dense(MATRIX), inorm.data_span(X))
+
+
+def step(optimizer, params, state):
+    value, grad = jax.value_and_grad(loss)(params, 1.0)
+    updates, state = optimizer.update(
+        grad, state, params, value=value, grad=grad, value_fn=loss, weight=1.0, unused=3
+    )
+    chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
+    return optax.apply_updates(params, updates), state
+
+
+def run(optimizer, params, steps=STEPS):
+    return optax_loop(optimizer, loss, params, steps)[0]
+
+
+_references = {}
+
+
+def reference(name):
+    """The scanned float32 run on a flat vector, which every other way of running must match."""
+    if name not in _references:
+        with jax.enable_x64(False):
+            _references[name] = np.asarray(run(build(name), flat(start())))
+        assert loss(_references[name]) < loss(flat(start()))
+    return _references[name]
+
+
+def assert_matches(params, name, tolerance=2e-5):
+    np.testing.assert_allclose(flat(params).astype(np.float32), reference(name), atol=tolerance)
+
+
+def test_without_jit_and_with_extra_arguments(name):
+    optimizer, params = build(name), start()
+    assert isinstance(optimizer, optax.GradientTransformationExtraArgs)
+    state = optimizer.init(params)
+    for _ in range(STEPS):
+        params, state = step(optimizer, params, state)
+    assert_matches(params, name)
+
+
+def test_one_trace_with_donation_and_a_state_restored_midway(name):
+    optimizer, params = build(name), start()
+    state = optimizer.init(params)
+    chex.clear_trace_counter()
+    counted = chex.assert_max_traces(lambda *carry: step(optimizer, *carry), 1)
+    jitted = jax.jit(counted, donate_argnums=(0, 1))
+    for index in range(STEPS):
+        params, state = jitted(params, state)
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, optimizer.init(start()))
+        if index == 1:
+            np.savez(file := io.BytesIO(), *jax.tree.leaves(state))
+            saved = np.load(io.BytesIO(file.getvalue())).values()
+            structure = jax.tree.structure(build(name).init(start()))
+            state = structure.unflatten(map(jnp.asarray, saved))
+    assert_matches(params, name)
+
+
+def test_vmap_over_step_sizes_with_strict_promotion(name):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        lanes = jax.vmap(lambda rate: flat(run(build(name, rate), start())))(jnp.array([0.05, 0.2]))
+    assert_matches(lanes[1], name)
+    assert np.abs(lanes[0] - lanes[1]).max() > 1e-3
+
+
+def test_float64_and_derivatives_in_the_step_size(name, x64):
+    final = run(build(name, jnp.float64(0.2)), start(np.float32))
+    chex.assert_type(jax.tree.leaves(final), np.float32)
+    assert_matches(final, name)
+    assert_derivatives(lambda rate: flat(run(build(name, rate), start(np.float64))), 0.2)
+
+
+def test_bfloat16_with_a_schedule(name):
+    final = run(build(name, optax.constant_schedule(0.2)), start(jnp.bfloat16))
+    chex.assert_type(jax.tree.leaves(final), jnp.bfloat16)
+    assert_matches(final, name, tolerance=0.02)
+
+
+def test_inside_inject_hyperparams_apply_if_finite_and_multi_steps(name):
+    P, span = inorm.Dense(MATRIX), inorm.data_span(X)
+    injected = optax.inject_hyperparams(lambda rate, P, span: FACTORIES[name](rate, P, span))
+    optimizer = optax.MultiSteps(optax.apply_if_finite(injected(0.2, P, span), 3), 2)
+    optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    final, state = optax_loop(optimizer, loss, start(), 2 * STEPS)
+    assert list(state.inner_opt_state.inner_state.hyperparams) == ["rate"]
+    assert_matches(final, name)
+
+
+@pytest.mark.parametrize("wrapper", ["masked", "partition"])
+def test_on_part_of_the_parameters(name, wrapper):
+    if wrapper == "masked":
+        optimizer = optax.masked(build(name), {"model": True, "other": False})
+    else:
+        parts = {"ours": build(name), "frozen": optax.set_to_zero()}
+        optimizer = optax.partition(parts, {"model": "ours", "other": "frozen"})
+    params = {"model": start(), "other": jnp.ones(2)}
+    final, _ = optax_loop(optimizer, lambda params: loss(params["model"]), params, STEPS)
+    assert_matches(final["model"], name)
+    np.testing.assert_array_equal(final["other"], 1)
