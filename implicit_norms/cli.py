@@ -1,6 +1,8 @@
 """The `implicit-norms` command."""
 
 import contextlib
+import io
+import sys
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -28,6 +30,9 @@ def _plain_messages() -> Iterator[None]:
 @click.version_option(package_name="implicit-norms")
 def main() -> None:
     """See which norm an optimizer minimises, and how well it generalises."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A title may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
 
 
 @main.command()

@@ -11,7 +11,7 @@ from implicit_norms.cli import main
 from implicit_norms.experiments import _run
 from implicit_norms.experiments._config import parse_config
 from implicit_norms.experiments._problem import problem_factory
-from tests.experiments.configs import SMALL, edited
+from tests.experiments.configs import SMALL, edited, with_network
 
 NAME = r"<script>$\frac$ & é"
 
@@ -85,6 +85,25 @@ def test_a_mistake_is_one_line_before_any_work(tmp_path, monkeypatch, text, out,
     done = run(tmp_path, text, "--out", str(tmp_path / out))
     assert done.exit_code == 1 and message in done.stderr and done.stderr.count("\n") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["small.toml"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        edited('"wine"', '"gaussian"\ndimension = 2e9\ntest = 1e6'),
+        with_network("network", "hidden = [1e7, 1e7]"),
+    ],
+)
+def test_a_config_that_cannot_fit_is_refused_with_its_size(tmp_path, text):
+    done = run(tmp_path, text, "--out", str(tmp_path / "out"))
+    assert done.exit_code == 1 and " GB" in done.stderr and not (tmp_path / "out").exists()
+
+
+def test_the_maximum_margin_radius_of_inseparable_data_is_an_error(tmp_path):
+    ball = '"sgd"\nproject = ["ball"]\nradius = "max_margin"'
+    text = edited("train = 12", "train = 150\nlabel_noise = 0.5", '"sgd"', ball)
+    done = run(tmp_path, text, "--out", str(tmp_path / "out"))
+    assert done.exit_code == 1 and "needs separable training data" in done.stderr
 
 
 def test_list():

@@ -89,7 +89,7 @@ def boolean(value: Any, key: str) -> bool:
 
 
 def text(value: Any, key: str) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
         fail(key, f"expected some text in quotes, got {show(value)}")
     return value
 

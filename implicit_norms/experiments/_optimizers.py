@@ -23,6 +23,7 @@ from implicit_norms.experiments._fields import (
 from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.sets import data_span, norm_ball
+from implicit_norms.operators.checks import require
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.transforms.accelerated import accelerated_pgd
@@ -196,6 +197,11 @@ def _build(problem: Any, settings: Settings) -> Any:
         radius = settings["radius"]
         if isinstance(radius, str):
             solution = max_margin_solution(problem.X, problem.y, parts.preconditioner)
+            require(
+                solution.separable,
+                'radius = "max_margin" needs separable training data, and these are not. Give a '
+                "number, or use more features.",
+            )
             radius = 1 / solution.margin
         origin = None if isinstance(problem, LinearProblem) else problem.w0
         parts.sets.append(norm_ball(radius, parts.preconditioner, origin=origin))

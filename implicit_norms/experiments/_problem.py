@@ -14,6 +14,8 @@ from implicit_norms.experiments._fields import Settings
 from implicit_norms.experiments._networks import BY_QUADRATURE, build_network
 from implicit_norms.experiments._sources import SPLITS, Sample
 from implicit_norms.experiments._teachers import teacher_targets
+from implicit_norms.operators.memory import require_memory
+from implicit_norms.operators.model import count_entries
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
@@ -35,6 +37,8 @@ def _draw(config: Config, key: jax.Array, data: Settings) -> tuple[Sample, Any]:
     start = None
     if config.network:
         start = build_network(config.network).init(network_key, inputs.shape)[1]
+        size = count_entries(start)
+        require_memory(4 * size, f"A network of {size:,} parameters", "Narrow network.hidden.")
     if data["teacher"]:
         clean = teacher_targets(teacher_key, data, config.network, start, inputs, clean)
         noisy = clean + data["noise"] * jax.random.normal(noise_key, clean.shape)

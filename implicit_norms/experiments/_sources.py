@@ -16,6 +16,7 @@ from implicit_norms.experiments._fields import (
     number,
     several,
 )
+from implicit_norms.operators.memory import require_memory
 from implicit_norms.problems import datasets
 
 SPLITS = ("train", "validation", "unlabeled", "test")
@@ -98,9 +99,14 @@ _GAUSSIAN_FIELDS = {
 
 def _gaussian_inputs(key: jax.Array, data: Settings) -> tuple[jax.Array, jax.Array]:
     """Returns independent columns, and their variances: geometrically spaced, with mean 1."""
+    shape = (sum(data[split] for split in SPLITS), data["dimension"])
+    require_memory(
+        4 * shape[0] * shape[1],
+        f"{shape[0]:,} rows of dimension {shape[1]:,}",
+        "Lower data.dimension, or the numbers of rows.",
+    )
     variances = data["condition_number"] ** -jnp.linspace(0, 1, data["dimension"])
     variances = variances / variances.mean()
-    shape = (sum(data[split] for split in SPLITS), data["dimension"])
     return jax.random.normal(key, shape) * jnp.sqrt(variances)[None], variances
 
 

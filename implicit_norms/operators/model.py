@@ -51,7 +51,7 @@ def trainable_part(params: Any, trainable: Any = None) -> Any:
     to one. Leaves that are not floating arrays, such as an Equinox activation, are always frozen.
     """
     # A mask shaped like an Equinox model is itself callable, but it is not a single leaf.
-    if callable(trainable) and jax.tree.structure(trainable) == jax.tree.structure(0):
+    if callable(trainable) and jax.tree_util.all_leaves([trainable]):
         trainable = trainable(params)
     leaves, structure = jax.tree.flatten(params)
     try:
@@ -65,7 +65,7 @@ def trainable_part(params: Any, trainable: Any = None) -> Any:
     kept = [leaf if flag and _is_float_array(leaf) else None for leaf, flag in pairs]
     if all(leaf is None for leaf in kept):
         raise ValueError("params has no trainable leaf: each is frozen or not a floating array.")
-    return structure.unflatten(kept)
+    return jax.tree.unflatten(structure, kept)
 
 
 class Model(Node):
@@ -76,6 +76,7 @@ class Model(Node):
     """
 
     _static = ("_apply_fn", "_structure", "_chosen", "_constants")
+    _structure: Any
 
     def __init__(self, apply_fn: ApplyFn, params: Any, trainable: Any = None) -> None:
         leaves, self._structure = jax.tree.flatten(params)

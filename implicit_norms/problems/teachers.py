@@ -60,7 +60,8 @@ def student_problem(
     return ModelProblem(
         apply_fn,
         params,
-        *label(x, train_key, noise),
+        x,
+        label(x, train_key, noise)[1],
         validation=label(validation, validation_key, noise),
         test=label(test, key, 0.0),
         unlabeled=unlabeled,

@@ -39,7 +39,7 @@ _LARGEST_AUTOMATIC_BYTES = 2**29
 class NaturalGradientState(NamedTuple):
     """`fisher` is the preconditioner itself, or for the iterative solver the Jacobian's model."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
     fisher: Any
 
 
@@ -147,7 +147,7 @@ def natural_gradient(
 
     def refreshed(old: Any, params: Any) -> Any:
         # Flax NNX wraps the leaves that it gives to `init`, but not those it gives to `update`.
-        return jax.tree.structure(old).unflatten(jax.tree.leaves(fisher_at(params)))
+        return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(fisher_at(params)))
 
     def precondition(fisher: Any, gradient: jax.Array) -> jax.Array:
         if not isinstance(fisher, Model):
