@@ -1,0 +1,46 @@
+"""Predict how a preconditioner will generalize, and choose or learn the best one."""
+
+from implicit_norms.theory._asymptotic import asymptotic_risk
+from implicit_norms.theory._bounds import (
+    exponential_margin_rate,
+    margin_bound,
+    rademacher_bound,
+    squared_hinge_margin_rate,
+    vc_bound,
+)
+from implicit_norms.theory._choosing import (
+    best_interpolation,
+    bias_optimal_preconditioner,
+    interpolated_preconditioner,
+    optimal_preconditioner,
+    transition_exponent,
+    variance_optimal_preconditioner,
+)
+from implicit_norms.theory._exact import best_stopping_time, excess_risk
+from implicit_norms.theory._learning import Learned, learn_preconditioner
+from implicit_norms.theory._population import Optimum, Risk
+from implicit_norms.theory._rkhs import RKHSSchedule, rkhs_regression, rkhs_schedule
+
+__all__ = [
+    "Learned",
+    "Optimum",
+    "RKHSSchedule",
+    "Risk",
+    "asymptotic_risk",
+    "best_interpolation",
+    "best_stopping_time",
+    "bias_optimal_preconditioner",
+    "excess_risk",
+    "exponential_margin_rate",
+    "interpolated_preconditioner",
+    "learn_preconditioner",
+    "margin_bound",
+    "optimal_preconditioner",
+    "rademacher_bound",
+    "rkhs_regression",
+    "rkhs_schedule",
+    "squared_hinge_margin_rate",
+    "transition_exponent",
+    "variance_optimal_preconditioner",
+    "vc_bound",
+]

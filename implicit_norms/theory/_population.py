@@ -1,0 +1,130 @@
+"""The checked description of a data distribution, and the results that refer to one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from implicit_norms.geometry.preconditioners import Preconditioner, as_preconditioner
+from implicit_norms.operators.arrays import as_float, working_dtype
+from implicit_norms.operators.checks import require_finite, require_nonnegative
+from implicit_norms.operators.flatten import Columns, is_array_like, ravel
+from implicit_norms.theory._algebra import diagonal, product_diagonal
+
+
+class Risk(NamedTuple):
+    """The excess risk E (x'(w - w*))², which is twice the excess of the squared loss.
+
+    Attributes:
+        bias: the risk without label noise.
+        variance: what the noise adds.
+        total: their sum.
+    """
+
+    bias: Array
+    variance: Array
+    total: Array
+
+
+class Optimum(NamedTuple):
+    """The best `value` of a setting, and the `risk` there."""
+
+    value: Array
+    risk: Risk
+
+
+def risk_of(bias: Array, variance: Array) -> Risk:
+    return Risk(bias, variance, bias + variance)
+
+
+class Population(NamedTuple):
+    """Σ, σ², and either the prior T or a fixed w* - w0, for which T is its outer product."""
+
+    covariance: Preconditioner
+    prior: Preconditioner | None
+    teacher: Array | None
+    noise_variance: Array
+
+    def times_prior(self, matrix: Array) -> Array:
+        if self.prior is not None:
+            return self.prior._apply(matrix)
+        assert self.teacher is not None
+        return jnp.outer(self.teacher, self.teacher @ matrix)
+
+    def prior_diagonal(self, d: int) -> Array:
+        if self.prior is not None:
+            return diagonal(self.prior, d, self.noise_variance.dtype)
+        assert self.teacher is not None
+        return self.teacher**2
+
+    def signal(self, d: int) -> Array:
+        """diag(Σ T), whose sum is the risk of w0."""
+        if self.prior is not None:
+            return product_diagonal(self.covariance, self.prior, d, self.noise_variance.dtype)
+        assert self.teacher is not None
+        return self.teacher * self.covariance._apply(self.teacher[:, None])[:, 0]
+
+
+def as_operator(value: Any, name: str, d: int | None = None) -> Preconditioner:
+    """`as_preconditioner`, with errors that name the argument."""
+    try:
+        operator = as_preconditioner(value)
+    except (TypeError, ValueError) as error:
+        if name == "preconditioner":
+            raise
+        raise type(error)(
+            f"{name} must be a valid matrix, like a preconditioner. {error}"
+        ) from None
+    if d is not None and operator.size not in (None, d):
+        raise ValueError(f"{name} has size {operator.size}, but there are {d} features.")
+    return operator
+
+
+def nonnegative(value: Any, name: str, dtype: Any, *, scalar: bool = True) -> Array:
+    """A checked number, which is NaN in a bad lane."""
+    value = as_float(value, name)
+    if scalar and value.ndim:
+        raise ValueError(f"{name} must be a scalar, not of shape {value.shape}. Use jax.vmap.")
+    require_nonnegative(value, name)
+    return jnp.where(value >= 0, value, jnp.nan).astype(dtype)
+
+
+def as_population(
+    columns: Columns, dtype: Any, covariance: Any, prior: Any, teacher: Any, noise_variance: Any
+) -> Population:
+    if (prior is None) == (teacher is None):
+        raise ValueError(
+            "Give exactly one of prior= (the second moment of w* - w0) and teacher= (w* - w0)."
+        )
+    if teacher is not None:
+        matrix, _ = columns.matrix(teacher, "The data", dtype)
+        if matrix.shape[1] != 1:
+            raise ValueError(f"teacher must have {columns.size} entries, not {matrix.shape}.")
+        require_finite(teacher, "teacher")
+        teacher = matrix[:, 0]
+    return Population(
+        as_operator(covariance, "covariance", columns.size),
+        None if prior is None else as_operator(prior, "prior", columns.size),
+        teacher,
+        nonnegative(noise_variance, "noise_variance", dtype),
+    )
+
+
+def population_without_data(
+    covariance: Any, prior: Any, teacher: Any, noise_variance: Any, P: Preconditioner | None = None
+) -> tuple[Population, int]:
+    """The population, and d as its arguments reveal it."""
+    covariance = as_operator(covariance, "covariance")
+    prior = None if prior is None else as_operator(prior, "prior")
+    if teacher is not None:
+        teacher = ravel(as_float(teacher, "teacher") if is_array_like(teacher) else teacher)[0]
+    sizes = [operator.size for operator in (covariance, P, prior) if operator is not None]
+    d = next(filter(None, [*sizes, None if teacher is None else teacher.size]), None)
+    if d is None:
+        raise ValueError("Scalars do not say what d is. Pass a vector, as in covariance=ones(d).")
+    as_operator(P, "preconditioner", d)
+    # A scalar identity has no precision of its own to impose.
+    typed = [x for x in jax.tree.leaves((covariance, P, prior, teacher)) if jnp.ndim(x)]
+    dtype = working_dtype(typed)
+    return as_population(Columns(d), dtype, covariance, prior, teacher, noise_variance), d
