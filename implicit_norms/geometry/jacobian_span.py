@@ -1,6 +1,6 @@
 """The row space of a network's Jacobian, without storing the Jacobian."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) 
 class JacobianSpan(Span):
     """What `jacobian_span` returns: a `Span` that also reports its `residual`."""
 
-    _static: Any = ("_columns", "_passes")
+    _static: ClassVar[Any] = ("_columns", "_passes")
 
     def __init__(self, J: Jacobian, origin: Any, refinements: int) -> None:
         self._columns, self._passes = Columns.of_tree(origin), 1 + refinements
