@@ -185,7 +185,7 @@ def rkhs(
     *,
     n: int = 1024,
     d: int = 512,
-    source: Any = 0.5,
+    smoothness: Any = 0.5,
     capacity: Any = 2.0,
     noise: Any = 0.5,
     validation: int = 0,
@@ -195,8 +195,8 @@ def rkhs(
     """Kernel regression on [0, 1] with eigenvalues λⱼ = j ** -capacity, for j = 1, ..., d.
 
     The features are sqrt(λⱼ) Φⱼ(x), with Φⱼ = sqrt(2) cos(πjx) and x uniform, so Σ = diag(λ). The
-    target is the sum of λⱼ ** source Φⱼ / sqrt(j), and the label noise has standard deviation
-    `noise`. PGD with P = (Σ + α)⁻¹ is the damped update of `theory.rkhs_schedule`.
+    target is the sum of λⱼ ** smoothness Φⱼ / sqrt(j), and the label noise has standard
+    deviation `noise`. PGD with P = (Σ + α)⁻¹ is the damped update of `theory.rkhs_schedule`.
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic
@@ -209,7 +209,7 @@ def rkhs(
     input_key, noise_key = jax.random.split(key)
     x = jax.random.uniform(input_key, (sizes.total,))
     X = jnp.cos(jnp.pi * jnp.outer(x, j)) * jnp.sqrt(2 * variances)[None, :]
-    teacher = variances ** (_at_least(source, 0, "source") - 0.5) / jnp.sqrt(j)
+    teacher = variances ** (_at_least(smoothness, 0, "smoothness") - 0.5) / jnp.sqrt(j)
     return _regression(noise_key, sizes, X, teacher, variances, noise)
 
 
@@ -220,7 +220,7 @@ def separable_mixture(
     n: int = 500,
     d: int = 100,
     separation: Any = 2.0,
-    margin: Any = 0.1,
+    gap: Any = 0.1,
     loss: str = "exponential",
     validation: int = 0,
     unlabeled: int = 0,
@@ -228,28 +228,28 @@ def separable_mixture(
 ) -> LinearProblem:
     """Two equally likely classes N(±separation u, I), for a random unit vector u.
 
-    A row with y x'u below `margin` is reflected about that value. So `.teacher`, which is u,
+    A row with y x'u below `gap` is reflected about that value. So `.teacher`, which is u,
     separates every split with at least that margin.
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic
-    >>> problem = synthetic.separable_mixture(jax.random.key(0), n=50, d=3, margin=0.5)
+    >>> problem = synthetic.separable_mixture(jax.random.key(0), n=50, d=3, gap=0.5)
     >>> bool((problem.y * (problem.X @ problem.teacher)).min() >= 0.5)
     True
     """
     sizes, d = _Sizes(n, validation, unlabeled, test), require_count(d, "d", 1)
-    separation, margin = _at_least(separation, 0, "separation"), _at_least(margin, 0, "margin")
+    separation, gap = _at_least(separation, 0, "separation"), _at_least(gap, 0, "gap")
     direction_key, input_key, label_key = jax.random.split(key, 3)
     u = jax.random.normal(direction_key, (d,))
     u /= jnp.linalg.norm(u)
     Z = jax.random.normal(input_key, (sizes.total, d))
     along = Z @ u
-    Z += jnp.outer(margin + jnp.abs(along + separation - margin) - along, u)
+    Z += jnp.outer(gap + jnp.abs(along + separation - gap) - along, u)
     y = jax.random.rademacher(label_key, (sizes.total,), Z.dtype)
-    # E (margin + |t|)² for t ~ N(shift, 1) is the second moment along u.
-    shift = separation - margin
+    # E (gap + |t|)² for t ~ N(shift, 1) is the second moment along u.
+    shift = separation - gap
     folded = shift * jax.scipy.special.erf(shift / 2**0.5) + 2 * jax.scipy.stats.norm.pdf(shift)
-    covariance = LowRank(u[:, None], margin**2 + 2 * margin * folded + shift**2)
+    covariance = LowRank(u[:, None], gap**2 + 2 * gap * folded + shift**2)
     return sizes.problem(y[:, None] * Z, y, y, loss, teacher=u, covariance=covariance)
 
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.low_rank import LowRank, from_parts
 from implicit_norms.geometry.matrix_free import MatrixFree
 from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner, Scalar
+from implicit_norms.geometry.spectral import tangent_only
 from implicit_norms.operators.arrays import epsilon
 from implicit_norms.operators.flatten import Columns
 
@@ -111,7 +113,11 @@ def low_rank(known: Parts, columns: Columns) -> LowRank:
         factors = factors / scale[:, None]
     basis = conditioned_bases(factors.T, Scalar(1.0))[0].basis
     inside = basis.T @ factors
-    core = inside @ core @ inside.T + rest * jnp.eye(len(inside), dtype=core.dtype)
+    bump = inside @ core @ inside.T
+    # Dependent factors can move apart. Their span does not follow that, so the basis tilts for it.
+    tilt = stop_gradient(core @ inside.T) @ jnp.linalg.pinv(stop_gradient(bump), hermitian=True)
+    basis += tangent_only((factors - basis @ inside) @ tilt)
+    core = bump + rest * jnp.eye(len(inside), dtype=bump.dtype)
     return from_parts(basis, (core + core.T) / 2, rest, columns)._replace(_scale=scale)
 
 
@@ -119,6 +125,6 @@ def pseudo_inverse(features: Array, kept: Array) -> Array:
     """F⁺ for an (n, m) F whose `kept` columns are independent and whose others are zero."""
     # Extra rows pin the dropped coordinates, and QR is accurate when the long rows come first.
     matrix = jnp.vstack([features, jnp.diag((~kept).astype(features.dtype))])
-    order = jnp.argsort(-jnp.max(jnp.abs(jax.lax.stop_gradient(matrix)), axis=1))
+    order = jnp.argsort(-jnp.max(jnp.abs(stop_gradient(matrix)), axis=1))
     Q, R = jnp.linalg.qr(matrix[order])
     return jax.scipy.linalg.solve_triangular(R, Q[jnp.argsort(order)[: len(features)]].T)

@@ -178,7 +178,8 @@ def _dense_limit(n: Array, P: Array, population: Population) -> Limit:
     h = jnp.where(singular <= 8 * epsilon(P) * singular[0], 0, singular**2)
     frame = root @ U
     product = frame.T @ P @ frame
-    amplification, unfitted = solve_spectrum(n, h + (h > 0) * first_tangent_only(jnp.diag(product)))
+    moving = jnp.where(h == 0, 0, h + first_tangent_only(jnp.diag(product)))
+    amplification, unfitted = solve_spectrum(n, moving)
     response = in_eigenbasis(lambda x: unfitted(x) ** 2, h, product)
     return Limit(amplification, jnp.vdot(response, frame.T @ population.times_prior(frame)))
 

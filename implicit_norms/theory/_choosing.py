@@ -178,7 +178,9 @@ def transition_exponent(n: Any, *, covariance: Any) -> Array:
     s, _ = _eigen(population.covariance, d, dtype)
     count = sample_size(n, dtype)
     smallest = jnp.min(s, where=s > 0, initial=jnp.inf)
-    differ = (jnp.sum(s > 0) > count) & (smallest < jnp.max(s) * (1 - epsilon(s) ** (1 / 3)))
+    differ = (jnp.sum(s > 0, dtype=dtype) > count) & (
+        smallest < jnp.max(s) * (1 - epsilon(s) ** (1 / 3))
+    )
     require(differ, "GD and natural gradient tie unless d > n and the eigenvalues of Σ differ.")
     return jnp.where(differ, _crossing(count, s), jnp.nan)
 
@@ -188,7 +190,10 @@ def transition_exponent(n: Any, *, covariance: Any) -> Array:
 def _crossing(n: Array, s: Array) -> Array:
     s = s / jnp.max(s)
     amplification, unfitted = solve_spectrum(n, s)
-    by_gd, by_natural = (1 + amplification) * unfitted(s) ** 2, 1 - n / jnp.sum(s > 0)
+    by_gd, by_natural = (
+        (1 + amplification) * unfitted(s) ** 2,
+        1 - n / jnp.sum(s > 0, dtype=s.dtype),
+    )
 
     def advantage(r: Array) -> Array:
         signal = safe_power(s, 1 + r)
@@ -221,7 +226,8 @@ def optimal_preconditioner(
     A diagonal or low-rank prior gives a low-rank P.
 
     For a `teacher` that formula is singular. The result is then a definite P with the same
-    solution for every y, and with X P X' = X X', so that it converges as fast as GD.
+    solution for every y, and with X P X' = X X', so that it converges as fast as GD. Its
+    derivative in Σ is not valid where Σ is a multiple of I, since the stored rank drops there.
 
     >>> from implicit_norms import theory
     >>> X, known = [[1.0, 1.0]], dict(covariance=[1.0, 9.0], prior=1.0, noise_variance=4.0)

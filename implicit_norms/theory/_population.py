@@ -8,9 +8,9 @@ from jax import Array
 
 from implicit_norms.geometry.preconditioners import Preconditioner, as_preconditioner
 from implicit_norms.operators.arrays import as_float, working_dtype
-from implicit_norms.operators.checks import require_finite, require_nonnegative
+from implicit_norms.operators.checks import is_concrete, require_finite, require_nonnegative
 from implicit_norms.operators.flatten import Columns, is_array_like, ravel
-from implicit_norms.theory._algebra import diagonal, product_diagonal
+from implicit_norms.theory._algebra import diagonal, is_diagonal, product_diagonal
 
 
 class Risk(NamedTuple):
@@ -78,6 +78,9 @@ def as_operator(value: Any, name: str, d: int | None = None) -> Preconditioner:
         ) from None
     if d is not None and operator.size not in (None, d):
         raise ValueError(f"{name} has size {operator.size}, but there are {d} features.")
+    if is_diagonal(operator) and not is_concrete(operator):
+        # No check can raise here, so a negative entry marks its lane instead.
+        return jax.tree.map(lambda values: jnp.where(values < 0, jnp.nan, values), operator)
     return operator
 
 

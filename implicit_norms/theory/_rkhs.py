@@ -23,7 +23,9 @@ class RKHSSchedule(NamedTuple):
     gd_steps: Array
 
 
-def rkhs_schedule(n: Any, *, source: Any, capacity: Any, learning_rate: Any = 0.5) -> RKHSSchedule:
+def rkhs_schedule(
+    n: Any, *, smoothness: Any, capacity: Any, learning_rate: Any = 0.5
+) -> RKHSSchedule:
     """The damping and stopping times that reach the minimax risk n ** (-2rs / (2rs + 1)).
 
     α = n ** (-s / (2rs + 1)). The damped update stops after log(n) / 2η steps, and GD after
@@ -32,21 +34,21 @@ def rkhs_schedule(n: Any, *, source: Any, capacity: Any, learning_rate: Any = 0.
 
     Args:
         n: the number of labelled examples; a number or an array.
-        source: r, the smoothness of the target: it is Lʳ h for a square-integrable h.
+        smoothness: r, the exponent for which the target is Lʳ h for a square-integrable h.
         capacity: s > 1, the decay of the kernel's eigenvalues: λⱼ ~ j ** -s.
         learning_rate: η.
 
     >>> from implicit_norms import theory
-    >>> schedule = theory.rkhs_schedule(8192, source=0.5, capacity=2.0)
+    >>> schedule = theory.rkhs_schedule(8192, smoothness=0.5, capacity=2.0)
     >>> round(float(schedule.damping), 4), int(schedule.steps), int(schedule.gd_steps)
     (0.0025, 10, 813)
     """
-    dtype = working_dtype(n, source, capacity, learning_rate)
+    dtype = working_dtype(n, smoothness, capacity, learning_rate)
     n = nonnegative(n, "n", dtype, scalar=False)
-    r, s = nonnegative(source, "source", dtype), nonnegative(capacity, "capacity", dtype)
+    r, s = nonnegative(smoothness, "smoothness", dtype), nonnegative(capacity, "capacity", dtype)
     rate = nonnegative(learning_rate, "learning_rate", dtype)
     valid = (n >= 1) & (r > 0) & (s > 1) & (rate > 0)
-    require(valid, "The rule needs n >= 1, source > 0, capacity > 1 and learning_rate > 0.")
+    require(valid, "The rule needs n >= 1, smoothness > 0, capacity > 1 and learning_rate > 0.")
     n = jnp.where(valid, n, jnp.nan)
     damping = n ** (-s / (2 * r * s + 1))
     steps = jnp.maximum(jnp.ceil(jnp.log(n) / (2 * rate)), 1)

@@ -28,7 +28,7 @@ def assert_mean(samples, expected):
         (synthetic.aligned, {"d": 4, "noise": 0.5, "misspecification": 0.7}),
         (synthetic.aligned, {"d": 4, "noise": 2.0, "spectrum": "power_law"}),
         (synthetic.rkhs, {"d": 4}),
-        (synthetic.separable_mixture, {"d": 4, "separation": 1.0, "margin": 0.5}),
+        (synthetic.separable_mixture, {"d": 4, "separation": 1.0, "gap": 0.5}),
         (synthetic.relative_margin, {}),
     ],
 )

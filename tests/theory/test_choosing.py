@@ -57,7 +57,7 @@ FORMS = {
         inorm.LowRank(P[:, :2], base=np.diag(P)),
         np.diag(np.diag(P)) + P[:, :2] @ P[:2],
     ),
-    "matrix-free": lambda: (inorm.MatrixFree(lambda v: PRIOR @ v, D), PRIOR),
+    "matrix-free": lambda: (inorm.MatrixFree(lambda v: PRIOR.copy() @ v, D), PRIOR),
 }
 
 
@@ -160,6 +160,16 @@ def test_derivative_of_the_optimal_preconditioner(x64):
         return (1 + t) * np.eye(D) + (2 + t) * lift @ lift.T
 
     assert distance(jax.jit(jax.jacfwd(ours))(0.0), slope(reference)) < 1e-6
+
+
+def test_derivative_with_a_low_rank_prior_inside_the_span_of_the_rows(x64):
+    factor = lambda t: X[:1].T + t * TEACHER[:, None]
+
+    def ours(t):
+        known = {"covariance": 1.0, "prior": inorm.LowRank(factor(t)), "noise_variance": 2.0}
+        return theory.optimal_preconditioner(X, **known).to_dense()
+
+    assert distance(jax.jit(jax.jacfwd(ours))(0.0), slope(lambda t: factor(t) @ factor(t).T)) < 1e-6
 
 
 def test_bad_input_is_named():

@@ -84,7 +84,7 @@ def test_structured_covariance_and_prior(forms):
     operators = {
         "diagonal": base,
         "low rank": inorm.LowRank(X.T, base=base),
-        "free": inorm.MatrixFree(lambda v: PRIOR @ v, D),
+        "free": inorm.MatrixFree(lambda v: PRIOR.copy() @ v, D),
         "dense": COVARIANCE,
     }
     covariance, prior = (operators[form] for form in forms)
@@ -164,6 +164,15 @@ def test_stopping_at_the_ends_and_a_bad_lane():
 
     found = jax.jit(jax.vmap(best))(jnp.array([1.0, 0.0, 1.0]), jnp.array([0.0, 1.0, -1.0]))
     np.testing.assert_array_equal(found, [np.inf, 0, np.nan])
+
+
+def test_a_negative_variance_or_preconditioner_marks_only_its_lane():
+    def total(p, s):
+        return theory.excess_risk(X, p, covariance=s, prior=1.0, noise_variance=1.0).total
+
+    good, bad = np.ones(D), np.arange(D) - 0.5
+    found = jax.jit(jax.vmap(total))(np.stack([good, bad, good]), np.stack([good, good, bad]))
+    assert np.isnan(found).tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize(

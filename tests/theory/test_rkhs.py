@@ -59,7 +59,7 @@ def test_derivative_in_the_kernel_and_the_damping(x64):
 
 def test_the_schedule_gives_the_minimax_rate_in_few_steps():
     def risks(n):
-        schedule = theory.rkhs_schedule(n, source=0.5, capacity=2.0)
+        schedule = theory.rkhs_schedule(n, smoothness=0.5, capacity=2.0)
         steps, gd_steps = int(schedule.steps), int(schedule.gd_steps)
 
         def run(key):
@@ -87,4 +87,4 @@ def test_bad_input_is_named():
         with pytest.raises(ValueError, match=message):
             theory.rkhs_regression(gaussian, TRAIN, Y, TEST, steps=[3, 40], **settings)
     with pytest.raises(ValueError, match="capacity > 1"):
-        theory.rkhs_schedule(100, source=0.5, capacity=1.0)
+        theory.rkhs_schedule(100, smoothness=0.5, capacity=1.0)
