@@ -24,9 +24,9 @@ class Outcome(NamedTuple):
 class _State(NamedTuple):
     point: Array  # (m,)
     basis: Array  # (m, m) orthonormal rows; those in `used` span the active constraints
-    recipe: Array  # (m, m) with basis[used] = recipe[used] @ A[index]; zero elsewhere
+    recipe: Array  # (m, m) with basis[used] = recipe[used] @ A[occupant]; zero elsewhere
     used: Array  # (m,) which slots hold a constraint
-    index: Array  # (m,) the constraint in each slot
+    occupant: Array  # (m,) the constraint in each slot
     duals: Array  # (m,)
     entering: Array  # the violated constraint on its way in
     entering_dual: Array
@@ -65,7 +65,7 @@ def solve(A: Array, b: Array) -> Outcome:
         basis=jnp.eye(d, dtype=A.dtype),
         recipe=jnp.zeros((d, d), A.dtype),
         used=jnp.zeros(d, bool),
-        index=jnp.zeros(d, jnp.int32),
+        occupant=jnp.zeros(d, jnp.int32),
         duals=zeros,
         entering=jnp.argmax(b).astype(jnp.int32),
         entering_dual=jnp.zeros((), A.dtype),
@@ -73,7 +73,7 @@ def solve(A: Array, b: Array) -> Outcome:
         steps=jnp.int32(0),
     )
     state = lax.while_loop(lambda s: (s.status == RUNNING) & (s.steps < limit), step, state)
-    duals = jnp.zeros(n, A.dtype).at[state.index].add(state.duals)
+    duals = jnp.zeros(n, A.dtype).at[state.occupant].add(state.duals)
     duals = duals.at[state.entering].add(state.entering_dual)
     return Outcome(state.point, duals, state.status, state.steps)
 
@@ -130,7 +130,7 @@ def _add(state: _State, outside: Array, direction: Array, exchange: Array) -> _S
         basis=state.basis - jnp.outer(c * v, direction + signed * state.basis[slot]),
         recipe=state.recipe.at[slot].set(jnp.where(here, -1, exchange) / signed),
         used=state.used | here,
-        index=jnp.where(here, state.entering, state.index),
+        occupant=jnp.where(here, state.entering, state.occupant),
         duals=jnp.where(here, state.entering_dual, state.duals),
         entering_dual=jnp.zeros_like(state.entering_dual),
     )
@@ -153,7 +153,7 @@ def _choose(A: Array, b: Array, state: _State) -> _State:
     """Pick the most violated constraint, or stop."""
     violation = b - A @ state.point
     # A copy of an active row inherits its residual, and must not be taken for a violation.
-    drift = jnp.max(jnp.where(state.used, jnp.abs(violation[state.index]), 0))
+    drift = jnp.max(jnp.where(state.used, jnp.abs(violation[state.occupant]), 0))
     # Ties can cycle on rounding alone, so a search that runs long becomes less strict.
     patience = jnp.maximum(1, state.steps // (20 + 5 * state.used.size)).astype(A.dtype) ** 2
     entering = jnp.argmax(violation).astype(jnp.int32)
@@ -165,7 +165,7 @@ def _choose(A: Array, b: Array, state: _State) -> _State:
 
 def _polish(A: Array, b: Array, state: _State) -> _State:
     """Solve the active constraints afresh, with iterative refinement."""
-    rows, bounds = A[state.index], b[state.index]
+    rows, bounds = A[state.occupant], b[state.occupant]
 
     def refine(_: Array, point: Array) -> Array:
         return point + (state.recipe @ (bounds - rows @ point)) @ state.basis

@@ -143,6 +143,6 @@ def _refine(
         return point, duals + change, b - A @ point, error(residual)
 
     point = duals @ A
-    start = (point, duals, b - A @ point, jnp.asarray(jnp.inf, b.dtype))
+    start: tuple[Array, ...] = (point, duals, b - A @ point, jnp.asarray(jnp.inf, b.dtype))
     point, duals, residual, _ = lax.while_loop(improving, correct, start)
     return point, duals, residual
