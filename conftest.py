@@ -4,6 +4,8 @@ import os
 
 # The suite is dominated by compiling small programs, which this makes quicker.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The command line would otherwise fill the cache in the home folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
 import hypothesis
 import jax

@@ -1,6 +1,6 @@
 """See, choose and predict the norm that an optimizer minimises."""
 
-from implicit_norms import ntk
+from implicit_norms import ntk, theory
 from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.low_rank import LowRank
@@ -13,7 +13,7 @@ from implicit_norms.geometry.preconditioners import (
 )
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
 from implicit_norms.operators.checks import PrecisionWarning
-from implicit_norms.problems import teachers
+from implicit_norms.problems import synthetic, teachers
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
@@ -76,6 +76,8 @@ __all__ = [
     "sweep",
     "switch",
     "switch_to_gd",
+    "synthetic",
     "teachers",
+    "theory",
     "train",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 import textwrap
 import warnings
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import jax
 
 
 @contextlib.contextmanager
@@ -24,6 +26,14 @@ def _plain_messages() -> Iterator[None]:
             yield
         except (ValueError, MemoryError, ImportError, OSError) as error:
             raise click.ClickException(" ".join(str(error).split("\n"))) from error
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed one already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        jax.config.update("jax_compilation_cache_dir", os.path.join(home, "implicit-norms", "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,11 +53,16 @@ def main() -> None:
     metavar="DIR",
     help="Folder for the result.  [default: results/NAME]",
 )
-def run(config: str, out: Path | None) -> None:
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "gpu", "tpu"]),
+    help="Run there, or fail if there is none.  [default: JAX's own choice]",
+)
+def run(config: str, out: Path | None, device: str | None) -> None:
     """Run CONFIG, a TOML file or a name from `list`.
 
     Writes results.nc, PNG figures and report.html. They replace an earlier result in the same
-    folder; other files there are left alone.
+    folder; other files there are left alone. An interrupted run resumes where it stopped.
     """
     # Imported here, so that --help need not wait for xarray and matplotlib.
     from implicit_norms.experiments._config import load_config
@@ -57,8 +72,9 @@ def run(config: str, out: Path | None) -> None:
 
     out = Path("results", Path(config).stem) if out is None else out
     with _plain_messages():
+        _keep_compiled_programs()
         checked = load_config(config)
-        summary = summarize(checked, run_config(checked, out, progress=True))
+        summary = summarize(checked, run_config(checked, out, progress=True, device=device))
     click.echo(f"\n{checked.title}\n\n{summary}\n\n{textwrap.fill(summary.caption, 100)}")
     click.echo(f"\nReport: {out / REPORT}")
 

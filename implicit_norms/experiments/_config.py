@@ -27,6 +27,7 @@ from implicit_norms.experiments._fields import (
 )
 from implicit_norms.experiments._files import find_config, parse_toml, read_text
 from implicit_norms.experiments._optimizers import ALL_FIELDS, IN_SPAN_COORDINATES, read_optimizer
+from implicit_norms.experiments._predictions import is_predictable
 from implicit_norms.experiments._sources import SOURCES, Source
 
 _TOP = {
@@ -203,6 +204,8 @@ def _read_figure(given: Settings, key: str, metrics: Collection[str], axes: list
         fields["axis"] = Field(
             choice(axes), "learning_rate" if "learning_rate" in axes else axes[0]
         )
+    else:
+        fields["predicted"] = Field(boolean, False)
     figure = read_table(given, key, fields)
     if figure["metric"] not in metrics:
         fail(
@@ -282,6 +285,14 @@ def parse_config(content: str, name: str) -> Config:
         ],
     )
     _check_training(config)
+    predictable = not training["batch_size"] and any(map(is_predictable, optimizers.values()))
+    for index, figure in enumerate(config.figures, 1):
+        if figure.get("predicted") and not (predictable and figure["metric"] == "population_risk"):
+            fail(
+                f"figures[{index}].predicted",
+                'needs metric = "population_risk", full batches, and an sgd or pgd optimizer '
+                "without momentum, projection or switch",
+            )
     for index, optimizer in enumerate(optimizers.values(), 1):
         _check_optimizer(config, optimizer, f"optimizers[{index}]")
     return config

@@ -11,6 +11,8 @@ from implicit_norms import plots
 from implicit_norms.experiments._config import Config
 from implicit_norms.experiments._fields import Settings
 from implicit_norms.experiments._output import SIGNATURE
+from implicit_norms.experiments._predictions import predicted_risk
+from implicit_norms.experiments._problem import problem_factory
 from implicit_norms.experiments._summary import conditions
 from implicit_norms.plots._style import literal
 
@@ -45,6 +47,8 @@ def _render(config: Config, result: xr.Dataset, settings: Settings) -> Image:
         ax.set_title(label.replace("_", " "), loc="left", fontsize="medium")
         if axis is None:
             plots.curves(part, metric, by=by, ax=ax)
+            if settings["predicted"]:
+                plots.predicted(part, "predicted", by=by, ax=ax)
         else:
             plots.sensitivity(part, metric, axis=axis, by=by, ax=ax)
     buffer = io.BytesIO()
@@ -54,5 +58,8 @@ def _render(config: Config, result: xr.Dataset, settings: Settings) -> Image:
 
 def render_figures(config: Config, result: xr.Dataset) -> dict[str, Image]:
     """Maps each figure's file name to its image."""
+    if any(figure.get("predicted") for figure in config.figures):
+        risk = predicted_risk(problem_factory(config), config.data, config.optimizers, result)
+        result = result.assign(predicted=risk)
     pairs = zip(figure_names(config), config.figures, strict=True)
     return {name: _render(config, result, settings) for name, settings in pairs}

@@ -1,9 +1,13 @@
 """Runs a config from end to end."""
 
+import contextlib
+import hashlib
 import importlib.metadata
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -15,6 +19,7 @@ from implicit_norms.experiments._output import REPORT, RESULTS, SIGNATURE, check
 from implicit_norms.experiments._problem import problem_factory
 from implicit_norms.experiments._report import render_report
 from implicit_norms.experiments._summary import summarize
+from implicit_norms.sweeps.placement import choose_devices
 from implicit_norms.sweeps.storage import save_results
 from implicit_norms.sweeps.sweep import sweep
 
@@ -27,7 +32,7 @@ def _versions() -> dict[str, str]:
     return {name: package.version for name, package in found.items() if package}
 
 
-def sweep_config(config: Config, progress: Progress = None) -> xr.Dataset:
+def sweep_config(config: Config, progress: Progress = None, **options: Any) -> xr.Dataset:
     """Returns the sweep that a config describes."""
     passed = ("steps", "seeds", "batch_size", "record", "spacing")
     return sweep(
@@ -36,15 +41,29 @@ def sweep_config(config: Config, progress: Progress = None) -> xr.Dataset:
         grid=config.grid or None,
         metrics=for_sweep(config.training["metrics"]),
         progress=progress,
+        **options,
         **{name: config.training[name] for name in passed},
     )
 
 
-def run_config(config: Config, out: Path, progress: Progress = None) -> xr.Dataset:
+def run_config(
+    config: Config, out: Path, progress: Progress = None, device: str | None = None
+) -> xr.Dataset:
     """Sweeps a checked config, and writes its result into `out`."""
     names = figure_names(config)
     check_folder(out, [RESULTS, REPORT, *names])
-    result = sweep_config(config, progress).assign_attrs(
+    devices = choose_devices(device)
+    # Named after the config, so that editing it starts afresh and leaves the old run resumable.
+    checkpoint = out / f".checkpoint-{hashlib.sha256(config.text.encode()).hexdigest()[:12]}"
+    try:
+        result = sweep_config(config, progress, checkpoint=checkpoint, devices=devices)
+    except (ValueError, MemoryError):
+        if not any(checkpoint.glob("*.npz")):  # a refused run leaves nothing behind
+            shutil.rmtree(checkpoint, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                out.rmdir()
+        raise
+    result = result.assign_attrs(
         title=config.title, config=config.text, generator=SIGNATURE, figures=" ".join(names)
     )
     images = render_figures(config, result)
@@ -54,11 +73,16 @@ def run_config(config: Config, out: Path, progress: Progress = None) -> xr.Datas
         (folder / REPORT).write_text(report, encoding="utf-8")
         for name, image in images.items():
             (folder / name).write_bytes(image.png)
+    shutil.rmtree(checkpoint, ignore_errors=True)
     return result
 
 
 def run(
-    config: str | os.PathLike[str], out: str | os.PathLike[str], *, progress: Progress = None
+    config: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    progress: Progress = None,
+    device: str | None = None,
 ) -> xr.Dataset:
     """Does what `implicit-norms run CONFIG --out OUT` does, and returns the sweep's result.
 
@@ -66,6 +90,7 @@ def run(
       config: the path of a TOML file, or the name of a bundled config.
       out: the folder for results.nc, the PNG figures and report.html.
       progress: as in `sweep`.
+      device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
 
     Raises:
       ConfigError: before any work, if the config or the folder cannot be used.
@@ -83,4 +108,4 @@ def run(
       ...     experiments.run(config, folder)["test_loss"].dims
       ('optimizer', 'seed', 'learning_rate', 'step')
     """
-    return run_config(load_config(config), Path(out), progress)
+    return run_config(load_config(config), Path(out), progress, device)

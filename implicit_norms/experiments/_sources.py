@@ -16,6 +16,7 @@ from implicit_norms.experiments._fields import (
     number,
     several,
 )
+from implicit_norms.experiments._synthetic import GENERATORS, Generator
 from implicit_norms.operators.memory import require_memory
 from implicit_norms.problems import datasets
 
@@ -124,9 +125,20 @@ class _Gaussian(Source):
         return Sample(inputs, clean, noisy, known)
 
 
+class _Synthetic(Source):
+    def __init__(self, generator: Generator) -> None:
+        self.generator, self.fields = generator, generator.fields
+        self.has_classes, self.has_population = generator.has_classes, not generator.has_classes
+
+    def draw(self, key: jax.Array, data: Settings) -> Sample:
+        inputs, targets, population = self.generator.draw(key, data)
+        return Sample(inputs, targets, targets, population)
+
+
 SOURCES: dict[str, Source] = {
     "wine": _Table("wine"),
     "digits": _Table("digits", has_images=True),
     "breast_cancer": _Table("breast_cancer"),
     "gaussian": _Gaussian(),
+    **{name: _Synthetic(generator) for name, generator in GENERATORS.items()},
 }

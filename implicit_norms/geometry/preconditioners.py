@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Preconditioner(Node, abc.ABC):
     5.0
     """
 
-    _static = ("_columns",)
+    _static: ClassVar[Any] = ("_columns",)
     _columns: Columns
 
     @abc.abstractmethod

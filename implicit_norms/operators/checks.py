@@ -4,11 +4,12 @@ import contextlib
 import contextvars
 import dataclasses
 import difflib
+import functools
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -52,6 +53,35 @@ def is_collecting() -> bool:
     return collected is not None and collected.trace == jax.extend.core.get_opaque_trace_state()
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["passed"], meta_fields=["messages"]
+)
+@dataclasses.dataclass
+class _Verdicts:
+    passed: list[Any]
+    messages: tuple[tuple[str, bool], ...]
+
+
+def jit_with_checks(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, after which the checks made inside are repeated in the caller's trace."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> tuple[Any, _Verdicts]:
+        with collecting() as collected:
+            result = function(*args, **kwargs)
+        return result, _Verdicts(collected.passed, tuple(collected.messages))
+
+    jitted = jax.jit(checked, **options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, verdicts = jitted(*args, **kwargs)
+        for ok, (message, fatal) in zip(verdicts.passed, verdicts.messages, strict=True):
+            require(ok, message, fatal=fatal)
+        return result
+
+    return call
+
+
 def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -70,7 +100,7 @@ def require(ok: Any, message: str, *, fatal: bool = True) -> None:
             raise ValueError(message)
         warnings.warn(message, PrecisionWarning, stacklevel=_levels_to_caller())
     elif is_collecting() and (collected := _collector.get()):
-        collected.passed.append(jnp.all(ok))
+        collected.passed.append(jnp.all(ok) if jnp.ndim(ok) else ok)
         collected.messages.append((message, fatal))
 
 

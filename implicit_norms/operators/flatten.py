@@ -44,7 +44,9 @@ def ravel(tree: Any, dtype: Any = None) -> tuple[jax.Array, Restore]:
 
     def restore(vector: jax.Array) -> Any:
         parts = jnp.split(jnp.ravel(vector), ends) if ends else [vector]
-        return structure.unflatten([p.reshape(s) for p, s in zip(parts, shapes, strict=True)])
+        return jax.tree.unflatten(
+            structure, [p.reshape(s) for p, s in zip(parts, shapes, strict=True)]
+        )
 
     return flat, restore
 
@@ -110,7 +112,9 @@ class Columns:
 
         def restore(result: jax.Array) -> Any:
             replaced = dict(zip(active, split(result), strict=True))
-            return structure.unflatten([replaced.get(path, leaf) for path, leaf in named.items()])
+            return jax.tree.unflatten(
+                structure, [replaced.get(path, leaf) for path, leaf in named.items()]
+            )
 
         return matrix, restore
 

@@ -11,9 +11,9 @@ _BATCH_BYTES = 128 * 2**20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def memory_limit() -> float:
-    """Returns the bytes that the default device has in all; infinity where that is unknown."""
-    statistics = jax.local_devices()[0].memory_stats()
+def memory_limit(on_host: bool = False) -> float:
+    """Returns the bytes that the default device, or the host, has; infinity if that is unknown."""
+    statistics = None if on_host else jax.local_devices()[0].memory_stats()
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     try:
@@ -28,9 +28,9 @@ def memory_limit() -> float:
     return min(limits)
 
 
-def require_memory(size: float, what: str, alternative: str) -> None:
+def require_memory(size: float, what: str, alternative: str, *, on_host: bool = False) -> None:
     """Raises MemoryError if `size` bytes exceed the device's memory."""
-    limit = memory_limit()
+    limit = memory_limit(on_host=True) if on_host else memory_limit()
     if size > limit:
         raise MemoryError(
             f"{what} would take {size / 1e9:,.1f} GB, and this device has "

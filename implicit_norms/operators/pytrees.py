@@ -17,7 +17,7 @@ class Node:
     Unflattening skips `__init__`, so constructors may validate and factorise.
     """
 
-    _static: ClassVar[tuple[str, ...]] = ()
+    _static: ClassVar[Any] = ()
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
@@ -50,6 +50,7 @@ class Node:
 
 def trees_equal(first: Any, second: Any) -> Any:
     """A bool where structure, identity or concrete values decide it, else a traced flag."""
+    structure: Any
     (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
     if structure != other or list(map(np.shape, left)) != list(map(np.shape, right)):
         return False

@@ -1,6 +1,7 @@
 """Looking at traced programs: what they compute, and what their outputs depend on."""
 
 import hashlib
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ def digest(jaxpr: Any) -> str:
             for key, value in eqn.params.items()
             if not has_rules or _is_jaxpr(value) or key == "jaxprs"
         }
+        if "callback" in eqn.params:  # two closures may print alike
+            params["callback"] += str(id(eqn.params["callback"]))
         atoms = " ".join(map(name, [*eqn.invars, *eqn.outvars]))
         lines.append(f"{eqn.primitive.name} {params} {atoms}")
     lines.append(" ".join(map(name, jaxpr.outvars)))
@@ -68,8 +71,14 @@ def _describe(value: Any) -> str:
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
-    # Two closures may print alike, so a function (a callback, say) counts by identity.
-    return f"{value!r}{id(value)}" if callable(value) else repr(value)
+    if inspect.isfunction(value) and value.__closure__ is None and "<" not in value.__qualname__:
+        return f"{value.__module__}.{value.__qualname__}"  # its address differs between processes
+    return repr(value)
+
+
+def content_hash(tree: Any) -> str:
+    """A hash of the values of a pytree's leaves."""
+    return hashlib.sha256(_describe(jax.tree.leaves(tree)).encode()).hexdigest()
 
 
 class Summary(NamedTuple):
@@ -114,4 +123,4 @@ def depends_on_first(function: Callable[..., Any], first: Any, *others: Any) -> 
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(first, *others)
     count = len(jax.tree.leaves(first))
     marked = [index < count for index in range(len(closed.jaxpr.invars))]
-    return jax.tree.structure(shapes).unflatten(propagate(closed.jaxpr, marked))
+    return jax.tree.unflatten(jax.tree.structure(shapes), propagate(closed.jaxpr, marked))

@@ -1,7 +1,7 @@
 """What the training loop needs from a problem."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -20,7 +20,7 @@ class Split(NamedTuple):
 class Problem(Node, abc.ABC):
     """Data, a loss and a starting point. A pytree, so it passes through jit, vmap and grad."""
 
-    _static: Any = ("loss",)
+    _static: ClassVar[Any] = ("loss",)
     loss: str
     X: Any
     y: jax.Array

@@ -107,13 +107,15 @@ def _least_squares(features: jax.Array, targets: jax.Array, kept: jax.Array) -> 
 def descent_filter(eigenvalues: jax.Array, learning_rate: Any, steps: Any) -> jax.Array:
     """(1 - (1 - ηλ)ᵏ) / λ, accurate for tiny ηλ and smooth through λ = 0 and ηλ = 1."""
     rate = learning_rate * eigenvalues
-    tiny = jnp.abs(rate) * steps < epsilon(rate) ** 0.5
-    gentle = ~tiny & (rate < 0.5)
-    by_logarithm = -jnp.expm1(steps * jnp.log1p(-jnp.where(gentle, rate, 0)))
-    by_power = 1 - jnp.where(tiny | gentle, 1, 1 - rate) ** steps
+    gentle = rate < 0.5
+    contraction = jnp.maximum(jnp.abs(1 - rate), jnp.finfo(rate.dtype).tiny ** 0.25)
+    logarithm = jnp.where(gentle, jnp.log1p(-jnp.where(gentle, rate, 0)), jnp.log(contraction))
+    change = jnp.expm1(steps * logarithm)
+    progress = jnp.where((rate > 1) & (steps % 2 == 1), 2 + change, -change)
+    # The series is exact for one step, and has the right limit and slope at λ = 0.
+    short = (jnp.abs(rate) * steps < epsilon(rate) ** 0.5) | (steps == 1)
     series = learning_rate * steps * (1 - (steps - 1) * rate / 2)
-    progress = jnp.where(gentle, by_logarithm, by_power)
-    return jnp.where(tiny, series, progress / jnp.where(tiny, 1, eigenvalues))
+    return jnp.where(short, series, progress / jnp.where(short, 1, eigenvalues))
 
 
 def flow_filter(eigenvalues: jax.Array, time: Any) -> jax.Array:

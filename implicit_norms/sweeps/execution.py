@@ -1,161 +1,157 @@
-"""Running a sweep's jobs, chunk by chunk."""
+"""Running a sweep's chunks on this process's devices."""
 
-import contextlib
 import dataclasses
-import itertools
-import os
+import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from implicit_norms.operators.staging import content_hash
 from implicit_norms.problems.base import Problem
-from implicit_norms.sweeps.grid import Axis, Factory, points
-from implicit_norms.sweeps.jobs import Job, Settings, padded_chunks, traced_values
+from implicit_norms.sweeps.checkpoints import Checkpoint
+from implicit_norms.sweeps.grid import Factory
+from implicit_norms.sweeps.hosts import from_all_hosts
+from implicit_norms.sweeps.jobs import Job, Settings
+from implicit_norms.sweeps.placement import one_blas_thread, thread_pool
+from implicit_norms.sweeps.plan import Block, Chunk
 from implicit_norms.sweeps.results import Results
-from implicit_norms.sweeps.sources import Instances, Source, make_source
-
-# Seeds that an accelerator runs together. A CPU runs one a core, to keep its data in cache.
-_ACCELERATOR_WIDTH = 16
+from implicit_norms.sweeps.sources import Source, make_source
 
 
-def instances_per_call(device: Any) -> int:
-    return 1 if device.platform == "cpu" else _ACCELERATOR_WIDTH
-
-
-def _workers(device: Any) -> int:
-    if device.platform != "cpu":
-        return 2  # one prepares a chunk while the device runs another
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
-
-
-@contextlib.contextmanager
-def _pool(workers: int) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(workers)
-    try:
-        yield pool
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    pool.shutdown()
-
-
-@dataclasses.dataclass
-class Block:
-    """The runs at one point of the problem's static axes."""
-
-    static: Mapping[str, Any]
-    chunks: list[Instances]
-    positions: list[dict[str, np.ndarray]]
-    counts: list[int]
-    jobs: list[Job]
-
-    @property
-    def runs(self) -> int:
-        return sum(self.counts) * sum(job.lane_count for job in self.jobs)
-
-
-def plan_blocks(
-    problem_axes: list[Axis],
-    axes: Mapping[str, Axis],
-    optimizers: Mapping[str, Factory],
-    seeds: np.ndarray,
-    allowed: tuple[str, ...],
-    device: Any,
-) -> list[Block]:
-    traced = [axis for axis in problem_axes if not axis.static]
-    cells = [{"seed": seed, **point} for seed in range(len(seeds)) for point in points(traced)]
-    width = instances_per_call(device)
-    chunks, positions, counts = [], [], []
-    for rows in padded_chunks(len(cells), width):
-        where = {name: np.array([cells[row][name] for row in rows]) for name in cells[0]}
-        pick: Any = 0 if width == 1 else slice(None)
-        values = {a.name: np.asarray(traced_values(a, where[a.name])[pick]) for a in traced}
-        chunks.append(Instances(np.asarray(seeds[where["seed"]][pick], np.uint32), values))
-        positions.append(where)
-        counts.append(len(set(rows.tolist())))
-
-    def values_at(point: Mapping[str, int]) -> dict[str, Any]:
-        return {name: axes[name].values[index] for name, index in point.items()}
-
-    blocks = []
-    for outer in points([axis for axis in problem_axes if axis.static]):
-        jobs = []
-        for name, factory in optimizers.items():
-            own = [axes[axis] for axis in factory.axes if axes[axis] not in problem_axes]
-            lanes = [axis for axis in own if not axis.static]
-            for inner in points([axis for axis in own if axis.static], name):
-                point = {**outer, **inner}
-                jobs.append(Job(name, factory, values_at(point), point, lanes, allowed))
-        blocks.append(Block(values_at(outer), chunks, positions, counts, jobs))
-    return blocks
+class _Task(NamedTuple):
+    chunk: int
+    job: Job
+    lanes: int
+    device: Any
 
 
 class _SharedProblem:
-    """A chunk's problem, made once and dropped after its last use."""
+    """A chunk's problem, made once for all jobs and dropped after its last use."""
 
-    def __init__(self, source: Source, instances: Instances, uses: int) -> None:
-        self._source, self._instances, self._uses = source, instances, uses
-        self._lock = threading.Lock()
+    def __init__(self, source: Source, chunk: Chunk) -> None:
+        self._source, self._chunk, self._lock = source, chunk, threading.Lock()
         self._problem: Problem | None = None
+        self._device: Any = None
+        self.uses = 0
 
-    def take(self) -> Problem:
+    def take(self, device: Any) -> Problem:
         with self._lock:
-            problem = self._problem or self._source(self._instances)
-            self._uses -= 1
-            self._problem = problem if self._uses else None
-            return problem
+            if self._problem is None or self._source.shared:
+                self._problem, self._device = self._source(self._chunk.instances, device), device
+            problem, home = self._problem, self._device
+            self.uses -= 1
+            self._problem = problem if self.uses else None
+        return problem if home == device else jax.device_put(problem, device)
 
 
-def run_blocks(
-    problem: Problem | Factory,
-    blocks: list[Block],
-    settings: Settings,
-    results: Results,
-    advance: Callable[[int], None],
-) -> None:
-    workers = _workers(settings.device)
-    with _pool(workers) as compilers, _pool(workers) as runners:
-        for block in blocks:
-            first, jobs = block.chunks[0], block.jobs
-            source = make_source(problem, block.static, first, settings.device, compilers)
-            while jobs:
-                for job in jobs:
-                    job.compile(source, first, settings, compilers)
-                    results.reserve(job, leading_axes=first.seed.ndim + 1)
-                _run_jobs(block, jobs, source, runners, results, advance)
-                jobs = [job for job in jobs if job.invalid]
-                for job in jobs:
-                    job.fall_back()
+@dataclasses.dataclass
+class Execution:
+    problem: Problem | Factory
+    settings: Settings
+    results: Results
+    checkpoint: Checkpoint | None
+    advance: Callable[[int], None]
 
+    def run(self, blocks: list[Block]) -> None:
+        workers = self.settings.placement.workers
+        with thread_pool(workers) as compilers, thread_pool(workers) as runners:
+            for block in blocks:
+                self._run_block(block, compilers, runners)
 
-def _run_jobs(
-    block: Block,
-    jobs: list[Job],
-    source: Source,
-    runners: Executor,
-    results: Results,
-    advance: Callable[[int], None],
-) -> None:
-    pieces = [(job, chunk) for job in jobs for chunk in range(len(job.chunks))]
-    problems = [_SharedProblem(source, instances, len(pieces)) for instances in block.chunks]
+    def _source(self, block: Block) -> tuple[Source, list[Chunk]]:
+        placement = self.settings.placement
+        width = placement.instances_per_call(block.instances)
+        while True:
+            chunks = block.chunks(width)
+            source = make_source(self.problem, block.static, chunks[0].instances, placement.devices)
+            # A job needs room for several lanes beside each instance's data.
+            fitting = int(width * placement.largest_array / (4 * source.bytes))
+            if fitting >= width or width == 1:
+                return source, chunks
+            width = max(1, fitting)
 
-    def run(task: tuple[int, tuple[Job, int]]) -> tuple[Job, int]:
-        index, (job, chunk) = task
-        problem = problems[index].take()
-        if not job.invalid:
-            outcome = job(problem, block.chunks[index], chunk)
-            if np.all(outcome.valid):
-                results.store(job, block.positions[index], chunk, outcome)
-                return job, block.counts[index] * len(set(job.chunks[chunk].tolist()))
-            job.invalid = True
-        return job, 0
+    def _run_block(self, block: Block, compilers: Executor, runners: Executor) -> None:
+        source, chunks = self._source(block)
+        source.compile(compilers)
+        first, jobs = chunks[0].instances, block.jobs
+        if self.checkpoint is not None:
+            for job in jobs:
+                self.checkpoint.admit(job, *job.fingerprint(source, first, self.settings))
+        while jobs:
+            for job in jobs:
+                job.trace(source, first, self.settings, len(chunks))
+                self.results.reserve(job, leading_axes=first.seed.ndim + 1)
+                job.program.compile(compilers)
+            tasks, stored = self._tasks(jobs, chunks), []
+            if (checkpoint := self.checkpoint) is not None:
+                stored = [t for t in tasks if checkpoint.has(t.job, chunks[t.chunk], t.lanes)]
+            with one_blas_thread(len(tasks) >= self.settings.placement.workers):
+                # Stored chunks go first, so that another sweep's folder is refused unchanged.
+                restored = set(self._run_tasks(stored, source, chunks, runners, restore=True))
+                missing = [task for task in tasks if task not in restored]
+                self._run_tasks(missing, source, chunks, runners, restore=False)
+            invalid: Any = from_all_hosts(np.array([job.invalid for job in jobs])).any(axis=0)
+            jobs = [job for job, again in zip(jobs, invalid, strict=True) if again]
+            for job in jobs:
+                self.advance(-job.finished)
+                job.fall_back()
 
-    done = {id(job): 0 for job in jobs}
-    for job, runs in runners.map(run, itertools.product(range(len(problems)), pieces)):
-        done[id(job)] += runs
-        advance(runs)
-    advance(-sum(done[id(job)] for job in jobs if job.invalid))
+    def _tasks(self, jobs: list[Job], chunks: list[Chunk]) -> list[_Task]:
+        """This host's share. A chunk's jobs stay with its data, if that leaves no device idle."""
+        placement, hosts = self.settings.placement, jax.process_count()
+        pieces = [(job, lanes) for job in jobs for lanes in range(len(job.chunks))]
+        tasks = []
+        for index in range(len(chunks)):
+            for number, (job, lanes) in enumerate(pieces):
+                turn = (
+                    index if len(chunks) >= placement.all_devices else index * len(pieces) + number
+                )
+                if turn % hosts == jax.process_index():
+                    device = placement.devices[turn // hosts % len(placement.devices)]
+                    tasks.append(_Task(index, job, lanes, device))
+        return tasks
+
+    def _run_tasks(
+        self, tasks: list[_Task], source: Source, chunks: list[Chunk], pool: Executor, restore: bool
+    ) -> list[_Task]:
+        """Returns the tasks that were finished."""
+        problems = {task.chunk: _SharedProblem(source, chunks[task.chunk]) for task in tasks}
+        for task in tasks:
+            problems[task.chunk].uses += 1
+        x64, checkpoint = bool(jax.config.read("jax_enable_x64")), self.checkpoint
+        fixed_data = content_hash(self.problem) if checkpoint and source.shared else None
+
+        def run(task: _Task) -> bool:
+            index, job, lanes, device = task
+            with jax.enable_x64(x64):  # a setting of the calling thread
+                problem, chunk = problems[index].take(device), chunks[index]
+                if job.invalid:
+                    return False
+                compute = functools.partial(job, problem, chunk.instances, lanes, device)
+                outcome: Any = None if restore else compute()
+                if checkpoint is not None:
+                    data = fixed_data or content_hash(problem)
+                    if restore:
+                        outcome = checkpoint.load(job, chunk, lanes, data, compute)
+                    else:
+                        checkpoint.save(job, chunk, lanes, data, outcome)
+            if outcome is None:
+                return False
+            if not np.all(outcome.valid):
+                job.invalid = True
+                return False
+            self.results.store(job, chunk.positions, lanes, outcome)
+            return True
+
+        finished = []
+        for task, done in zip(tasks, pool.map(run, tasks), strict=True):
+            if done:
+                runs = chunks[task.chunk].count * len(set(task.job.chunks[task.lanes].tolist()))
+                task.job.finished += runs
+                self.advance(runs)
+                finished.append(task)
+        return finished

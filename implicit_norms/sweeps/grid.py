@@ -33,12 +33,37 @@ class Axis:
             return tuple(range(len(self.values)))
         return self.own[optimizer]
 
+    def describe(self) -> Any:
+        """The values as they were given, in a form that JSON holds."""
+        values = [v if isinstance(v, int | float | str | None) else str(v) for v in self.values]
+        if self.own is None:
+            return values
+        return {name: [values[i] for i in mine] for name, mine in self.own.items()}
+
 
 def points(axes: Collection[Axis], optimizer: str | None = None) -> Iterator[dict[str, int]]:
     """Every combination of positions along the axes."""
     names = [axis.name for axis in axes]
     for positions in itertools.product(*(axis.positions(optimizer) for axis in axes)):
         yield dict(zip(names, positions, strict=True))
+
+
+def positions(axes: Collection[Axis], optimizer: str | None = None) -> dict[str, np.ndarray]:
+    """`points` as a column for each axis."""
+    columns = np.meshgrid(*(axis.positions(optimizer) for axis in axes), indexing="ij")
+    return {axis.name: column.ravel() for axis, column in zip(axes, columns, strict=True)}
+
+
+def values_of(axis: Axis) -> np.ndarray:
+    """A traced axis's values, in the type that JAX would give them."""
+    values = np.asarray(axis.values)
+    return values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+
+
+def padded_chunks(count: int, most: int) -> np.ndarray:
+    """Indices in equal rows, so that one program serves all. The last index repeats to fill."""
+    chunks = -(-count // most)
+    return np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,29 +1,25 @@
 """One optimizer's runs over its grid, as one compiled program."""
 
-import collections
 import dataclasses
+import functools
+import math
 from collections.abc import Mapping
-from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.operators.flatten import ravel
+from implicit_norms.operators.arrays import working_dtype
 from implicit_norms.problems.base import Problem
-from implicit_norms.sweeps.grid import Axis, Factory, points
+from implicit_norms.sweeps.grid import Axis, Factory, padded_chunks, positions, values_of
+from implicit_norms.sweeps.placement import Placement
 from implicit_norms.sweeps.programs import Checks, Program
 from implicit_norms.sweeps.sources import Instances, Source, over_instances
-from implicit_norms.training.metrics import has_diverged, measurer, resolve
-from implicit_norms.training.routes import NEEDS, choose_route
+from implicit_norms.training.metrics import resolve
+from implicit_norms.training.routes import NEEDS, Outcome, Request, choose_route, take_route
 from implicit_norms.training.schedule import check_batch_size
 from implicit_norms.transforms.base import as_transformation
-
-# The most bytes that the largest array of one program may take.
-_LARGEST_ARRAY = 2**28
-# By whether the device is a CPU, which beyond a few hundred lanes only loses its caches.
-_MOST_LANES = {True: 256, False: 4096}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,30 +30,10 @@ class Settings:
     batch_size: int | None
     metrics: Any
     keep_params: bool
-    device: Any
+    placement: Placement
 
 
-class Outcome(NamedTuple):
-    """Arrays over instances (if several), then lanes."""
-
-    metrics: dict[str, Any]
-    diverged: Any
-    params: Any
-    valid: Any
-
-
-def padded_chunks(count: int, most: int) -> np.ndarray:
-    """Indices in equal rows, so that one program serves all. The last index repeats to fill."""
-    chunks = -(-count // most)
-    return np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
-
-
-def traced_values(axis: Axis, positions: Any) -> np.ndarray:
-    values = np.asarray(axis.values)
-    return values[positions].astype(jax.dtypes.canonicalize_dtype(values.dtype))
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Job:
     """An optimizer at one point of its static axes. Its traced axes are the lanes of a vmap."""
 
@@ -69,31 +45,20 @@ class Job:
     allowed: tuple[str, ...]
     route: str = ""
     invalid: bool = False
+    finished: int = 0
 
     def __post_init__(self) -> None:
-        lanes = list(points(self.lane_axes, self.name))
-        self.lane_count = len(lanes)
-        self.lanes = {a.name: np.array([lane[a.name] for lane in lanes]) for a in self.lane_axes}
+        self.lanes = positions(self.lane_axes, self.name)
+        self.lane_count = math.prod(len(axis.positions(self.name)) for axis in self.lane_axes)
+        self._values = {a.name: values_of(a)[self.lanes[a.name]] for a in self.lane_axes}
 
-    def compile(self, source: Source, first: Instances, settings: Settings, pool: Executor) -> None:
-        self._checks, self.invalid = Checks(), False
-        lane = self._checks.around(lambda *args: self._run(settings, *args))
+    @property
+    def label(self) -> str:
+        return repr(self.name) + "".join(f", {k}={v!r}" for k, v in sorted(self.static.items()))
 
-        def lanes(problem: Problem, instance: Instances, values: Any) -> Any:
-            if width == 1:
-                result = lane(problem, instance, jax.tree.map(lambda x: x[0], values))
-                return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
-            return jax.vmap(lane, (None, None, 0))(problem, instance, values)
-
-        def trace() -> Program:
-            function = over_instances(lanes, first, (None if source.shared else 0, 0, None))
-            examples = (source.shapes, first, self._values(0))
-            return Program(function, examples, settings.device)
-
-        self.chunks = padded_chunks(self.lane_count, _MOST_LANES[settings.device.platform == "cpu"])
-        width = self.chunks.shape[1]
+    def _traced(self, function: Any, examples: Any, settings: Settings) -> Program:
         try:
-            self._program = trace()
+            return Program(function, examples, settings.placement.devices)
         except TypeError as error:
             if self.factory.axes:
                 error.add_note(
@@ -101,45 +66,64 @@ class Job:
                     "shape or is tested in Python, name it in static=."
                 )
             raise
-        inputs = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(source.shapes))
-        excess = self._program.largest_array / max(_LARGEST_ARRAY, 2 * inputs)
-        if excess > 1 and width > 1:
-            self.chunks = padded_chunks(self.lane_count, max(1, int(width / excess)))
-            width = self.chunks.shape[1]
-            self._program = trace()
-        self._program.compile(pool)
 
-    def _values(self, chunk: int) -> dict[str, np.ndarray]:
-        rows = self.chunks[chunk]
-        return {a.name: traced_values(a, self.lanes[a.name][rows]) for a in self.lane_axes}
+    def fingerprint(self, source: Source, first: Instances, settings: Settings) -> tuple[Any, str]:
+        """One problem's shapes, and a hash of what one run computes, whatever the chunking."""
+        problem, instance = source.shapes, first
+        if first.seed.ndim:
+            instance = jax.tree.map(lambda column: column[0], first)
+        if first.seed.ndim and not source.shared:
+            problem = jax.eval_shape(lambda p: jax.tree.map(lambda x: x[0], p), problem)
+        run = functools.partial(self._run, settings)
+        program = self._traced(run, (problem, instance, self._lane_values(0)), settings)
+        return jax.tree.leaves(problem), program.fingerprint()
+
+    def trace(self, source: Source, first: Instances, settings: Settings, chunks: int) -> None:
+        """Make the program, with as many lanes as fit the memory budget."""
+        self._checks, self.invalid, self.finished = Checks(), False, 0
+        lane = self._checks.around(functools.partial(self._run, settings))
+        width = settings.placement.lanes_per_call(self.lane_count, chunks)
+
+        def lanes(problem: Problem, instance: Instances, values: Any) -> Any:
+            if self.chunks.shape[1] > 1:
+                return jax.vmap(lane, (None, None, 0))(problem, instance, values)
+            result = lane(problem, instance, jax.tree.map(lambda x: x[0], values))
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], result)
+
+        while True:
+            self.chunks = padded_chunks(self.lane_count, width)
+            function = over_instances(lanes, first, (None if source.shared else 0, 0, None))
+            examples = (source.shapes, first, self._lane_values(self.chunks[0]))
+            self.program = self._traced(function, examples, settings)
+            # Arrays as large as the data or a closed-over matrix do not shrink with the lanes.
+            room = max(settings.placement.largest_array, 2 * self.program.largest_input)
+            width = int(self.chunks.shape[1] * room / self.program.largest_array)
+            if self.program.largest_array <= room or self.chunks.shape[1] == 1:
+                return
+            width = max(1, width)
+
+    def _lane_values(self, rows: Any) -> dict[str, np.ndarray]:
+        return {name: column[rows] for name, column in self._values.items()}
 
     def _run(self, settings: Settings, problem: Problem, instance: Instances, lane: Any) -> Outcome:
-        dtype = ravel(problem.w0)[0].dtype
+        dtype = working_dtype(problem.w0)
         values = {
             name: value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
             for name, value in {**instance.values, **lane}.items()
         }
         made = self.factory(problem, {**self.static, **values})
         optimizer = as_transformation(made, f"What the factory {self.name!r} returns")
-        batch_size = check_batch_size(settings.batch_size, len(problem.y))
-        steps = settings.recorded[-1]
-        route = choose_route(
-            problem,
-            optimizer,
-            self.allowed,
-            batch_size=batch_size,
-            lane_steps=self.lane_count * int(steps),
+        request = Request(
+            tuple(settings.recorded.tolist()),
+            check_batch_size(settings.batch_size, len(problem.y)),
+            tuple(resolve(settings.metrics, problem).items()),
+            settings.keep_params,
+            settings.placement.on_cpu,
         )
-        if route.name not in self.allowed:
+        self.route = choose_route(problem, optimizer, self.allowed, request, self.lane_count)
+        if self.route not in self.allowed:
             self.refuse_route()
-        self.route = route.name
-        wanted = resolve(settings.metrics, problem)
-        measure = measurer(wanted, route.view)
-        key = jax.random.key(instance.seed)
-        final, (metrics, losses) = route.run(measure, settings.recorded, batch_size, key)
-        params = route.view.params(final, jnp.asarray(steps)) if settings.keep_params else None
-        ordered = collections.OrderedDict((name, metrics[name]) for name in wanted)
-        return Outcome(ordered, has_diverged(problem, final, losses), params, route.valid)
+        return take_route(self.route, problem, optimizer, request, jax.random.key(instance.seed))
 
     def refuse_route(self) -> None:
         (route,) = self.allowed
@@ -157,12 +141,12 @@ class Job:
 
     @property
     def shapes(self) -> Outcome:
-        return self._program.output_shapes[0]
+        return self.program.output_shapes[0]
 
-    def __call__(self, problem: Problem, instances: Instances, chunk: int) -> Outcome:
+    def __call__(self, problem: Problem, instances: Instances, chunk: int, device: Any) -> Outcome:
         """NumPy arrays over instances and lanes."""
-        outcome, passed = jax.device_get(self._program(problem, instances, self._values(chunk)))
-        if instances.seed.ndim == 0:
-            outcome, passed = jax.tree.map(lambda array: array[None], (outcome, passed))
+        outputs = self.program(device, problem, instances, self._lane_values(self.chunks[chunk]))
+        leading = (None,) if instances.seed.ndim == 0 else ()
+        outcome, passed = jax.tree.map(lambda array: np.asarray(array)[leading], outputs)
         self._checks.report(passed, lambda i: f"{instances.describe(i)}, optimizer {self.name!r}")
         return outcome

@@ -7,7 +7,7 @@ function closes over become arguments, so a program does not grow with its data.
 import collections
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from implicit_norms.operators.checks import collecting, require
-from implicit_norms.operators.staging import digest, propagate, summarise
+from implicit_norms.operators.staging import content_hash, digest, propagate, summarise
 
 _KEPT_PROGRAMS = 128
 _compiled: collections.OrderedDict[Any, tuple[Future[Any], Any]] = collections.OrderedDict()
@@ -52,13 +52,11 @@ class Checks:
 class Program:
     """`function`, traced for arguments shaped like `examples`."""
 
-    def __init__(self, function: Callable[..., Any], examples: Any, device: Any) -> None:
+    def __init__(self, function: Callable[..., Any], examples: Any, devices: Sequence[Any]) -> None:
         closed, self.output_shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-        self._jaxpr, self._examples, self._device = closed.jaxpr, examples, device
-        self._constants = jax.device_put(list(closed.consts), device)
+        self._jaxpr, self._consts = closed.jaxpr, list(closed.consts)
+        self._examples, self._devices = jax.tree.leaves(examples), devices
         self._structure = jax.tree.structure(self.output_shapes)
-        self._x64 = bool(jax.config.read("jax_enable_x64"))
-        self._key = (digest(self._jaxpr), device, self._x64)
 
     @property
     def reads_first_input(self) -> bool:
@@ -68,31 +66,47 @@ class Program:
     def largest_array(self) -> int:
         return summarise(self._jaxpr).largest_array
 
+    @property
+    def largest_input(self) -> int:
+        return max(x.size * x.dtype.itemsize for x in (*self._consts, *self._examples))
+
+    def fingerprint(self) -> str:
+        return content_hash([digest(self._jaxpr), self._consts])
+
     def compile(self, pool: Executor) -> None:
         """Start compiling in the background, unless an equal program has been compiled."""
-        jaxpr, sharding = self._jaxpr, jax.sharding.SingleDeviceSharding(self._device)
+        self._on = {
+            device: (self._executable(device, pool), jax.device_put(self._consts, device))
+            for device in self._devices
+        }
+        on_cpu = self._devices[0].platform == "cpu"
+        exclusive = on_cpu and summarise(self._jaxpr).batched_factorisation
+        self._lock: Any = _lapack_lock if exclusive else contextlib.nullcontext()
+
+    def _executable(self, device: Any, pool: Executor) -> Future[Any]:
+        jaxpr, sharding = self._jaxpr, jax.sharding.make_single_device_sharding(device)
+        key = (digest(jaxpr), device, jax.config.read("jax_enable_x64"))
         with _cache_lock:
-            if self._key not in _compiled or _has_failed(_compiled[self._key][0]):
+            if key not in _compiled or _has_failed(_compiled[key][0]):
                 lowered = jax.jit(
                     lambda constants, inputs: jax.core.eval_jaxpr(jaxpr, constants, *inputs),
                     in_shardings=sharding,
                     out_shardings=sharding,
-                ).lower(self._constants, jax.tree.leaves(self._examples))
+                ).lower(jax.device_put(self._consts, device), self._examples)
                 # The jaxpr is kept because the digest refers to its callbacks by identity.
-                _compiled[self._key] = (pool.submit(lowered.compile), jaxpr)
-            _compiled.move_to_end(self._key)
-            self._executable, _ = _compiled[self._key]
+                _compiled[key] = (pool.submit(lowered.compile), jaxpr)
+            _compiled.move_to_end(key)
             while len(_compiled) > _KEPT_PROGRAMS:
                 _compiled.popitem(last=False)
-        exclusive = self._device.platform == "cpu" and summarise(jaxpr).batched_factorisation
-        self._lock: Any = _lapack_lock if exclusive else contextlib.nullcontext()
+            return _compiled[key][0]
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, device: Any, *args: Any) -> Any:
         """Run to completion. Safe to call from several threads."""
-        executable = self._executable.result()
-        with self._lock, jax.enable_x64(self._x64):
-            outputs = jax.block_until_ready(executable(self._constants, jax.tree.leaves(args)))
-        return self._structure.unflatten(outputs)
+        compiling, constants = self._on[device]
+        executable = compiling.result()
+        with self._lock:
+            outputs = jax.block_until_ready(executable(constants, jax.tree.leaves(args)))
+        return jax.tree.unflatten(self._structure, outputs)
 
 
 def _has_failed(future: Future[Any]) -> bool:

@@ -1,7 +1,6 @@
 """Gathering a sweep's chunks into one labelled dataset."""
 
-import functools
-import importlib.metadata
+import json
 import math
 import threading
 from collections.abc import Mapping
@@ -12,33 +11,54 @@ import numpy as np
 
 from implicit_norms.operators.checks import require
 from implicit_norms.operators.flatten import named_leaves
+from implicit_norms.operators.memory import require_memory
 from implicit_norms.sweeps.grid import RESERVED, Axis
-from implicit_norms.sweeps.jobs import Job, Outcome, Settings
+from implicit_norms.sweeps.hosts import from_all_hosts
+from implicit_norms.sweeps.jobs import Job, Settings
+from implicit_norms.sweeps.storage import FORMAT_VERSION, provenance
+from implicit_norms.training.routes import Outcome
 
 if TYPE_CHECKING:
     import xarray
-
-FORMAT_VERSION = 1
 
 
 class Results:
     """Arrays over optimizer, seed and the grid, filled as chunks finish."""
 
     def __init__(
-        self, optimizers: list[str], seeds: np.ndarray, axes: Mapping[str, Axis], same_seeds: bool
+        self,
+        optimizers: list[str],
+        seeds: np.ndarray,
+        axes: Mapping[str, Axis],
+        same_seeds: bool,
+        least_bytes_a_run: int,
     ) -> None:
         self._optimizers, self._seeds, self._axes = optimizers, seeds, axes
         self._same_seeds = same_seeds
         self._shape = (len(optimizers), len(seeds), *(len(axis.values) for axis in axes.values()))
+        self._require_room(least_bytes_a_run)
         self._flags = {name: np.zeros(self._shape, bool) for name in ("diverged", "ran")}
         self._metrics: dict[str, np.ndarray] = {}
         self._leaves: dict[str, np.ndarray] = {}
         self._routes: dict[int, tuple[str, str]] = {}
         self._lock = threading.Lock()
 
+    def _require_room(self, bytes_a_run: int) -> None:
+        runs = math.prod(self._shape)
+        require_memory(
+            runs * bytes_a_run,
+            f"The results of {runs:,} runs",
+            "Record fewer steps or metrics, leave out keep_params, or split the sweep.",
+            on_host=True,
+        )
+
     def reserve(self, job: Job, leading_axes: int) -> None:
         """Make room for a job. Parameters that grow along a static axis are padded with NaN."""
         self._routes[id(job)] = (job.name, job.route)
+        outputs = jax.tree.leaves(job.shapes)
+        self._require_room(
+            sum(math.prod(x.shape[leading_axes:]) * x.dtype.itemsize for x in outputs)
+        )
         for name, shape in job.shapes.metrics.items():
             require(
                 name not in RESERVED and name not in self._axes,
@@ -80,7 +100,15 @@ class Results:
                 flat = values.reshape(*runs, -1)
                 self._leaves[path][..., : flat.shape[-1]][cells] = flat
 
-    def dataset(self, settings: Settings) -> "xarray.Dataset":
+    def gather(self) -> None:
+        """Fill in the runs of the other hosts."""
+        ran = from_all_hosts(self._flags["ran"])
+        if len(ran) > 1:
+            for array in (*self._flags.values(), *self._metrics.values(), *self._leaves.values()):
+                for theirs, cells in zip(from_all_hosts(array), ran, strict=True):
+                    array[cells] = theirs[cells]
+
+    def dataset(self, settings: Settings, description: Mapping[str, Any]) -> "xarray.Dataset":
         import xarray
 
         dims = ("optimizer", "seed", *self._axes)
@@ -105,9 +133,8 @@ class Results:
             coords["leaf"] = ("parameter", np.repeat(np.array([*self._leaves], object), sizes))
         attrs = {
             "format_version": FORMAT_VERSION,
-            "batch_size": settings.batch_size or 0,
-            "device": f"{settings.device.platform}: {settings.device.device_kind}",
-            **_versions(),
+            "settings": json.dumps(description),
+            **provenance(settings.placement.devices[0]),
         }
         return xarray.Dataset(variables, coords, attrs)
 
@@ -116,14 +143,3 @@ def _coordinate(values: tuple[Any, ...]) -> np.ndarray:
     """Numbers, flags and strings stay as they are; a mixture is stored as text."""
     uniform = any(all(isinstance(v, kind) for v in values) for kind in (int | float, str))
     return np.asarray(values if uniform else [str(value) for value in values])
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"jax_version": jax.__version__}
-    for package in ("implicit_norms", "optax", "numpy"):
-        try:
-            versions[f"{package}_version"] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            versions[f"{package}_version"] = "unknown"
-    return versions

@@ -1,14 +1,58 @@
 """Results on disk, as NetCDF."""
 
+import contextlib
+import functools
+import importlib.metadata
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from implicit_norms.sweeps.results import FORMAT_VERSION
+import jax
 
 if TYPE_CHECKING:
     import xarray
+
+FORMAT_VERSION = 1
+
+
+@functools.cache
+def provenance(device: Any) -> dict[str, str]:
+    """The device and the package versions, which every stored file records."""
+    record = {"device": f"{device.platform}: {device.device_kind}", "jax_version": jax.__version__}
+    for package in ("implicit_norms", "optax", "numpy"):
+        try:
+            record[f"{package}_version"] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            record[f"{package}_version"] = "unknown"
+    return record
+
+
+@contextlib.contextmanager
+def written_atomically(target: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Yields a path to write, which then becomes `target` whole or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        if not replace:
+            with contextlib.suppress(OSError):  # it is there already, or there are no hard links
+                os.link(partial, target)
+        if replace or not target.exists():
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_readable(version: int, newest: int, path: Any) -> None:
+    if version > newest:
+        raise ValueError(
+            f"{path} has format {version}, but this release reads up to {newest}. "
+            "Upgrade implicit-norms."
+        )
 
 
 def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
@@ -21,17 +65,9 @@ def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None
     ...     inorm.load_results(f"{folder}/results.nc").equals(result)
     True
     """
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
-        stamped = result.assign_attrs({"format_version": FORMAT_VERSION, **result.attrs})
+    stamped = result.assign_attrs({"format_version": FORMAT_VERSION, **result.attrs})
+    with written_atomically(Path(path)) as partial:
         stamped.to_netcdf(partial, engine="h5netcdf")
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -47,9 +83,5 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     version = result.attrs.get("format_version")
     if version is None:
         raise ValueError(f"{path} has no format_version, so it is not a sweep's result.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format {version}, but this release reads up to {FORMAT_VERSION}. "
-            "Upgrade implicit-norms."
-        )
+    require_readable(version, FORMAT_VERSION, path)
     return result

@@ -1,17 +1,21 @@
 """The `sweep` function."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 from implicit_norms.operators.checks import require, require_choice, require_count
 from implicit_norms.problems.base import Problem
-from implicit_norms.sweeps.execution import plan_blocks, run_blocks
+from implicit_norms.sweeps.checkpoints import Checkpoint
+from implicit_norms.sweeps.execution import Execution
 from implicit_norms.sweeps.grid import Factory, as_seeds, make_axes
 from implicit_norms.sweeps.jobs import Settings
+from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.plan import plan_blocks
 from implicit_norms.sweeps.progress import reporting
 from implicit_norms.sweeps.results import Results
+from implicit_norms.sweeps.storage import save_results
+from implicit_norms.training.metrics import resolve
 from implicit_norms.training.routes import ROUTES
 from implicit_norms.training.schedule import recorded_steps
 from implicit_norms.training.single import require_problem
@@ -33,7 +37,10 @@ def sweep(
     metrics: Any = None,
     keep_params: bool = False,
     route: str = "auto",
+    checkpoint: str | os.PathLike[str] | None = None,
     static: str | Collection[str] = (),
+    devices: Any = None,
+    memory_budget: float | None = None,
     progress: bool | Callable[[int, int], None] | None = None,
 ) -> "xarray.Dataset":
     """Train every optimizer at every grid point and seed, by the cheapest exact route.
@@ -51,7 +58,12 @@ def sweep(
         steps, batch_size, record, spacing, metrics: as in `train`.
         keep_params: also return the final parameters, flat, with a `leaf` coordinate.
         route: `auto`, or one of `spectral`, `reduced`, `deferred` and `general` (no shortcut).
+        checkpoint: a folder for finished chunks. The same call then redoes only what is missing.
         static: numeric axes that change shapes or structure. The others are traced.
+        devices: `cpu`, `gpu`, `tpu`, or a list of local devices. By default, all of JAX's default
+            kind. Under `jax.distributed`, every process makes the same call and gets the result.
+        memory_budget: the bytes of working memory on each device, which sets the size of chunks.
+            By default 2 GiB on a CPU, and half of an accelerator's memory.
         progress: True, False, or a function of (finished runs, all runs). By default a long sweep
             shows a bar on a terminal or in a notebook.
 
@@ -89,27 +101,32 @@ def sweep(
     static = (static,) if isinstance(static, str) else static
     axes = make_axes(grid, static, problem_axes, factories)
     seeds = as_seeds(seeds)
-    settings = Settings(
-        recorded_steps(steps, record, spacing), batch_size, metrics, keep_params, _default_device()
-    )
+    placement = Placement.of(devices, memory_budget)
+    recorded = recorded_steps(steps, record, spacing)
+    settings = Settings(recorded, batch_size, metrics, keep_params, placement)
     # With fixed data and full batches nothing is random, so one seed stands for all.
     same_seeds = isinstance(source, Problem) and batch_size in (None, len(source.y))
-    blocks = plan_blocks(
-        [axes[name] for name in problem_axes],
-        axes,
-        factories,
-        seeds[:1] if same_seeds else seeds,
-        ROUTES if route == "auto" else (route,),
-        settings.device,
+    results = Results(list(factories), seeds, axes, same_seeds, 4 * len(recorded))
+    allowed = ROUTES if route == "auto" else (route,)
+    blocks = plan_blocks(problem_axes, axes, factories, seeds[:1] if same_seeds else seeds, allowed)
+    description = {
+        "optimizers": list(factories),
+        "grid": {name: axis.describe() for name, axis in axes.items()},
+        "seeds": seeds.tolist(),
+        "steps": int(steps),
+        "record": recorded.tolist(),
+        "batch_size": batch_size and int(batch_size),
+        "metrics": None if metrics is None else list(resolve(metrics, None)),
+        "keep_params": bool(keep_params),
+        "route": route,
+    }
+    store = (
+        None if checkpoint is None else Checkpoint(checkpoint, description, placement.devices[0])
     )
-    results = Results(list(factories), seeds, axes, same_seeds)
     with reporting(progress, sum(block.runs for block in blocks)) as advance:
-        run_blocks(source, blocks, settings, results, advance)
-    return results.dataset(settings)
-
-
-def _default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)[0]
-    return chosen
+        Execution(source, settings, results, store, advance).run(blocks)
+    results.gather()
+    dataset = results.dataset(settings, description)
+    if store is not None:
+        save_results(dataset, store.folder / "results.nc")
+    return dataset

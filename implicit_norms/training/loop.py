@@ -26,8 +26,12 @@ class Objective:
 
     def __init__(self, problem: Problem, batch: Split) -> None:
         self._problem, self._batch = problem, batch
-        log_loss = problem._loss.logarithm
-        self.logarithm = log_loss and (lambda w: log_loss(problem._outputs(w, batch), batch.y))
+        # Optax's line searches refuse unknown arguments, so this travels as an attribute.
+        self.logarithm = self._logarithm if problem._loss.logarithm else None
+
+    def _logarithm(self, params: Any) -> jax.Array:
+        log_loss: Any = self._problem._loss.logarithm
+        return log_loss(self._problem._outputs(params, self._batch), self._batch.y)
 
     def __call__(self, params: Any) -> jax.Array:
         return self._problem._loss.value(self._problem._outputs(params, self._batch), self._batch.y)

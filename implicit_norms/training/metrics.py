@@ -212,6 +212,10 @@ _BUILT_IN: dict[str, Callable[[View], Reading]] = {
 NAMES = tuple(_BUILT_IN)
 
 
+def is_built_in(metric: Metric) -> bool:
+    return metric.prepare in _BUILT_IN.values()
+
+
 def _from_function(name: str, function: Callable[[Problem, Any], Any], view: View) -> Reading:
     def read(*at: Any) -> jax.Array:
         value = jnp.asarray(function(view.problem, view.params(*at)))
@@ -222,7 +226,7 @@ def _from_function(name: str, function: Callable[[Problem, Any], Any], view: Vie
     return read
 
 
-def resolve(metrics: Any, problem: Problem) -> dict[str, Metric]:
+def resolve(metrics: Any, problem: Problem | None) -> dict[str, Metric]:
     """`metrics=` by name. None means the loss on each split that the problem has."""
     if metrics is None:
         metrics = [f"{s}_loss" for s in _SPLITS if s == "train" or getattr(problem, s) is not None]

@@ -1,26 +1,28 @@
 """Choosing, and taking, the cheapest exact way to what the plain loop would compute."""
 
+import collections
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.geometry.preconditioners import Diagonal, Scalar, same_norm
+from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span, norm_ball
 from implicit_norms.operators.arrays import any_lane, epsilon, precise, safe_norm
+from implicit_norms.operators.checks import jit_with_checks
 from implicit_norms.operators.flatten import Columns
 from implicit_norms.operators.staging import depends_on_first
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.training.loop import Measure, Objective, run_loop
+from implicit_norms.training.loop import Objective, run_loop
+from implicit_norms.training.metrics import Metric, has_diverged, is_built_in, measurer
 from implicit_norms.training.spectral import eigenbasis, response
 from implicit_norms.training.views import ProjectedView, ReducedView, View
 from implicit_norms.transforms.base import (
     Covariant,
-    HeavyBall,
     InSpan,
     Transformation,
     description_of,
@@ -36,90 +38,129 @@ NEEDS = {
     "that does not read its parameters",
 }
 # The most numbers that the spectral route holds at once, per run, to evaluate metrics.
-SPECTRAL_WORKSPACE = 2**17
+_SPECTRAL_WORKSPACE = 2**17
+# Estimates, not measurements, for one seed on an accelerator. They affect only the choice of route.
+_PRODUCT_RATE, _STEP_SECONDS = 1e13, 5e-6
+_DECOMPOSITION_RATE, _COLUMN_SECONDS = 2e11, 5e-5
 
 
-@dataclasses.dataclass
-class Route:
-    """`optimizer` on `problem`, read through `view`. It is exact if `valid`, a traced flag."""
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to run, and what to keep of it."""
 
-    name: str
-    view: View
-    problem: Problem
-    optimizer: Transformation
-    valid: Any = True
-    linear: HeavyBall | None = None
+    recorded: tuple[int, ...]
+    batch_size: int | None
+    metrics: tuple[tuple[str, Metric], ...]
+    keep_params: bool
+    on_cpu: bool
 
-    def run(
-        self, measure: Measure, recorded: np.ndarray, batch_size: int | None, key: Any
-    ) -> tuple[Any, Any]:
-        """The final variables, and `measure` stacked over the recorded steps."""
-        if self.linear is not None:
-            return self._solve(self.linear, measure, recorded)
-        steps: Any = recorded
-        if self.valid is not True:  # an invalid run is discarded, so it need not take any steps
-            steps = jnp.where(any_lane(jnp.logical_not(self.valid)), 0, recorded)
-        return run_loop(self.problem, self.optimizer, measure, steps, batch_size, key)
 
-    @precise
-    def _solve(self, linear: HeavyBall, measure: Measure, recorded: np.ndarray) -> tuple[Any, Any]:
-        features, targets, offset = self.problem._train
-        eigenvalues = jnp.sum(features**2, axis=0) / len(features)
-        descent = features.T @ (targets - offset) / len(features)
-        rate, momentum, nesterov = linear
-        bits = int(recorded[-1]).bit_length()
+class Outcome(NamedTuple):
+    """One run. It counts only if `valid`: the data may show that a route is not exact."""
 
-        def at(step: jax.Array) -> jax.Array:
-            gain = response(eigenvalues, rate, momentum, step, bool(nesterov), bits)
-            return gain.reshape(-1, *[1] * (descent.ndim - 1)) * descent
-
-        def record(step: jax.Array) -> Any:
-            return measure(at(step), step)
-
-        width = sum(leaf.size for leaf in jax.tree.leaves(self.view.problem.w0))
-        steps, together = jnp.asarray(recorded), max(1, SPECTRAL_WORKSPACE // width)
-        if together >= len(steps):
-            return at(steps[-1]), jax.vmap(record)(steps)
-        return at(steps[-1]), jax.lax.map(record, steps, batch_size=together)
+    metrics: dict[str, Any]
+    diverged: Any
+    params: Any
+    valid: Any
 
 
 def choose_route(
     problem: Problem,
     optimizer: Transformation,
     allowed: Collection[str],
-    *,
-    batch_size: int | None,
-    lane_steps: int,
-) -> Route:
+    request: Request,
+    runs: int,
+) -> str:
     """The cheapest of the `allowed` routes that fits the optimizer, or else the general one.
 
-    `lane_steps` counts the steps, over all runs, that one decomposition would serve.
+    One decomposition would serve `runs` runs.
     """
     method = description_of(optimizer)
-    general = Route("general", View(problem), problem, optimizer)
     if not isinstance(problem, LinearProblem) or method is None or not _is_exact_type(problem):
-        return general
+        return "general"
     if method.span is not None and not _acts_on_columns(method.span._columns, problem):
-        return general
-    inner = method.optimizer if isinstance(method, InSpan) else method.unprojected
+        return "general"
     if isinstance(method, Covariant) and _is_reducible(method, problem):
-        solvable = method.linear is not None and problem.loss == "squared" and batch_size is None
-        forced = "general" not in allowed
-        pays = forced or _decomposition_pays(problem, method, batch_size, lane_steps)
-        if solvable and "spectral" in allowed and pays:
-            return dataclasses.replace(
-                _reduced(problem, method), name="spectral", linear=method.linear
-            )
+        forced, full_batch = "general" not in allowed, request.batch_size is None
+        pays = forced or _decomposition_pays(problem, method, request, runs)
+        solvable = method.linear is not None and problem.loss == "squared" and full_batch
+        if "spectral" in allowed and pays and solvable:
+            return "spectral"
         cheap_product = isinstance(method.preconditioner, Scalar | Diagonal)
         narrower = len(problem.X) < problem.X.shape[1] or not cheap_product
         if "reduced" in allowed and pays and (forced or narrower):
-            return _reduced(problem, method)
-    if "deferred" not in allowed or method.span is None or inner is None:
-        return general
-    if isinstance(method, InSpan) and _reads_parameters(inner, problem):
-        return general
-    view = ProjectedView(View(problem), method.span)
-    return Route("deferred", view, problem, inner, _holds_rows(method.span, problem.X))
+            return "reduced"
+    if "deferred" not in allowed or method.span is None or method.unprojected is None:
+        return "general"
+    if isinstance(method, InSpan) and _reads_parameters(method.unprojected, problem):
+        return "general"
+    return "deferred"
+
+
+def take_route(
+    route: str, problem: Any, optimizer: Transformation, request: Request, key: jax.Array
+) -> Outcome:
+    method: Any = description_of(optimizer)
+    if route == "spectral":
+        rate, momentum, nesterov = method.linear
+        # Tracing would take longer than the run itself, so it is cached where that is safe: a
+        # user's own metric may close over values that change.
+        cacheable = all(is_built_in(metric) for _, metric in request.metrics)
+        solve = _cached_solve if cacheable else _solve
+        P, span = method.preconditioner, method.span
+        return solve(problem, P, span, rate, momentum, nesterov=bool(nesterov), request=request)
+    view, solved, valid = View(problem), problem, True
+    if route == "deferred":
+        view, optimizer = ProjectedView(view, method.span), method.unprojected
+        valid = _holds_rows(method.span, problem.X)
+    elif route == "reduced":
+        view, solved, optimizer, valid = _reduce(problem, method)
+    steps: Any = np.array(request.recorded, np.int32)
+    if valid is not True:  # an invalid run is discarded, so it need not take any steps
+        steps = jnp.where(any_lane(jnp.logical_not(valid)), 0, steps)
+    measure = measurer(dict(request.metrics), view)
+    final, records = run_loop(solved, optimizer, measure, steps, request.batch_size, key)
+    return _outcome(view, request, final, records, valid)
+
+
+def _outcome(view: View, request: Request, final: Any, records: Any, valid: Any) -> Outcome:
+    values, losses = records
+    ordered = collections.OrderedDict((name, values[name]) for name, _ in request.metrics)
+    params = view.params(final, jnp.asarray(request.recorded[-1])) if request.keep_params else None
+    return Outcome(ordered, has_diverged(view.problem, final, losses), params, valid)
+
+
+@precise
+def _solve(
+    problem: LinearProblem,
+    P: Preconditioner,
+    span: Span | None,
+    rate: Any,
+    momentum: Any,
+    *,
+    nesterov: bool,
+    request: Request,
+) -> Outcome:
+    reduced = ReducedView(problem, *eigenbasis(problem.X, P))
+    view = reduced if span is None else ProjectedView(reduced, span)
+    measure = measurer(dict(request.metrics), view)
+    features, residual = reduced.reduced.X, problem.y - problem._outputs(problem.w0, problem._train)
+    eigenvalues = jnp.sum(features**2, axis=0) / len(features)
+    descent = features.T @ residual / len(features)
+
+    def at(step: jax.Array) -> jax.Array:
+        gain = response(eigenvalues, rate, momentum, step, nesterov, request.recorded[-1])
+        return gain.reshape(-1, *[1] * (descent.ndim - 1)) * descent
+
+    steps = jnp.asarray(request.recorded, jnp.int32)
+    width = sum(leaf.size for leaf in jax.tree.leaves(problem.w0))
+    together = max(1, min(len(steps), _SPECTRAL_WORKSPACE // width))
+    records = jax.lax.map(lambda step: measure(at(step), step), steps, batch_size=together)
+    valid = span is None or _holds_rows(span, problem.X)
+    return _outcome(view, request, at(steps[-1]), records, valid)
+
+
+_cached_solve = jit_with_checks(_solve, static_argnames=("nesterov", "request"))
 
 
 def _is_exact_type(problem: LinearProblem) -> bool:
@@ -146,19 +187,24 @@ def _is_reducible(method: Covariant, problem: LinearProblem) -> bool:
 
 
 def _decomposition_pays(
-    problem: LinearProblem, method: Covariant, batch_size: int | None, lane_steps: int
+    problem: LinearProblem, method: Covariant, request: Request, runs: int
 ) -> bool:
     n, d = problem.X.shape
     rank = min(n, d)
     decomposition = 4 * n * d * rank + 40 * rank**3
     stored = sum(leaf.size for leaf in jax.tree.leaves(method.preconditioner))
-    loop = lane_steps * (4 * (batch_size or n) * d + 2 * stored)
-    # Below a gigaflop either way takes milliseconds.
-    return method.curvature or decomposition < max(loop, 1e9)
+    loop = runs * request.recorded[-1] * (4 * (request.batch_size or n) * d + 2 * stored)
+    if method.curvature:
+        return True
+    if request.on_cpu:
+        return decomposition < max(loop, 1e9)  # below a gigaflop, either way takes milliseconds
+    # An accelerator multiplies matrices far faster than it decomposes them, column by column.
+    stepping = max(loop / _PRODUCT_RATE, request.recorded[-1] * _STEP_SECONDS)
+    return max(decomposition / _DECOMPOSITION_RATE, rank * _COLUMN_SECONDS) < stepping
 
 
 @precise
-def _reduced(problem: LinearProblem, method: Covariant) -> Route:
+def _reduce(problem: LinearProblem, method: Covariant) -> tuple[View, Problem, Transformation, Any]:
     P, span, ball = method.preconditioner, method.span, method.ball
     view = ReducedView(problem, *eigenbasis(problem.X, P))
     valid: Any = True
@@ -175,7 +221,7 @@ def _reduced(problem: LinearProblem, method: Covariant) -> Route:
             radius = radius * jnp.sqrt(ball.preconditioner.value / P.value)
         small_ball = norm_ball(radius)
     outer = view if span is None or ball is not None else ProjectedView(view, span)
-    return Route("reduced", outer, view.reduced, method.whitened(small_ball), valid)
+    return outer, view.reduced, method.whitened(small_ball), valid
 
 
 def _is_fixed(projector: Any, vectors: jax.Array) -> jax.Array:

@@ -1,13 +1,12 @@
 """The eigenbasis of a linear problem, and linear optimizers solved in it."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.geometry.bases import conditioned_bases
-from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.operators.arrays import any_lane, epsilon, precise
 from implicit_norms.solutions.least_squares import descent_filter
 
@@ -26,23 +25,23 @@ def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, jax.Array]:
 
     if X.shape[0] > X.shape[1]:
         return from_rows()
-    directions = P._apply(X.T)
-    eigenvalues, U = jnp.linalg.eigh(X @ directions)
+    # A scalar is applied to the small product, which saves a copy of X.
+    gram = P._apply(X @ X.T) if isinstance(P, Scalar) else X @ P._apply(X.T)
+    eigenvalues, U = jnp.linalg.eigh(gram)
 
     def from_gram() -> tuple[jax.Array, jax.Array]:
         singular = jnp.sqrt(eigenvalues)[None, :]
-        return directions @ (U / singular), U * singular
+        return P._apply(X.T @ (U / singular)), U * singular
 
     # X P X' is several times cheaper than an SVD of X, but loses eps times its condition number.
     accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]
     return jax.lax.cond(any_lane(~accurate), from_rows, from_gram)
 
 
-@functools.partial(jax.jit, static_argnames=("nesterov", "bits"))
 def response(
-    eigenvalues: jax.Array, rate: Any, momentum: Any, steps: jax.Array, nesterov: bool, bits: int
+    eigenvalues: jax.Array, rate: Any, momentum: Any, steps: jax.Array, nesterov: bool, most: int
 ) -> jax.Array:
-    """Each mode's coordinate after `steps` < 2 ** bits steps, per unit of initial descent."""
+    """Each mode's coordinate after `steps` <= `most` steps, per unit of initial descent."""
     dtype = eigenvalues.dtype
     rate = jnp.asarray(rate, dtype)
     if momentum is None:
@@ -67,4 +66,4 @@ def response(
         return (a * (2 + a) + b * c, b * trace, c * trace, d * (2 + d) + b * c), shift, position
 
     start = ((a, b, c, d), (u, v), (0 * one, 0 * one))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(bits), double, start)[2][0]
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(most.bit_length()), double, start)[2][0]

@@ -24,7 +24,7 @@ from implicit_norms.transforms.projections import Constraint
 
 
 class AcceleratedState(NamedTuple):
-    count: jax.Array
+    step: jax.Array
     weight: jax.Array
     lookahead: Any
 
@@ -64,12 +64,12 @@ def accelerated_pgd(
         ahead = optax.tree.add(params, state.lookahead)
         # Only the difference is added, so what earlier links contributed (weight decay) stays.
         moved = optax.tree.add(optax.tree.sub(updates, gradient(params)), gradient(ahead))
-        rate = rate_at(learning_rate, state.count, state.weight.dtype)
+        rate = rate_at(learning_rate, state.step, state.weight.dtype)
         target = constraint.project(optax.tree.add_scale(ahead, -rate, P.apply(moved)))
         step = optax.tree.sub(target, params)
         weight = 0.5 + jnp.sqrt(0.25 + state.weight**2)
         lookahead = optax.tree.scale((state.weight - 1) / weight, step)
-        return step, AcceleratedState(optax.safe_increment(state.count), weight, lookahead)
+        return step, AcceleratedState(optax.safe_increment(state.step), weight, lookahead)
 
     def whitened(ball: Ball | None) -> Transformation:
         return accelerated_pgd(learning_rate, None, *([] if ball is None else [ball]))

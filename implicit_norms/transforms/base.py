@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.operators.checks import require_finite, require_nonnegative
 from implicit_norms.operators.flatten import cast_like, widen
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class HeavyBall(NamedTuple):
@@ -52,7 +52,7 @@ class Covariant:
 class InSpan:
     """Any other optimizer, followed by a projection onto a span."""
 
-    optimizer: Transformation
+    unprojected: Transformation
     span: Span
 
 

@@ -24,7 +24,7 @@ from implicit_norms.transforms.preconditioned import require_same_size
 
 
 class ArmijoState(NamedTuple):
-    count: jax.Array
+    step: jax.Array
     step_size: jax.Array
 
 
@@ -73,7 +73,7 @@ def armijo_pgd(
         # g'Pg may overflow or underflow where η g'Pg does not, so it is kept in two factors.
         scale = jnp.max(jnp.abs(gradient))
         slope = sufficient_decrease * jnp.sum(safe_divide(gradient, scale) * direction)
-        bound = rate_at(max_learning_rate, state.count, start.dtype)
+        bound = rate_at(max_learning_rate, state.step, start.dtype)
         first = jnp.where(state.step_size > 0, jnp.minimum(2 * state.step_size, bound), bound)
 
         def rate(halvings: jax.Array) -> jax.Array:
@@ -95,7 +95,7 @@ def armijo_pgd(
             (jnp.int32(-1), jnp.bool_(False)),
         )
         step = -jnp.where(accepted, rate(halvings), 0) * direction
-        return restore(step), ArmijoState(optax.safe_increment(state.count), rate(halvings))
+        return restore(step), ArmijoState(optax.safe_increment(state.step), rate(halvings))
 
     def whitened(_: Any) -> Transformation:
         return armijo_pgd(

@@ -78,7 +78,7 @@ def pgd(
 
 
 class NormalizedState(NamedTuple):
-    count: jax.Array
+    step: jax.Array
 
 
 def normalized_pgd(learning_rate: Any, preconditioner: Any = None) -> Transformation:
@@ -109,8 +109,8 @@ def normalized_pgd(learning_rate: Any, preconditioner: Any = None) -> Transforma
             gradient = jnp.where(underflowing, ravel(jax.grad(log_loss)(params))[0], gradient)
         gradient = safe_divide(gradient, jax.lax.stop_gradient(jnp.max(jnp.abs(gradient))))
         direction = ravel(P.apply(restore(gradient)))[0]
-        rate = rate_at(learning_rate, state.count, gradient.dtype)
+        rate = rate_at(learning_rate, state.step, gradient.dtype)
         step = -rate * safe_power(jnp.sum(gradient * direction), -0.5) * direction
-        return restore(step), NormalizedState(optax.safe_increment(state.count))
+        return restore(step), NormalizedState(optax.safe_increment(state.step))
 
     return transformation(init, update, Covariant(P, lambda _: normalized_pgd(learning_rate)))

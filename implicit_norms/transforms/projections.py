@@ -201,7 +201,7 @@ def _project_with_state(constraint: Constraint, point: Any, state: Any) -> tuple
         if isinstance(node, _LINE_SEARCHES):
             # optax.value_and_grad_from_state recomputes a value that is not finite.
             return node._replace(value=jnp.full_like(node.value, jnp.inf))
-        if is_special(node) and jax.tree.structure(node.z) == jax.tree.structure(point):
+        if is_special(node) and named_leaves(node.z).keys() == named_leaves(point).keys():
             average = constraint.project(optax.contrib.schedule_free_eval_params(node, point))
             z = constraint.project(node.z)
             targets.append(jax.tree.map(lambda x, z: z + node.b1 * (x - z), average, z))

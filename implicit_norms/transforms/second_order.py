@@ -61,7 +61,7 @@ def _describe(whitened: Callable[[Any], Transformation], span: Span | None) -> C
 
 
 class NewtonState(NamedTuple):
-    count: jax.Array
+    step: jax.Array
 
 
 def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Transformation:
@@ -95,8 +95,8 @@ def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Tra
         )
         ridge = jnp.asarray(damping, gradient.dtype) * jnp.eye(gradient.size, dtype=gradient.dtype)
         direction = matrix_power(hessian.astype(gradient.dtype) + ridge, -1.0) @ gradient
-        step = lift(-rate_at(learning_rate, state.count, gradient.dtype) * direction)
-        return step, NewtonState(optax.safe_increment(state.count))
+        step = lift(-rate_at(learning_rate, state.step, gradient.dtype) * direction)
+        return step, NewtonState(optax.safe_increment(state.step))
 
     description = _describe(lambda _: newton(learning_rate, damping=damping), span)
     return transformation(init, update, description)
@@ -105,7 +105,7 @@ def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Tra
 class FullMatrixState(NamedTuple):
     """`root`'root is the sum of gradient outer products. Storing a root keeps twice the digits."""
 
-    count: jax.Array
+    step: jax.Array
     root: jax.Array
     mean: jax.Array
 
@@ -125,7 +125,7 @@ def _full_matrix(
     @precise
     def update(updates: Any, state: FullMatrixState, params: Any, **extra: Any) -> Any:
         gradient, lift = _coordinates(updates, span)
-        count, dtype = optax.safe_increment(state.count), gradient.dtype
+        count, dtype = optax.safe_increment(state.step), gradient.dtype
         if decays is None:
             rows, mean, direction = jnp.vstack([state.root, gradient]), gradient, gradient
             correction = jnp.ones((), dtype)
@@ -135,7 +135,7 @@ def _full_matrix(
             mean = b1 * state.mean + (1 - b1) * gradient
             direction, correction = mean / (1 - b1**age), 1 - b2**age
         root, direction = _whiten(rows, direction, correction, jnp.asarray(eps, dtype))
-        step = lift(-rate_at(learning_rate, state.count, dtype) * direction)
+        step = lift(-rate_at(learning_rate, state.step, dtype) * direction)
         return step, FullMatrixState(count, root, mean)
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)

@@ -20,7 +20,7 @@ from implicit_norms.transforms.projections import Constraint, refuse_frozen_leav
 
 
 class SwitchState(NamedTuple):
-    updates_made: jax.Array
+    step: jax.Array
     first: Any
     second: Any
 
@@ -69,7 +69,7 @@ def switch(
 
     def update(updates: Any, state: SwitchState, params: Any, **extra: Any) -> Any:
         require_params(params, "switch")
-        switching = state.updates_made == at
+        switching = state.step == at
 
         def handover() -> tuple[Any, Any]:
             start = constraint.project(params)
@@ -90,8 +90,8 @@ def switch(
         start, second_state = jax.lax.cond(
             any_lane(switching), handover, lambda: (params, state.second)
         )
-        step, *states = jax.lax.cond(state.updates_made < at, first_phase, second_phase)
-        return step, SwitchState(optax.safe_increment(state.updates_made), *states)
+        step, *states = jax.lax.cond(state.step < at, first_phase, second_phase)
+        return step, SwitchState(optax.safe_increment(state.step), *states)
 
     return transformation(init, update)
 

@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import execution, jobs, programs
+from implicit_norms.sweeps import programs
+from implicit_norms.sweeps.placement import Placement
 from tests.oracles import definite, descend, gaussian, mean_loss, relative_error
 
 X, Y = gaussian(0, 6, 10), gaussian(1, 6)
@@ -28,8 +29,8 @@ def data(seed, **arguments):
 @pytest.mark.parametrize("layout", ["a seed a call", "seeds together, lanes in chunks"])
 def test_axes_reach_the_functions_that_name_them(layout, monkeypatch):
     if layout != "a seed a call":
-        monkeypatch.setattr(execution, "instances_per_call", lambda device: 4)
-        monkeypatch.setattr(jobs, "_MOST_LANES", {False: 2, True: 2})
+        monkeypatch.setattr(Placement, "instances_per_call", lambda *_: 4)
+        monkeypatch.setattr(Placement, "lanes_per_call", lambda *_: 2)
     counts = []
     result = inorm.sweep(
         fresh,
@@ -209,3 +210,10 @@ def test_checks_on_traced_values_still_raise_and_warn():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         inorm.sweep(fresh, **{"optimizers": GD, "grid": RATES, "steps": 3, **arguments})
+
+
+def test_float64_from_a_context_manager_reaches_the_worker_threads():
+    with jax.enable_x64(True):
+        result = inorm.sweep(fresh, GD, RATES, steps=3, seeds=3, keep_params=True)
+        expected = descend(*data(2), 0.1, 3)[-1]
+    assert relative_error(result.params[0, 2, 1], expected) < 1e-12

@@ -158,3 +158,13 @@ def test_on_part_of_the_parameters(name, wrapper):
     final, _ = optax_loop(optimizer, lambda params: loss(params["model"]), params, STEPS)
     assert_matches(final["model"], name)
     np.testing.assert_array_equal(final["other"], 1)
+
+
+def test_it_lowers_for_cuda_and_tpu(name):
+    def two_steps(rate, P, rows):
+        return run(FACTORIES[name](rate, P, inorm.data_span(rows)), start(), 2)
+
+    for platform in ("cuda", "tpu"):
+        export = jax.export.export(jax.jit(two_steps), platforms=[platform])
+        text = export(0.2, np.float32(MATRIX), np.float32(X)).mlir_module()
+        assert "f64>" not in text and "callback" not in text

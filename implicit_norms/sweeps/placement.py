@@ -1,0 +1,116 @@
+"""The devices, threads and memory that a sweep may use."""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import threadpoolctl
+
+from implicit_norms.operators.checks import require, require_choice
+
+_DEFAULT_BUDGET = 2 * 2**30
+# A program's working set is taken to be this many times its largest array.
+_LIVE_ARRAYS = 6
+
+
+def choose_devices(devices: Any) -> tuple[Any, ...]:
+    """This process's devices: those given, those of a named platform, or JAX's default ones."""
+    if devices is None:
+        devices = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if isinstance(devices, str):
+        require_choice(devices, ("cpu", "gpu", "tpu"), "device")
+    if devices is None or isinstance(devices, str):
+        try:
+            return tuple(jax.local_devices(backend=devices))
+        except RuntimeError as error:
+            extra = "tpu" if devices == "tpu" else "cuda"
+            raise ValueError(
+                f"JAX finds no {str(devices).upper()} here, and nothing falls back to the CPU "
+                f"unasked. Check the driver, and install the '{extra}' extra (make EXTRAS={extra})."
+            ) from error
+    chosen = (devices,) if isinstance(devices, jax.Device) else tuple(devices)
+    require(
+        len({getattr(device, "platform", None) for device in chosen}) == 1
+        and all(
+            isinstance(d, jax.Device) and d.process_index == jax.process_index() for d in chosen
+        ),
+        "devices must be 'cpu', 'gpu', 'tpu', or some of jax.local_devices(), all of one kind.",
+    )
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    devices: tuple[Any, ...]
+    budget: float
+
+    @classmethod
+    def of(cls, devices: Any, memory_budget: Any) -> "Placement":
+        chosen = choose_devices(devices)
+        if memory_budget is None:
+            memory = (chosen[0].memory_stats() or {}).get("bytes_limit")
+            memory_budget = memory / 2 if memory else _DEFAULT_BUDGET
+        require(
+            isinstance(memory_budget, numbers.Real) and float(memory_budget) > 0,
+            f"memory_budget must be a positive number of bytes, not {memory_budget!r}.",
+        )
+        return cls(chosen, memory_budget)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def workers(self) -> int:
+        if not self.on_cpu:
+            return 2 * len(self.devices)  # one prepares a chunk while the device runs another
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, 16)
+
+    @property
+    def largest_array(self) -> float:
+        """The bytes that one array of one program may take."""
+        return self.budget / (self.workers if self.on_cpu else 2) / _LIVE_ARRAYS
+
+    @property
+    def all_devices(self) -> int:
+        return len(self.devices) * jax.process_count()
+
+    def instances_per_call(self, instances: int) -> int:
+        # A core runs one seed at a time, which keeps its data in cache, unless there are so many
+        # that the calls themselves would dominate.
+        if self.on_cpu:
+            return max(1, min(instances // 256, 64))
+        return min(-(-instances // self.all_devices), 256)
+
+    def lanes_per_call(self, lanes: int, instance_chunks: int) -> int:
+        """Few enough that every device has work, and that a CPU keeps its caches."""
+        shares = -(-self.all_devices // instance_chunks)
+        return min(-(-lanes // shares), 256 if self.on_cpu else 4096)
+
+
+@contextlib.contextmanager
+def thread_pool(workers: int) -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield pool
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
+
+
+@functools.cache
+def _native_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
+
+
+def one_blas_thread(wanted: bool) -> Any:
+    """With a seed on every core, LAPACK's own threads would only spin and take turns with them."""
+    return _native_pools().limit(limits=1, user_api="blas") if wanted else contextlib.nullcontext()

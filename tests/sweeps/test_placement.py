@@ -1,0 +1,159 @@
+"""Chunks, devices and hosts change nothing but rounding."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+import xarray
+
+import implicit_norms as inorm
+from implicit_norms.sweeps import programs
+from implicit_norms.sweeps.jobs import Job
+from implicit_norms.training.metrics import resolve
+from implicit_norms.training.routes import Request, choose_route, take_route
+from tests.oracles import descend, gaussian, mean_loss
+
+ROOT = Path(__file__).parents[2]
+X, Y = gaussian(0, 4, 60), gaussian(1, 4)
+
+
+def fresh(key):
+    return inorm.LinearProblem(jax.random.normal(key, X.shape), Y)
+
+
+def run(problem=fresh, **options):
+    optimizers = {
+        "adagrad": lambda problem, rate: optax.adagrad(rate),
+        # Exact only for seed 1, so the other hosts must learn that the route failed.
+        "span": lambda problem, rate: inorm.projected(
+            optax.adagrad(rate), inorm.data_span(fresh(jax.random.key(1)).X)
+        ),
+    }
+    grid = {"rate": np.geomspace(1e-3, 0.1, 7)}
+    return inorm.sweep(problem, optimizers, grid, steps=6, seeds=5, keep_params=True, **options)
+
+
+def test_a_small_budget_means_more_chunks_of_one_program(monkeypatch):
+    whole, calls, original = run(), [], Job.__call__
+    monkeypatch.setattr(
+        Job, "__call__", lambda job, *a: calls.append(job.name) or original(job, *a)
+    )
+    xarray.testing.assert_allclose(run(memory_budget=1), whole, rtol=1e-4, atol=1e-6)
+    wide = {"rate": np.geomspace(1e-3, 0.1, 40)}
+    calls.clear()
+    before = set(programs._compiled)
+    inorm.sweep(
+        fresh, {"a": lambda problem, rate: optax.adagrad(rate)}, wide, steps=6, memory_budget=1
+    )
+    assert len(calls) >= 5
+    assert len(set(programs._compiled) - before) <= 1
+
+
+def test_a_hundred_thousand_runs():
+    rates = np.linspace(0.001, 0.02, 100)
+    result = inorm.sweep(
+        fresh, {"gd": inorm.pgd}, {"learning_rate": rates}, steps=20, seeds=1000, record=2
+    )
+    assert result.ran.sum() == 100_000
+    for seed, index in [(0, 0), (517, 41), (999, 99)]:
+        rows = np.float64(fresh(jax.random.key(seed)).X)
+        expected = mean_loss("squared", rows, Y, descend(rows, Y, rates[index], 10)[-1])
+        assert result.train_loss[0, seed, index, 1] == pytest.approx(expected, rel=1e-3)
+
+
+def test_results_that_cannot_fit_are_refused_at_once():
+    grid = {"learning_rate": np.arange(1, 10_001) / 1e5}
+    with pytest.raises(MemoryError, match="1,000,000,000 runs would take"):
+        inorm.sweep(fresh, {"gd": inorm.pgd}, grid, steps=10**4, seeds=10**5, record=10**4)
+    wide = inorm.LinearProblem(np.ones((1, 10**6)), [1.0])
+    with pytest.raises(MemoryError, match="keep_params"):
+        inorm.sweep(wide, {"gd": inorm.pgd}, grid, steps=1, seeds=1000, keep_params=True)
+
+
+def test_a_missing_accelerator_is_an_error():
+    absent = "gpu" if jax.default_backend() != "gpu" else "tpu"
+    with pytest.raises(ValueError, match=f"no {absent.upper()} here"):
+        run(devices=absent)
+
+
+WORKER = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", int(sys.argv[2]))
+if len(sys.argv) > 3:
+    address = "127.0.0.1:" + sys.argv[3]
+    jax.distributed.initialize(
+        address, 2, int(sys.argv[4]), coordinator_bind_address=address, initialization_timeout=100
+    )
+from tests.sweeps.test_placement import Job, fresh, inorm, run
+used, original = set(), Job.__call__
+Job.__call__ = lambda *args: used.add(args[-1]) or original(*args)
+for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
+    used.clear()
+    counts = []
+    result = run(problem, progress=lambda done, total: counts.append(done / total))
+    inorm.save_results(result, sys.argv[1] + name)
+    assert used == set(jax.local_devices())
+    assert (counts[-1] < 1) == (jax.process_count() > 1)
+"""
+
+
+@pytest.mark.parametrize("processes, devices", [(1, 3), (2, 1)])
+def test_several_devices_or_hosts_with_uneven_shares(processes, devices, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, f"{tmp_path}/{rank}", str(devices)]
+            + ([str(port), str(rank)] if processes > 1 else []),
+            cwd=ROOT,
+            env={k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+            | {"JAX_PLATFORMS": "cpu"},
+        )
+        for rank in range(processes)
+    ]
+    try:
+        assert [worker.wait(200) for worker in workers] == [0] * processes
+    finally:
+        for worker in workers:
+            worker.kill()
+    for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
+        for rank in range(processes):
+            result = inorm.load_results(f"{tmp_path}/{rank}{name}")
+            xarray.testing.assert_allclose(result, run(problem), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("route", ["spectral", "reduced", "deferred", "general"])
+def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route):
+    def one_run(key, rate):
+        problem = fresh(key)
+        request = Request((0, 5, 10), None, tuple(resolve(None, problem).items()), True, False)
+        optimizer = inorm.projected(inorm.pgd(rate, momentum=0.5), inorm.data_span(problem.X))
+        return tuple(take_route(route, problem, optimizer, request, key))[1:3]
+
+    def chunk(seeds, rates):
+        keys = jax.vmap(jax.random.key)(seeds)
+        return jax.vmap(jax.vmap(one_run, (None, 0)), (0, None))(keys, rates)
+
+    for platform in ("cuda", "tpu"):
+        export = jax.export.export(jax.jit(chunk), platforms=[platform])
+        text = export(np.arange(2), np.float32([0.1, 0.2])).mlir_module()
+        assert "dot_general" in text and "f64>" not in text and "callback" not in text
+
+
+def test_an_accelerator_decomposes_only_for_long_runs():
+    problem = inorm.LinearProblem(gaussian(0, 100, 2200), gaussian(1, 100))
+
+    def route(steps, on_cpu):
+        request = Request((0, steps), None, (), False, on_cpu)
+        return choose_route(problem, inorm.pgd(0.1), ("spectral", "general"), request, runs=16)
+
+    assert [route(100, True), route(100, False), route(5000, False)] == [
+        *("spectral", "general", "spectral")
+    ]
