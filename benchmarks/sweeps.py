@@ -1,141 +1,141 @@
-"""`inorm.sweep` beside two hand-written jitted Optax sweeps, in one run.
+"""`inorm.sweep` beside hand-written sweeps. Prints tables and writes JSON.
 
-Float32, 10 seeds x 16 step sizes, warm, with data generation timed on both sides. Each side records
-the training loss at the same 51 steps. Run it on an otherwise idle machine: about five minutes.
+Run it on an idle machine. docs/benchmarks.md describes the method.
 """
 
 import argparse
-import dataclasses
-import os
-import statistics
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
+from peers import PEERS
+from steps import step_costs
+from timing import in_new_process, machine, peak_gigabytes, timed
+from workloads import WORKLOADS, Workload, by_library
 
-import implicit_norms as inorm
-
-SEEDS, RECORDS = 10, 50
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    optimizer: str
-    loss: str
-    n: int
-    d: int
-    largest_rate: float
-    projected: bool = False
-
-    @property
-    def name(self) -> str:
-        projection = " projected every step" if self.projected else ""
-        return f"{self.optimizer}{projection}, {self.loss}, {self.n} x {self.d}"
-
-    @property
-    def rates(self) -> np.ndarray:
-        return self.largest_rate * np.geomspace(1e-3, 1, 16, dtype=np.float32)
-
-    def data(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rows_key, teacher_key = jax.random.split(key)
-        X = jax.random.normal(rows_key, (self.n, self.d))
-        scores = X @ jax.random.normal(teacher_key, (self.d,)) / self.d**0.5
-        return X, scores if self.loss == "squared" else jnp.sign(scores)
+Row = dict[str, Any]
 
 
-WORKLOADS = [
-    Workload("GD", "squared", 100, 2200, 0.03),
-    Workload("GD", "logistic", 100, 2200, 0.1),
-    Workload("Adagrad", "logistic", 300, 1000, 0.1, projected=True),
-    Workload("Adagrad", "logistic", 300, 1000, 0.1),
-]
+def _is_cubic(workload: Workload) -> bool:
+    return workload.optimizer == "Full-matrix Adagrad"
 
 
-def by_hand(workload: Workload, steps: int, map_seeds: bool) -> Callable[[], Any]:
-    def one_seed(seed: jax.Array) -> jax.Array:
-        X, y = workload.data(jax.random.key(seed))
-        basis = jnp.linalg.qr(X.T)[0] if workload.projected else None
-
-        def loss(w: jax.Array) -> jax.Array:
-            if workload.loss == "squared":
-                return jnp.mean((X @ w - y) ** 2) / 2
-            return jnp.mean(jax.nn.softplus(-y * (X @ w)))
-
-        def one_run(rate: jax.Array) -> jax.Array:
-            optimizer = (optax.sgd if workload.optimizer == "GD" else optax.adagrad)(rate)
-
-            def step(carry: Any, _: None) -> tuple[Any, None]:
-                w, state = carry
-                updates, state = optimizer.update(jax.grad(loss)(w), state)
-                w = optax.apply_updates(w, updates)
-                return (w if basis is None else basis @ (w @ basis), state), None
-
-            def segment(carry: Any, _: None) -> tuple[Any, jax.Array]:
-                carry, _ = jax.lax.scan(step, carry, None, steps // RECORDS)
-                return carry, loss(carry[0])
-
-            w = jnp.zeros(workload.d)
-            return jnp.append(
-                loss(w), jax.lax.scan(segment, (w, optimizer.init(w)), None, RECORDS)[1]
-            )
-
-        return jax.vmap(one_run)(jnp.asarray(workload.rates))
-
-    seeds = jnp.arange(SEEDS)
-    function = (lambda seeds: jax.lax.map(one_seed, seeds)) if map_seeds else jax.vmap(one_seed)
-    compiled = jax.jit(function).lower(seeds).compile()
-    return lambda: np.asarray(compiled(seeds))
+def check_and_estimate(workload: Workload) -> Row:
+    """Every peer must equal the library in float64. Then each is timed on a short run."""
+    small = replace(workload, seeds=1, grid=2, steps=10 if _is_cubic(workload) else 100, records=2)
+    with jax.enable_x64(True):
+        expected = by_library(small)().train_loss[0]
+        for name, peer in PEERS.items():
+            np.testing.assert_allclose(peer(small)(), expected, 1e-6, 1e-12, err_msg=name)
+    estimates, short = {}, max(1, workload.steps // 100)
+    for name, peer in PEERS.items():
+        # The difference of two lengths leaves the set-up out of the cost of a step.
+        first, second = (
+            timed(peer(replace(workload, steps=steps, records=1)), 0.3)[0]
+            for steps in (short, 3 * short)
+        )
+        estimates[name] = first + (second - first) / (2 * short) * (workload.steps - short)
+    return estimates
 
 
-def by_library(workload: Workload, steps: int) -> Any:
-    def optimizer(problem: inorm.LinearProblem, rate: jax.Array) -> optax.GradientTransformation:
-        plain = (inorm.pgd if workload.optimizer == "GD" else optax.adagrad)(rate)
-        return inorm.projected(plain, inorm.data_span(problem.X)) if workload.projected else plain
-
-    return inorm.sweep(
-        lambda key: inorm.LinearProblem(*workload.data(key), loss=workload.loss),
-        {"optimizer": optimizer},
-        {"rate": workload.rates},
-        steps=steps,
-        seeds=SEEDS,
-        record=RECORDS,
-        progress=False,
-    )
+def time_peer(workload: Workload, name: str) -> Row:
+    start = time.perf_counter()
+    peer = PEERS[name](workload)
+    building = time.perf_counter() - start
+    warm, _ = timed(peer, 3)
+    return {"warm": warm, "cold": building + warm, "GB": peak_gigabytes()}
 
 
-def timed(function: Callable[[], Any], seconds: float = 3.0) -> tuple[float, Any]:
-    """The median time of as many calls as start within `seconds`, and the last result."""
-    times: list[float] = []
-    while sum(times) < seconds:
-        start = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), result
+def time_library(workload: Workload) -> Row:
+    import xarray  # noqa: F401  (imports are timed on neither side)
+
+    cold, result = timed(lambda: by_library(workload)(), 0)
+    assert not result.diverged.any()
+    warm, _ = timed(by_library(workload), 3)
+    return {"route": result.route.item(), "warm": warm, "cold": cold, "GB": peak_gigabytes()}
 
 
-def row(workload: Workload, steps: int) -> str:
-    by_library(workload, steps)
-    ours, result = timed(lambda: by_library(workload, steps))
-    vmapped, _ = timed(by_hand(workload, steps, map_seeds=False))
-    mapped, expected = timed(by_hand(workload, steps, map_seeds=True))
-    np.testing.assert_allclose(result.train_loss[0], expected, rtol=1e-3, atol=1e-6)
-    cells = [f"{seconds:.3g} s" for seconds in (vmapped, mapped, ours)]
-    ratio = f"{min(vmapped, mapped) / ours:.1f}x"
-    return f"| {' | '.join([workload.name, result.route.item(), *cells, ratio])} |"
+def comparison(workloads: list[Workload], gflops: float) -> Iterator[Row]:
+    for workload in workloads:
+        estimates = in_new_process(check_and_estimate, workload)
+        better = min(("vmap", "lax.map"), key=estimates.get)
+        peer = in_new_process(time_peer, workload, better)
+        ours = in_new_process(time_library, workload)
+        yield {
+            "workload": workload.name,
+            **ours,
+            "% of rate": workload.flops / ours["warm"] / gflops / 1e7,
+            "peer": better,
+            **{f"peer {name}": value for name, value in peer.items()},
+            "peer % of rate": workload.flops / peer["warm"] / gflops / 1e7,
+            "warm speed-up": peer["warm"] / ours["warm"],
+            "cold speed-up": peer["cold"] / ours["cold"],
+            **{f"{name} (estimate)": seconds for name, seconds in estimates.items()},
+        }
+
+
+def _warm(workload: Workload) -> float:
+    # On a CPU one seed compiles the same program as many, which saves a full run.
+    by_library(replace(workload, seeds=1) if jax.default_backend() == "cpu" else workload)()
+    return timed(by_library(workload), 0.3)[0]
+
+
+def _scaling_row(workload: Workload) -> Row:
+    base = replace(workload, steps=max(10, workload.steps // 20), records=10)
+    seconds = _warm(base)
+    row: Row = {"workload": workload.name, "steps": base.steps, "seconds": seconds}
+    for axis in ("seeds", "grid", "steps", "d"):
+        row[f"10x {axis}"] = _warm(replace(base, **{axis: 10 * getattr(base, axis)})) / seconds
+    return row
+
+
+def _many_runs(index: int) -> Row:
+    workload = replace(WORKLOADS[index], seeds=100, grid=1000, steps=4, records=2)
+    seconds, result = timed(by_library(workload), 0)
+    runs = int(result.ran.sum())
+    return {"workload": workload.name, "runs": runs, "cold": seconds, "GB": peak_gigabytes()}
+
+
+def print_table(rows: Iterator[Row]) -> list[Row]:
+    kept: list[Row] = []
+    for row in rows:
+        if not kept:
+            print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        cells = [f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else str(v) for v in row.values()]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        kept.append(row)
+    return kept
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5000, help=f"a multiple of {RECORDS}")
-    steps = parser.parse_args().steps
-    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print("| Workload | Route | vmap | lax.map | sweep | Speed-up |\n|---|---|---|---|---|---|")
-    for workload in WORKLOADS:
-        print(row(workload, steps), flush=True)
+    parser.add_argument("--out", type=Path, default=Path("results/benchmarks.json"))
+    parser.add_argument("--tables", nargs="+", choices=["peers", "scaling", "memory", "steps"])
+    parser.add_argument("--rows", nargs="+", type=int, choices=range(len(WORKLOADS)))
+    parser.add_argument("--fill", type=int, default=1, help="multiplies the seeds and step sizes")
+    options = parser.parse_args()
+    workloads = [
+        replace(workload, seeds=options.fill * workload.seeds, grid=options.fill * workload.grid)
+        for index, workload in enumerate(WORKLOADS)
+        if options.rows is None or index in options.rows
+    ]
+    report = {"machine": in_new_process(machine)}
+    print(json.dumps(report["machine"]))
+    tables: dict[str, Callable[[], Iterator[Row]]] = {
+        "peers": lambda: comparison(workloads, report["machine"]["product_gflops"]),
+        "scaling": lambda: (in_new_process(_scaling_row, workload) for workload in workloads),
+        "memory": lambda: (in_new_process(_many_runs, index) for index in (0, 6)),
+        "steps": lambda: iter(in_new_process(step_costs)),
+    }
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.tables or tables:
+        report[name] = print_table(tables[name]())
+        options.out.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Looking at traced programs: what they compute, and what their outputs depend on."""
 
+import functools
 import hashlib
 import inspect
 import math
@@ -35,8 +36,8 @@ def digest(jaxpr: Any) -> str:
 
     def name(atom: Any) -> str:
         if isinstance(atom, core.Literal):
-            return f"{_describe(np.asarray(atom.val))}:{atom.aval}"
-        return f"{numbers.setdefault(atom, len(numbers))}:{atom.aval}"
+            return f"{_describe(atom.val)}:{_type_name(atom.aval)}"
+        return f"{numbers.setdefault(atom, len(numbers))}:{_type_name(atom.aval)}"
 
     lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
     for eqn in jaxpr.eqns:
@@ -55,11 +56,16 @@ def digest(jaxpr: Any) -> str:
     return _digests.setdefault(jaxpr, hashlib.sha256("\n".join(lines).encode()).hexdigest())
 
 
+_type_name = functools.lru_cache(4096)(str)
+
+
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
 def _describe(value: Any) -> str:
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
     if isinstance(value, core.ClosedJaxpr):
         return digest(value.jaxpr) + _describe(value.consts)
     if isinstance(value, core.Jaxpr):
@@ -70,7 +76,7 @@ def _describe(value: Any) -> str:
         value = jax.random.key_data(value)
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
-        return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+        return f"{_type_name(array.dtype)}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
     if inspect.isfunction(value) and value.__closure__ is None and "<" not in value.__qualname__:
         return f"{value.__module__}.{value.__qualname__}"  # its address differs between processes
     return repr(value)
