@@ -27,7 +27,7 @@ def _is_cubic(workload: Workload) -> bool:
 
 def check_and_estimate(workload: Workload) -> Row:
     """Every peer must equal the library in float64. Then each is timed on a short run."""
-    small = replace(workload, seeds=1, grid=2, steps=10 if _is_cubic(workload) else 100, records=2)
+    small = replace(workload, seeds=1, grid=1 if _is_cubic(workload) else 2, steps=100, records=2)
     with jax.enable_x64(True):
         expected = by_library(small)().train_loss[0]
         for name, peer in PEERS.items():

@@ -1,6 +1,7 @@
 """See, choose and predict the norm that an optimizer minimises."""
 
 from implicit_norms import ntk, theory
+from implicit_norms.diagnostics.diagnosis import diagnose
 from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.low_rank import LowRank
@@ -16,6 +17,7 @@ from implicit_norms.operators.checks import PrecisionWarning
 from implicit_norms.problems import synthetic, teachers
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
+from implicit_norms.problems.tables import read_table
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
 from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
 from implicit_norms.solutions.max_margin import max_margin_solution
@@ -49,6 +51,7 @@ __all__ = [
     "as_preconditioner",
     "batch_indices",
     "data_span",
+    "diagnose",
     "equivalent_preconditioner",
     "full_matrix_adagrad",
     "full_matrix_adam",
@@ -70,6 +73,7 @@ __all__ = [
     "project_to_span",
     "projected",
     "projected_pgd",
+    "read_table",
     "save_results",
     "scale_by_preconditioner",
     "select_best",

@@ -12,6 +12,8 @@ from pathlib import Path
 import click
 import jax
 
+from implicit_norms._table_commands import compare, predict
+
 
 @contextlib.contextmanager
 def _plain_messages() -> Iterator[None]:
@@ -89,3 +91,9 @@ def list_configs() -> None:
         for name, path in paths.items():
             title = parse_toml(read_text(path)).get("title", "")
             click.echo(f"{name:<{max(map(len, paths))}}  {title}")
+
+
+for _command in (compare, predict):
+    assert _command.callback is not None
+    _command.callback = _plain_messages()(_command.callback)
+    main.add_command(_command)

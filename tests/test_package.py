@@ -17,7 +17,7 @@ from tests.oracles import definite, gaussian
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     *("operators", "geometry", "solutions", "transforms", "ntk", "problems", "theory"),
-    *("training", "sweeps", "plots", "diagnostics", "experiments", "cli"),
+    *("training", "sweeps", "plots", "diagnostics", "experiments", "_table_commands", "cli"),
 ]
 
 

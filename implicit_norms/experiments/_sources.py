@@ -1,24 +1,30 @@
 """The data sources that a config can name. To add one, subclass `Source` and list it below."""
 
 import abc
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from implicit_norms.experiments._fields import (
     Field,
     Settings,
     boolean,
+    choice,
     fail,
     integer,
     number,
     several,
+    show,
+    text,
 )
 from implicit_norms.experiments._synthetic import GENERATORS, Generator
 from implicit_norms.operators.memory import require_memory
 from implicit_norms.problems import datasets
+from implicit_norms.problems.tables import read_table
 
 SPLITS = ("train", "validation", "unlabeled", "test")
 
@@ -51,6 +57,20 @@ class Source(abc.ABC):
         """Returns fresh rows for a seed. It is traced, and so are the tunable values in `data`."""
 
 
+def _with_test_rows(data: Settings, name: str, available: int) -> Settings:
+    used = sum(data[split] or 0 for split in SPLITS)
+    if used > available:
+        fail(
+            "data." + max(SPLITS, key=lambda split: data[split] or 0),
+            f"{' + '.join(SPLITS)} is {used} rows, but {name} has {available}",
+        )
+    return {**data, "test": available - used if data["test"] is None else data["test"]}
+
+
+def _shuffled(key: jax.Array, data: Settings, available: int) -> jax.Array:
+    return jax.random.permutation(key, available)[: sum(data[split] for split in SPLITS)]
+
+
 class _Table(Source):
     fields = {
         "positive_classes": Field(several(integer(0)), (0,)),
@@ -59,36 +79,95 @@ class _Table(Source):
     }
     has_classes = True
 
-    def __init__(self, name: str, has_images: bool = False) -> None:
+    def __init__(self, name: str, has_images: bool = False, published: bool = False) -> None:
         self.name, self.has_images = name, has_images
+        if published:
+            self.fields = {**self.fields, "folder": Field(text, None)}
 
     def resolve(self, data: Settings) -> Settings:
-        labels = datasets.load_dataset(self.name).labels
+        try:
+            labels = datasets.load_dataset(self.name, data.get("folder")).labels
+        except (ValueError, OSError) as error:
+            fail("data.folder", str(error))
         if not set(data["positive_classes"]) < set(labels.tolist()):
             fail(
                 "data.positive_classes",
                 f"{self.name} has the classes 0 to {labels.max()}; list some, but not all",
             )
-        used = sum(data[split] or 0 for split in SPLITS)
-        if used > len(labels):
-            fail(
-                "data." + max(SPLITS, key=lambda split: data[split] or 0),
-                f"{' + '.join(SPLITS)} is {used} rows, but {self.name} has {len(labels)}",
-            )
-        return {**data, "test": len(labels) - used if data["test"] is None else data["test"]}
+        return _with_test_rows(data, self.name, len(labels))
 
     def draw(self, key: jax.Array, data: Settings) -> Sample:
-        dataset = datasets.load_dataset(self.name)
+        dataset = datasets.load_dataset(self.name, data.get("folder"))
         order_key, noise_key = jax.random.split(key)
-        total = sum(data[split] for split in SPLITS)
-        rows = jax.random.permutation(order_key, len(dataset.labels))[:total]
-        inputs = jnp.asarray(dataset.inputs)[rows]
+        rows = _shuffled(order_key, data, len(dataset.labels))
+        inputs = jnp.asarray(dataset.inputs)[rows].astype(float)
         if data["standardize"]:
             inputs = datasets.standardize(inputs, inputs[: data["train"]])
         positive = jnp.isin(jnp.asarray(dataset.labels)[rows], jnp.array(data["positive_classes"]))
         clean = jnp.where(positive, 1, -1).astype(inputs.dtype)
-        flipped = jax.random.uniform(noise_key, (total,)) < data["label_noise"]
+        flipped = jax.random.uniform(noise_key, rows.shape) < data["label_noise"]
         return Sample(inputs, clean, jnp.where(flipped, -clean, clean))
+
+
+def _name(value: Any, key: str) -> str | int:
+    return value if type(value) is int else text(value, key)
+
+
+class _File(Source):
+    _options = {
+        **dict.fromkeys(
+            ("categorical", "numeric", "ignore"), Field(several(_name, empty=True), ())
+        ),
+        **dict.fromkeys(("decimal", "encoding", "sheet"), Field(text, None)),
+        "separator": Field(
+            lambda value, key: value if value in (" ", "\t") else text(value, key), None
+        ),
+        "header": Field(boolean, None),
+    }
+    fields = {
+        "path": Field(text),
+        "target": Field(_name),
+        "positive_classes": Field(several(_name), None),
+        "standardize": Field(boolean, True),
+        "missing": Field(choice(("mean", "drop", "error")), "mean"),
+        **_options,
+    }
+
+    def _read(self, data: Settings) -> tuple[np.ndarray, np.ndarray]:
+        options = {name: data[name] for name in self._options}
+        # Means come later, from each seed's training rows.
+        missing = "keep" if data["missing"] == "mean" else data["missing"]
+        try:
+            table = read_table(data["path"], data["target"], missing=missing, **options)
+        except (ValueError, OSError) as error:
+            fail("data.path", str(error))
+        targets, positive = np.asarray(table.targets), data["positive_classes"]
+        worded = targets.dtype.kind == "U"
+        if positive is None and not worded and len(set(targets)) != 2:
+            return table.features, targets
+        labels = np.array([value if worded else f"{value:.15g}" for value in targets])
+        classes = sorted(set(labels.tolist()))
+        if positive is None and len(classes) == 2:
+            positive = [labels[np.argsort(targets)[-1]]]
+        if positive is None or not set(map(str, positive)) < set(classes):
+            fail("data.positive_classes", f"list some, but not all, of {show(classes)}")
+        return table.features, np.where(np.isin(labels, list(map(str, positive))), 1.0, -1.0)
+
+    def resolve(self, data: Settings) -> Settings:
+        return _with_test_rows(data, data["path"], len(self._read(data)[1]))
+
+    def draw(self, key: jax.Array, data: Settings) -> Sample:
+        with warnings.catch_warnings():
+            # `resolve` has given the table's notes already.
+            warnings.simplefilter("ignore", UserWarning)
+            features, targets = self._read(data)
+        rows, train = _shuffled(key, data, len(targets)), slice(data["train"])
+        inputs, y = jnp.asarray(features)[rows], jnp.asarray(targets)[rows]
+        means = jnp.nan_to_num(jnp.nanmean(inputs[train], 0, keepdims=True))
+        inputs = jnp.where(jnp.isnan(inputs), means, inputs)
+        if data["standardize"]:
+            inputs = datasets.standardize(inputs, inputs[train])
+        return Sample(inputs, y, y)
 
 
 _GAUSSIAN_FIELDS = {
@@ -139,6 +218,10 @@ SOURCES: dict[str, Source] = {
     "wine": _Table("wine"),
     "digits": _Table("digits", has_images=True),
     "breast_cancer": _Table("breast_cancer"),
+    "mushroom": _Table("mushroom", published=True),
+    "mnist": _Table("mnist", has_images=True, published=True),
+    "cifar10": _Table("cifar10", has_images=True, published=True),
+    "table": _File(),
     "gaussian": _Gaussian(),
     **{name: _Synthetic(generator) for name, generator in GENERATORS.items()},
 }

@@ -9,7 +9,14 @@ from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.geometry.spectral import tangent_only
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.operators.arrays import (
+    any_lane,
+    epsilon,
+    precise,
+    safe_divide,
+    safe_norm,
+    safe_power,
+)
 from implicit_norms.operators.checks import require
 
 # Singular values of unit rows below this many eps are rounding; a cut at 2 eps keeps noise.
@@ -31,14 +38,16 @@ def span_bases(X: jax.Array, preconditioner: Preconditioner | None = None) -> Ba
     quantity that does not depend on the choice of basis, wherever the rank is constant.
     """
     bases, condition = conditioned_bases(X, preconditioner or Scalar(1.0))
-    warn_if_ill_conditioned(condition, "The rows of X")
+    warn_if_ill_conditioned(
+        condition, "The rows of X" if preconditioner is None else "The preconditioned rows of X"
+    )
     return bases
 
 
 def warn_if_ill_conditioned(condition: jax.Array, subject: str) -> None:
     mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
     if condition.dtype != jnp.float64:
-        mend = "Use float64: jax.config.update('jax_enable_x64', True), with float64 inputs."
+        mend = "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
     require(
         ~(condition * epsilon(condition) > 1e-2),
         f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
@@ -55,7 +64,20 @@ def _orthonormal_rows(X: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, ja
     inverse = safe_divide(1, jnp.where(kept, singular, 0))
     # NaN in X fails the comparison above; multiplying by the mask lets it show in Q.
     Q = Q * kept.astype(X.dtype)[None, :]
-    return Q, inverse_length * Vt.T * inverse[None, :], kept, singular[0] * jnp.max(inverse)
+    condition = singular[0] * jnp.max(inverse)
+    hidden = jax.lax.cond(
+        any_lane(~jnp.all(kept)),
+        lambda: _rank_in_equal_units(X * inverse_length) > jnp.sum(kept),
+        lambda: jnp.bool_(False),
+    )
+    W = inverse_length * Vt.T * inverse[None, :]
+    return Q, W, kept, jnp.where(hidden, 1 / epsilon(X), condition)
+
+
+def _rank_in_equal_units(X: jax.Array) -> jax.Array:
+    """A cautious rank with unit columns. It shows directions that one huge column hides."""
+    singular = jnp.linalg.svd(safe_divide(X, safe_norm(X, axis=0)[None, :]).T, compute_uv=False)
+    return jnp.sum(singular > 10 * epsilon(X) ** 0.5 * singular[0])
 
 
 def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, jax.Array]:
@@ -67,12 +89,17 @@ def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, 
         dual = P._solve(basis)
         dual = jnp.where(_hides_rows(P, X), X.T @ W, dual)
         return Bases(basis, dual, kept), W, condition
-    Q, W, kept, condition = _orthonormal_rows(X)
+    # In the units that give P a unit diagonal, the scales of the features cost no accuracy.
+    units = safe_power(P._diagonal_estimate(X.dtype), 0.5)[:, None]
+    Q, W, independent, condition = _orthonormal_rows(X * units.T)
+    Q = jnp.where(units > 0, safe_divide(Q, units), X.T @ W)
     PQ = P._apply(Q)
     eigenvalues, vectors = jnp.linalg.eigh(Q.T @ PQ)
     kept = eigenvalues > 4 * epsilon(X) * eigenvalues[-1]
     whiten = vectors * safe_power(jnp.where(kept, eigenvalues, 0), -0.5)[None, :]
     spread = eigenvalues[-1] / jnp.min(jnp.where(kept, eigenvalues, jnp.inf))
+    # A singular P cannot be told from one whose small eigenvalues are lost to rounding.
+    spread = jnp.where(jnp.sum(kept) < jnp.sum(independent), jnp.inf, spread)
     return Bases(PQ @ whiten, Q @ whiten, kept), W @ whiten, jnp.maximum(condition, spread)
 
 

@@ -60,6 +60,10 @@ class Preconditioner(Node, abc.ABC):
         root = self._power(0.5)._apply
         return Factor(root, root)
 
+    def _diagonal_estimate(self, dtype: Any) -> jax.Array:
+        """P's diagonal, if it can be read off. It is only used to choose units."""
+        return jnp.ones(self.size or 1, dtype)
+
     @property
     def size(self) -> int | None:
         """d, or None for a multiple of the identity, which fits any size."""
@@ -194,6 +198,9 @@ class Dense(Preconditioner):
     def _factor(self) -> None:
         return None
 
+    def _diagonal_estimate(self, dtype: Any) -> jax.Array:
+        return jnp.diag(self.matrix).astype(dtype)
+
 
 @jax.jit
 @precise
@@ -261,10 +268,18 @@ def as_preconditioner(value: Any) -> Preconditioner:
     return Diagonal(array) if array.ndim == 1 else Dense(array)
 
 
-def require_fits(preconditioner: Preconditioner, features: int, name: str = "X") -> None:
-    if preconditioner.size not in (None, features):
+def require_fits(preconditioner: Preconditioner, features: int | Columns, name: str = "X") -> None:
+    columns = Columns(features) if isinstance(features, int) else features
+    if preconditioner.size not in (None, columns.size):
         raise ValueError(
-            f"The preconditioner has size {preconditioner.size}, but {name} has {features} columns."
+            f"The preconditioner has size {preconditioner.size}, but {name} has {columns.size} "
+            "columns."
+        )
+    leaves = preconditioner._columns.leaves
+    if leaves and columns.leaves and leaves != columns.leaves:
+        raise ValueError(
+            f"The preconditioner has the leaves {dict(leaves)}, but {name} has "
+            f"{dict(columns.leaves)}. They need the same names, shapes and order."
         )
 
 

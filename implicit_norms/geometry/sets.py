@@ -89,7 +89,7 @@ class BasisSpan(Span):
     def __init__(self, X: Any, preconditioner: Any, origin: Any) -> None:
         rows, self._columns = as_rows(X)
         P = as_preconditioner(preconditioner)
-        require_fits(P, rows.shape[1])
+        require_fits(P, self._columns)
         orthogonal = isinstance(P, Scalar)
         self._basis, dual, self._kept = span_bases(rows, None if orthogonal else P)
         self._dual = None if orthogonal else dual

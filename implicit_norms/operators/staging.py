@@ -76,7 +76,9 @@ def _describe(value: Any) -> str:
         value = jax.random.key_data(value)
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
-        return f"{_type_name(array.dtype)}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+        return (
+            f"{_type_name(array.dtype)}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+        )
     if inspect.isfunction(value) and value.__closure__ is None and "<" not in value.__qualname__:
         return f"{value.__module__}.{value.__qualname__}"  # its address differs between processes
     return repr(value)

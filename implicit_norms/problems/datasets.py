@@ -1,4 +1,4 @@
-"""Small public data sets that ship with scikit-learn, and a scaler that does not leak."""
+"""Public data sets by name, and a scaler that does not leak."""
 
 import functools
 from typing import NamedTuple
@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-NAMES = ("wine", "digits", "breast_cancer")
+_BUNDLED = ("wine", "digits", "breast_cancer")
+NAMES = (*_BUNDLED, "mushroom", "mnist", "cifar10")
 
 
 class Dataset(NamedTuple):
@@ -18,14 +19,24 @@ class Dataset(NamedTuple):
 
 
 @functools.cache
-def load_dataset(name: str) -> Dataset:
-    """Returns a data set, read-only. Digits are 8 x 8 x 1 images. Nothing is downloaded."""
+def load_dataset(name: str, folder: str | None = None) -> Dataset:
+    """Returns a data set, read-only. Images are (rows, columns, channels).
+
+    Mushroom, MNIST and CIFAR-10 come from their publishers' files in `folder`. Without one, they
+    are downloaded from OpenML once, into scikit-learn's cache.
+    """
     if name not in NAMES:
         raise ValueError(f"Unknown data set {name!r}; choose from {', '.join(NAMES)}.")
-    from sklearn import datasets
+    if name in _BUNDLED:
+        from sklearn import datasets
 
-    bunch = getattr(datasets, f"load_{name}")()
-    dataset = Dataset(bunch.images[..., None] if name == "digits" else bunch.data, bunch.target)
+        bunch = getattr(datasets, f"load_{name}")()
+        inputs, labels = bunch.images[..., None] if name == "digits" else bunch.data, bunch.target
+    else:
+        from implicit_norms.problems import _published
+
+        inputs, labels = _published.load(name, folder)
+    dataset = Dataset(inputs, labels)
     for array in dataset:
         array.setflags(write=False)
     return dataset

@@ -122,7 +122,7 @@ class LinearProblem(Problem):
                 raise ValueError(str(error).replace("w0", "teacher")) from None
         if teacher is not None or covariance is not None:
             self.covariance = as_preconditioner(covariance)
-            require_fits(self.covariance, self.X.shape[1])
+            require_fits(self.covariance, self._columns)
         self.noise_variance = as_float(noise_variance, "noise_variance")
         require_finite(self.noise_variance, "noise_variance")
         require_nonnegative(self.noise_variance, "noise_variance")

@@ -45,7 +45,7 @@ def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
     targets = as_targets(y, len(rows))
     rows = rows.astype(working_dtype(rows, y))
     P = as_preconditioner(preconditioner)
-    require_fits(P, rows.shape[1])
+    require_fits(P, columns)
     start, restore = columns.matrix(starting_point(X, rows, targets, w0), "X", rows.dtype)
     basis, _, kept = span_bases(rows, P)
     residual = targets.astype(rows.dtype).reshape(len(rows), -1) - rows @ start

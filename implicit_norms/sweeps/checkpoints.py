@@ -17,7 +17,12 @@ import numpy as np
 
 from implicit_norms.sweeps.jobs import Job
 from implicit_norms.sweeps.plan import Chunk
-from implicit_norms.sweeps.storage import provenance, require_readable, written_atomically
+from implicit_norms.sweeps.storage import (
+    provenance,
+    require_readable,
+    save_results,
+    written_atomically,
+)
 from implicit_norms.training.routes import Outcome
 
 CHECKPOINT_VERSION = 1
@@ -47,6 +52,7 @@ class Checkpoint:
         self._environment = _short(provenance(device), _source_code())
         self._programs: dict[str, str] = {}
         self._verified: set[tuple[str, ...]] = set()
+        self._settings_key = _short(settings)
         record = {"format_version": CHECKPOINT_VERSION, "settings": settings, **provenance(device)}
         stored = self._first_record("sweep.json", record)
         require_readable(stored["format_version"], CHECKPOINT_VERSION, self.folder)
@@ -62,31 +68,34 @@ class Checkpoint:
         )
 
     def _first_record(self, name: str, record: Any) -> Any:
-        """Store `record` unless one is there, and return whichever came first."""
+        """Store `record`, unless the folder holds chunks and a record that describes them."""
         path = self.folder / name
-        if not path.exists():
-            with written_atomically(path, replace=False) as partial:
+        if not (path.exists() and any(self.folder.glob("*.npz"))):
+            with written_atomically(path) as partial:
                 partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
         try:
             return json.loads(path.read_text(encoding="utf-8"))
         except ValueError as error:
             raise ValueError(f"{path} is damaged. Delete {self.folder} to start again.") from error
 
-    def admit(self, job: Job, shapes: Any, program: str) -> None:
-        """Refuse at once a job that the folder knows with other shapes or another program."""
-        record = {"shapes": [f"{x.dtype}{list(x.shape)}" for x in shapes], "program": program}
+    def admit(self, job: Job, data: str, program: str) -> None:
+        """Refuse at once a job that the folder knows with other first data or another program."""
+        record = {"data": data, "program": program}
         stored = self._first_record(f"job-{_short(job.label, self._environment)}.json", record)
-        if stored["shapes"] != record["shapes"]:
-            self._refuse("the data have other shapes or types")
+        if stored["data"] != data:
+            self._refuse("the data differ")
         if stored["program"] != program:
             self._refuse(f"the optimizer {job.label}, the loss or a metric computes something else")
         self._programs[job.label] = program
 
+    def finish(self, result: Any) -> None:
+        if not (self.folder / "results.nc").exists():
+            save_results(result, self.folder / "results.nc")
+
     def _path(self, job: Job, chunk: Chunk, lanes: int) -> Path:
         cells = {name: column.tolist() for name, column in chunk.positions.items()}
-        return (
-            self.folder / f"{_short(job.label, job.route, cells, job.chunks[lanes].tolist())}.npz"
-        )
+        name = _short(self._settings_key, job.label, job.route, cells, job.chunks[lanes].tolist())
+        return self.folder / f"{name}.npz"
 
     def has(self, job: Job, chunk: Chunk, lanes: int) -> bool:
         return self._path(job, chunk, lanes).exists()
@@ -111,6 +120,8 @@ class Checkpoint:
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError):
             return None
         if environment == self._environment:
+            if program != self._programs[job.label]:
+                self._refuse(f"the optimizer {job.label} computes something else")
             if stored_data != data:
                 self._refuse(f"the data differ ({chunk.instances.describe(0).lower()})")
         elif (job.label, environment, program) not in self._verified:

@@ -19,7 +19,7 @@ from implicit_norms.sweeps.jobs import Job, Settings
 from implicit_norms.sweeps.placement import one_blas_thread, thread_pool
 from implicit_norms.sweeps.plan import Block, Chunk
 from implicit_norms.sweeps.results import Results
-from implicit_norms.sweeps.sources import Source, make_source
+from implicit_norms.sweeps.sources import Instances, Source, make_source
 
 
 class _Task(NamedTuple):
@@ -79,8 +79,7 @@ class Execution:
         source.compile(compilers)
         first, jobs = chunks[0].instances, block.jobs
         if self.checkpoint is not None:
-            for job in jobs:
-                self.checkpoint.admit(job, *job.fingerprint(source, first, self.settings))
+            self._admit(self.checkpoint, block, source, first, compilers)
         while jobs:
             for job in jobs:
                 job.trace(source, first, self.settings, len(chunks))
@@ -99,6 +98,19 @@ class Execution:
             for job in jobs:
                 self.advance(-job.finished)
                 job.fall_back()
+
+    def _admit(
+        self, checkpoint: Checkpoint, block: Block, source: Source, first: Instances, pool: Executor
+    ) -> None:
+        devices = self.settings.placement.devices
+        if first.seed.ndim:  # alone, so that its rounding does not depend on the chunking
+            first = jax.tree.map(lambda column: np.asarray(column[0]), first)
+            source = make_source(self.problem, block.static, first, devices[:1])
+            source.compile(pool)
+        problem = source(first, devices[0])
+        data = content_hash(problem)
+        for job in block.jobs:
+            checkpoint.admit(job, data, job.fingerprint(source.shapes, first, self.settings))
 
     def _tasks(self, jobs: list[Job], chunks: list[Chunk]) -> list[_Task]:
         """This host's share. A chunk's jobs stay with its data, if that leaves no device idle."""

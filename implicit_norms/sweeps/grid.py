@@ -55,8 +55,10 @@ def positions(axes: Collection[Axis], optimizer: str | None = None) -> dict[str,
 
 
 def values_of(axis: Axis) -> np.ndarray:
-    """A traced axis's values, in the type that JAX would give them."""
-    values = np.asarray(axis.values)
+    """A traced axis's values, as integers if they can all be counts, else as floats."""
+    # As integers, 10 ** -2 would be 0 and a large value would wrap around.
+    counts = all(isinstance(value, int) and 0 <= value < 2**31 for value in axis.values)
+    values = np.asarray(axis.values, int if counts else float)
     return values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
 
 

@@ -67,16 +67,10 @@ class Job:
                 )
             raise
 
-    def fingerprint(self, source: Source, first: Instances, settings: Settings) -> tuple[Any, str]:
-        """One problem's shapes, and a hash of what one run computes, whatever the chunking."""
-        problem, instance = source.shapes, first
-        if first.seed.ndim:
-            instance = jax.tree.map(lambda column: column[0], first)
-        if first.seed.ndim and not source.shared:
-            problem = jax.eval_shape(lambda p: jax.tree.map(lambda x: x[0], p), problem)
+    def fingerprint(self, problem: Problem, instance: Instances, settings: Settings) -> str:
+        """A hash of what one run computes, whatever the chunking."""
         run = functools.partial(self._run, settings)
-        program = self._traced(run, (problem, instance, self._lane_values(0)), settings)
-        return jax.tree.leaves(problem), program.fingerprint()
+        return self._traced(run, (problem, instance, self._lane_values(0)), settings).fingerprint()
 
     def trace(self, source: Source, first: Instances, settings: Settings, chunks: int) -> None:
         """Make the program, with as many lanes as fit the memory budget."""

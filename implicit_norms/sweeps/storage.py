@@ -30,7 +30,7 @@ def provenance(device: Any) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def written_atomically(target: Path, *, replace: bool = True) -> Iterator[Path]:
+def written_atomically(target: Path) -> Iterator[Path]:
     """Yields a path to write, which then becomes `target` whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
@@ -38,11 +38,7 @@ def written_atomically(target: Path, *, replace: bool = True) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        if not replace:
-            with contextlib.suppress(OSError):  # it is there already, or there are no hard links
-                os.link(partial, target)
-        if replace or not target.exists():
-            partial.replace(target)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -14,7 +14,6 @@ from implicit_norms.sweeps.placement import Placement
 from implicit_norms.sweeps.plan import plan_blocks
 from implicit_norms.sweeps.progress import reporting
 from implicit_norms.sweeps.results import Results
-from implicit_norms.sweeps.storage import save_results
 from implicit_norms.training.metrics import resolve
 from implicit_norms.training.routes import ROUTES
 from implicit_norms.training.schedule import recorded_steps
@@ -128,5 +127,5 @@ def sweep(
     results.gather()
     dataset = results.dataset(settings, description)
     if store is not None:
-        save_results(dataset, store.folder / "results.nc")
+        store.finish(dataset)
     return dataset

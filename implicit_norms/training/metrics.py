@@ -144,7 +144,7 @@ def margin(preconditioner: Any = None) -> Metric:
         problem, weights = _linear(view, "margin")
         signs, outputs = _binary_labels(problem, "margin"), view.outputs(problem._train)
         P = as_preconditioner(_for_problem(preconditioner, problem))
-        require_fits(P, problem.X.shape[1])
+        require_fits(P, problem._columns)
         inverse = P.inverse()
 
         def read(*at: Any) -> jax.Array:

@@ -141,10 +141,11 @@ def _solve(
     nesterov: bool,
     request: Request,
 ) -> Outcome:
-    reduced = ReducedView(problem, *eigenbasis(problem.X, P))
+    basis, features, valid = eigenbasis(problem.X, P)
+    reduced = ReducedView(problem, basis, features)
     view = reduced if span is None else ProjectedView(reduced, span)
     measure = measurer(dict(request.metrics), view)
-    features, residual = reduced.reduced.X, problem.y - problem._outputs(problem.w0, problem._train)
+    residual = problem.y - problem._outputs(problem.w0, problem._train)
     eigenvalues = jnp.sum(features**2, axis=0) / len(features)
     descent = features.T @ residual / len(features)
 
@@ -156,7 +157,7 @@ def _solve(
     width = sum(leaf.size for leaf in jax.tree.leaves(problem.w0))
     together = max(1, min(len(steps), _SPECTRAL_WORKSPACE // width))
     records = jax.lax.map(lambda step: measure(at(step), step), steps, batch_size=together)
-    valid = span is None or _holds_rows(span, problem.X)
+    valid &= span is None or _holds_rows(span, problem.X)
     return _outcome(view, request, at(steps[-1]), records, valid)
 
 
@@ -206,8 +207,8 @@ def _decomposition_pays(
 @precise
 def _reduce(problem: LinearProblem, method: Covariant) -> tuple[View, Problem, Transformation, Any]:
     P, span, ball = method.preconditioner, method.span, method.ball
-    view = ReducedView(problem, *eigenbasis(problem.X, P))
-    valid: Any = True
+    basis, features, valid = eigenbasis(problem.X, P)
+    view = ReducedView(problem, basis, features)
     for subspace in (span, method.coordinates):
         if subspace is not None:
             valid &= _holds_rows(subspace, problem.X)
@@ -234,7 +235,11 @@ def _is_fixed(projector: Any, vectors: jax.Array) -> jax.Array:
 @precise
 def _holds_rows(span: Span, X: jax.Array) -> Any:
     """Whether projecting onto the span keeps X w. One built from other rows may not."""
-    return isinstance(span, BasisSpan) and _is_fixed(span._project_dual, X.T)
+    if not isinstance(span, BasisSpan):
+        return False
+    # A span of low rank may have lost small columns, which an adaptive optimizer would rescale.
+    lost = safe_norm(span._project_dual(X.T) - X.T, axis=1) > 1e-3 * safe_norm(X, axis=0)
+    return _is_fixed(span._project_dual, X.T) & ((span.rank >= min(X.shape)) | ~jnp.any(lost))
 
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:

@@ -13,15 +13,18 @@ from implicit_norms.solutions.least_squares import descent_filter
 
 @jax.jit
 @precise
-def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, jax.Array]:
-    """A P⁻¹-orthonormal basis B of span(P X'), and the features X B, with orthogonal columns."""
+def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
+    """A P⁻¹-orthonormal basis B of span(P X'), the features X B, and whether B is complete.
 
-    def from_rows() -> tuple[jax.Array, jax.Array]:
-        (basis, _, kept), _ = conditioned_bases(X, P)
+    The columns of X B are orthogonal.
+    """
+
+    def from_rows() -> tuple[jax.Array, ...]:
+        (basis, _, kept), condition = conditioned_bases(X, P)
         U, singular, Vt = jnp.linalg.svd(X @ basis, full_matrices=False)
         singular = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular, 0)
         # U s, not X B: each column is then accurate relative to its own length.
-        return basis @ Vt.T, U * singular[None, :]
+        return basis @ Vt.T, U * singular[None, :], ~jnp.isinf(condition)
 
     if X.shape[0] > X.shape[1]:
         return from_rows()
@@ -29,9 +32,9 @@ def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, jax.Array]:
     gram = P._apply(X @ X.T) if isinstance(P, Scalar) else X @ P._apply(X.T)
     eigenvalues, U = jnp.linalg.eigh(gram)
 
-    def from_gram() -> tuple[jax.Array, jax.Array]:
+    def from_gram() -> tuple[jax.Array, ...]:
         singular = jnp.sqrt(eigenvalues)[None, :]
-        return P._apply(X.T @ (U / singular)), U * singular
+        return P._apply(X.T @ (U / singular)), U * singular, jnp.bool_(True)
 
     # X P X' is several times cheaper than an SVD of X, but loses eps times its condition number.
     accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]

@@ -23,6 +23,9 @@ class View:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
+    def _is_training(self, split: Split) -> bool:
+        return split.X is self.problem.X and split.offset is self.problem.offset
+
     def params(self, variables: Any, step: jax.Array) -> Any:
         return variables
 
@@ -54,7 +57,7 @@ class ReducedView(View):
 
     @precise
     def outputs(self, split: Split) -> Reading:
-        if split.X is self.problem.X:
+        if self._is_training(split):
             small = self.reduced._train
         else:
             small = Split(
@@ -75,4 +78,4 @@ class ProjectedView(View):
         return optax.tree.where(step > 0, self.span.project(params), params)
 
     def outputs(self, split: Split) -> Reading:
-        return self.inner.outputs(split) if split.X is self.problem.X else super().outputs(split)
+        return self.inner.outputs(split) if self._is_training(split) else super().outputs(split)

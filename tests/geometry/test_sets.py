@@ -52,6 +52,17 @@ def test_a_condition_number_near_one_over_eps_warns():
     assert caught[0].filename == __file__
 
 
+def test_one_huge_column_warns():
+    with pytest.warns(inorm.PrecisionWarning, match="Standardise the columns"):
+        inorm.data_span(gaussian(0, 40, 8) * np.append(1e8, np.ones(7)))
+
+
+def test_a_pytree_preconditioner_must_have_the_leaves_of_the_rows():
+    P = inorm.Diagonal({"a": np.ones(5), "z": np.ones(())})
+    with pytest.raises(ValueError, match="same names"):
+        inorm.data_span({"w": gaussian(0, 3, 5), "b": np.ones(3)}, P)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_preconditioner_makes_it_oblique_and_an_origin_affine(form):
     make, P = FORMS[form]

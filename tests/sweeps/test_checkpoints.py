@@ -108,6 +108,21 @@ def test_another_sweep_is_refused_by_name_and_changes_nothing(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_other_data_are_refused_whatever_the_chunks_and_a_failed_call_claims_nothing(tmp_path):
+    def call(scale, **options):
+        problem = inorm.LinearProblem(gaussian(0, 4, 6), scale * gaussian(1, 4))
+        grid = {"learning_rate": np.linspace(0.01, 0.1, 64)}
+        return inorm.sweep(
+            problem, {"adam": optax.adam}, grid, steps=2, checkpoint=tmp_path, **options
+        )
+
+    with pytest.raises(ValueError, match="need test data"):
+        call(3, metrics="test_loss")
+    call(1)
+    with pytest.raises(ValueError, match="the data differ"):
+        call(2, memory_budget=1)
+
+
 def test_two_runs_share_a_folder(tmp_path, computed):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, [tmp_path, tmp_path])

@@ -208,6 +208,33 @@ def test_tall_data_and_pytree_parameters_take_the_spectral_route():
     assert relative_error(result.params.squeeze(), expected) < 1e-5
 
 
+@pytest.mark.parametrize("form", ["dense", "matrix-free"])
+def test_natural_gradient_on_badly_scaled_features_in_float32(form):
+    rows, y = gaussian(0, 40, 8) * np.geomspace(1, 1e4, 8), gaussian(1, 40)
+    inverse = np.linalg.inv(rows.T @ rows / 40)
+    inverse = (inverse + inverse.T) / 2
+    P = inverse if form == "dense" else inorm.MatrixFree(lambda v: inverse @ v, 8)
+    problem = inorm.LinearProblem(rows, y)
+    result = inorm.sweep(problem, {"pgd": inorm.pgd(0.5, P)}, steps=40, keep_params=True)
+    assert result.route.item() == ("spectral" if form == "dense" else "general")
+    best = rows @ np.linalg.lstsq(rows, y)[0]
+    assert relative_error(rows @ result.params.values.ravel(), best) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::implicit_norms.PrecisionWarning")
+def test_a_span_that_lost_small_columns_is_not_deferred():
+    problem = inorm.LinearProblem(X * np.append(1e8, np.ones(D - 1)), Y)
+    optimizer = inorm.projected(optax.adam(0.1), SPAN(problem.X))
+    assert inorm.sweep(problem, {"adam": optimizer}, steps=2).route.item() == "general"
+
+
+def test_a_test_split_may_share_the_rows_but_not_the_offset():
+    rows = jax.numpy.asarray(X)
+    problem = inorm.LinearProblem(rows, Y, test=(rows, Y, np.ones(N)))
+    run = inorm.train(problem, inorm.newton(1.0, damping=1e-3), steps=4)
+    assert run.metrics["test_loss"][-1] == pytest.approx(0.5, rel=1e-4)
+
+
 def test_a_route_can_be_forced_or_is_refused():
     problem = inorm.LinearProblem(X, Y)
     for route in ("spectral", "reduced", "deferred", "general"):

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +88,12 @@ def test_fixed_data_fill_every_seed_and_strings_are_static():
     )
     expected = [mean_loss("squared", X, Y, descend(X, Y, rate, 5)[-1]) for rate in (0.1, 0.05)]
     np.testing.assert_allclose(result.train_loss.sel(step=5)[0], [expected] * 3, rtol=1e-5)
+
+
+def test_an_axis_of_negative_exponents_is_not_integer_arithmetic():
+    optimizers = {"gd": lambda problem, exponent: inorm.pgd(10**exponent)}
+    result = inorm.sweep(fresh, optimizers, {"exponent": [-2, -1]}, steps=3, keep_params=True)
+    assert relative_error(result.params[0, 0, 0], descend(*data(0), 0.01, 3)[-1]) < 1e-5
 
 
 def test_a_problem_function_may_use_numpy():
@@ -217,3 +224,15 @@ def test_float64_from_a_context_manager_reaches_the_worker_threads():
         result = inorm.sweep(fresh, GD, RATES, steps=3, seeds=3, keep_params=True)
         expected = descend(*data(2), 0.1, 3)[-1]
     assert relative_error(result.params[0, 2, 1], expected) < 1e-12
+
+
+def test_a_terminal_gets_a_bar_and_a_log_at_most_four_lines(capsys, monkeypatch):
+    def shown(progress):
+        inorm.sweep(fresh, GD, RATES, steps=3, seeds=8, progress=progress)
+        return capsys.readouterr().err
+
+    assert shown(None) == ""
+    assert shown(True).splitlines() == [f"sweep: {done}/16 runs" for done in (4, 8, 12, 16)]
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "100%|" in shown(True)
+    assert shown(False) == ""

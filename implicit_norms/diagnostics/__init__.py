@@ -1,0 +1,1 @@
+"""Which norm a solution minimises, and whether another would do better."""

@@ -1,0 +1,93 @@
+"""What `diagnose` found, and how it prints."""
+
+import dataclasses
+import textwrap
+from html import escape
+from typing import NamedTuple
+
+from implicit_norms.geometry.preconditioners import Preconditioner
+
+
+class Score(NamedTuple):
+    """A validation error, and the 95% interval of its paired difference from that of w."""
+
+    error: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What `diagnose` returns. It prints as text, and as HTML in a notebook.
+
+    Attributes:
+        loss: as given.
+        fits: whether w interpolates (squared loss) or separates (the others).
+        residual: |Xw - y| / |y|, or the share of training rows with y x'w <= 0.
+        outside_span: |w - πw| / |w|, for the projection π onto the span of the rows.
+        angle: degrees from the ℓ2 minimum-norm or maximum-margin solution; NaN if there is none.
+        preconditioner: a P in whose norm w is that solution; None unless w fits.
+        condition_number: that of P; NaN unless w fits.
+        scores: for each method, the mean squared error or the error rate on validation data.
+    """
+
+    loss: str
+    fits: bool
+    residual: float
+    outside_span: float
+    angle: float
+    preconditioner: Preconditioner | None
+    condition_number: float
+    scores: dict[str, Score]
+
+    def _facts(self) -> list[tuple[str, str]]:
+        answer = "yes" if self.fits else "no"
+        if self.loss == "squared":
+            fit = ("Interpolates", f"{answer}; |Xw - y| / |y| is {self.residual:.2g}")
+        else:
+            fit = ("Separates", f"{answer}; {self.residual:.1%} of the training rows are wrong")
+        solution = "minimum-norm solution" if self.loss == "squared" else "maximum margin"
+        angle = f"{self.angle:.2f} degrees" if self.angle >= 0 else "none is defined"
+        norm = f"condition number {self.condition_number:.4g} (1 is the l2 norm)"
+        return [
+            fit,
+            ("Outside the data span", f"{self.outside_span:.1%} of |w|"),
+            (f"Angle to the {solution}", angle),
+            ("Equivalent norm", "none" if self.preconditioner is None else norm),
+        ]
+
+    def _table(self) -> list[tuple[str, ...]]:
+        metric = "mean squared error" if self.loss == "squared" else "error rate"
+        rows = [
+            (name, f"{s.error:.4g}", "" if name == "w" else f"[{s.low:+.3g}, {s.high:+.3g}]")
+            for name, s in self.scores.items()
+        ]
+        return [("On validation data", metric, "minus that of w (95%)"), *rows] if rows else []
+
+    def _verdict(self) -> str:
+        if not self.scores:
+            return "Pass validation=(X, y) to see whether another norm would do better."
+        better = [name for name, score in self.scores.items() if score.high < 0]
+        better.sort(key=lambda name: self.scores[name].error)
+        projection = self.scores["w, projected"]
+        effect = "makes no real difference"
+        effect = "helps" if projection.high < 0 else "hurts" if projection.low > 0 else effect
+        first = f"Better than w: {'; '.join(better)}." if better else "Nothing clearly beats w."
+        return f"{first} Projecting onto the data span {effect}."
+
+    def __repr__(self) -> str:
+        blocks = []
+        for rows in filter(None, (self._facts(), self._table())):
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            blocks.append("\n".join("  ".join(map(str.ljust, r, widths)).rstrip() for r in rows))
+        return "\n\n".join([*blocks, textwrap.fill(self._verdict(), 88)])
+
+    def _repr_html_(self) -> str:
+        def line(row: tuple[str, ...], tag: str) -> str:
+            cells = (f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row)
+            return f"<tr>{''.join(cells)}</tr>"
+
+        facts = "".join(line(row, "td") for row in self._facts())
+        scores = "".join(line(row, "td" if i else "th") for i, row in enumerate(self._table()))
+        tables = "".join(f"<table>{rows}</table>" for rows in (facts, scores) if rows)
+        return f"{tables}<p>{escape(self._verdict())}</p>"

@@ -1,0 +1,159 @@
+"""The `compare` command's work: from a parsed table to a folder of results."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+from implicit_norms.diagnostics._comparison import Comparison, cross_validate
+from implicit_norms.diagnostics._methods import MARGINS, MIN_NORM, Task
+from implicit_norms.experiments import _saved
+from implicit_norms.experiments._compare_report import render, summary_rows
+from implicit_norms.experiments._output import REPORT, check_folder
+from implicit_norms.problems.tables._reading import Parsed
+
+_MAX_ROWS, _MAX_CLASSES, _MIN_ROWS = {"raw": 1000, "ntk": 400}, 50, 10
+_SCORES = ("method", "repeat", "fold", "error", "setting")
+_SUMMARY = ("method", "error", "reference", "difference", "low", "high", "verdict")
+# What the start of each file holds if an earlier comparison wrote it.
+_MARKS = {
+    REPORT: _saved.SIGNATURE,
+    "scores.csv": ",".join(_SCORES),
+    "summary.csv": ",".join(_SUMMARY),
+    _saved.MODEL: _saved.SIGNATURE,
+}
+
+
+def check_output(out: Path) -> None:
+    check_folder(out, ())
+    for name, mark in _MARKS.items():
+        path = out / name
+        if os.path.lexists(path) and not (
+            path.is_file() and mark.encode() in path.read_bytes()[:512]
+        ):
+            raise ValueError(
+                f"--out: {path} exists and is not from an earlier comparison; move it, or name "
+                "another folder"
+            )
+
+
+def _write(out: Path, files: dict[str, str]) -> None:
+    """Writes everything aside first, so that a failure leaves the earlier result whole."""
+    check_output(out)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        for name, text in files.items():
+            Path(scratch, name).write_bytes(text.encode())
+        for name in files:
+            os.replace(Path(scratch, name), out / name)
+
+
+def _targets(table: Parsed, task: str | None, folds: int) -> tuple[np.ndarray, list[str]]:
+    """Returns the outputs to fit, and the names of the classes if there are any."""
+    values, index, counts = np.unique(table.targets, return_inverse=True, return_counts=True)
+    worded, name = values.dtype.kind == "U", f"The target {table.target!r}"
+    if len(values) < 2:
+        raise ValueError(f"{name} is the same in every row, so there is nothing to predict.")
+    if worded and task == "regression":
+        raise ValueError(
+            f"{name} holds text, such as {str(values[0])!r}; regression needs numbers."
+        )
+    if task is None and not worded:
+        codes = len(values) <= 10 and not np.any(values % 1) and counts.min() >= folds
+        task = "classification" if codes or len(values) == 2 else "regression"
+    if task == "regression":
+        return table.targets[:, None], []
+    classes = [str(value) if worded else f"{value:.15g}" for value in values]
+    if len(classes) > _MAX_CLASSES:
+        raise ValueError(f"{name} has {len(classes)} classes; the limit is {_MAX_CLASSES}.")
+    if counts.min() < folds:
+        raise ValueError(
+            f"{name} has only {counts.min()} row(s) of the class {classes[counts.argmin()]!r}, "
+            f"first in row {table.rows[np.argmax(index == counts.argmin())]}, and each of the "
+            f"{folds} folds needs one. Mend or merge the class, or lower --folds."
+        )
+    Y = np.where(index[:, None] == np.arange(len(classes)), 1.0, -1.0)
+    return (Y[:, 1:] if len(classes) == 2 else Y), classes
+
+
+def _tables(result: Comparison) -> dict[str, str]:
+    scores = [
+        (name, split // result.folds + 1, split % result.folds + 1, float(error), setting)
+        for name, errors in result.scores.items()
+        for split, (error, setting) in enumerate(zip(errors, result.settings[name], strict=True))
+    ]
+    summary = [
+        (name, float(errors.mean()), reference, *difference, difference.verdict)
+        for reference in dict.fromkeys((result.best, MIN_NORM))
+        for name, errors in result.scores.items()
+        for difference in [result.difference(name, reference)]
+    ]
+    tables = {"scores.csv": [_SCORES, *scores], "summary.csv": [_SUMMARY, *summary]}
+    return {name: _saved.as_csv(rows) for name, rows in tables.items()}
+
+
+def compare(
+    table: Parsed,
+    unlabeled: Parsed | None,
+    title: str,
+    out: Path,
+    *,
+    task: str | None,
+    features: str,
+    standardize: bool,
+    folds: int,
+    repeats: int,
+    max_rows: int | None,
+    seed: int,
+) -> str:
+    """Writes the report, the scores and the best model into `out`, and returns a summary."""
+    X, notes, limit = table.features, list(table.notes), max_rows or _MAX_ROWS[features]
+    if min(len(X), limit) < (least := max(_MIN_ROWS, 2 * folds)):
+        raise ValueError(f"{folds} folds need {least} rows or more, not {min(len(X), limit)}.")
+    Y, classes = _targets(table, task, folds)
+    if np.isnan(X).any():
+        notes.append("A missing number takes its column's mean over the training rows.")
+    if len(X) > limit:
+        rng, rows = np.random.default_rng(seed), np.arange(len(X))
+        if classes and len(X) - limit >= len(classes) <= limit:
+            rows = train_test_split(
+                rows, train_size=limit, stratify=table.targets, random_state=seed
+            )[0]
+        rows = np.sort(rng.permutation(rows)[:limit])
+        notes.append(
+            f"Used a random {limit:,} of the {len(X):,} rows, for the saved model too; "
+            "--max-rows changes that."
+        )
+        part = table._replace(targets=table.targets[rows], rows=table.rows[rows])
+        if classes and np.min(np.sum(np.hstack([Y, -Y])[rows] > 0, 0)) < folds:
+            raise ValueError(f"{limit} rows hold too few of the rarest class. Raise --max-rows.")
+        X, Y, table = X[rows], Y[rows], part
+    extra = None
+    if unlabeled is None:
+        notes.append(
+            "Without --unlabeled rows, the covariance norm leads to the minimum-norm solution "
+            "itself, and differs only when stopped early."
+        )
+    else:
+        extra = np.random.default_rng(seed).permutation(unlabeled.features)[: 2 * limit]
+        notes.append(f"Used {len(extra):,} of {len(unlabeled.rows):,} unlabeled rows.")
+        notes += [f"Unlabeled rows: {note}" for note in unlabeled.notes]
+    problem = Task(X, Y, bool(classes), extra, features, standardize)
+    result = cross_validate(problem, folds, repeats, seed, progress=True)
+    if classes and (absent := [name for name in MARGINS if name not in result.scores]):
+        notes.append(f"No hyperplane separates the classes, so there is no {' or '.join(absent)}.")
+    kind = "Binary" if len(classes) == 2 else f"Multiclass ({len(classes)}, one against the rest)"
+    setup = (
+        f"{kind + ' classification' if classes else 'Regression'} of {table.target!r} (--task "
+        f"changes that), from {len(X):,} rows and {X.shape[1]:,} {'raw' if features == 'raw' else 'inputs to NTK'} "
+        f"features, by {repeats} x {folds}-fold cross-validation."
+    )
+    saved = _saved.Saved(result.best, table.target, classes, table.columns, result.model)
+    page = render(title, setup, notes, result, saved, Y)
+    _write(out, {REPORT: page, **_tables(result), _saved.MODEL: _saved.dump(saved)})
+    lines = summary_rows(result, bool(classes))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    grid = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n\n".join([setup, grid, "\n".join(result.findings()), "\n".join(notes)])

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from scipy.optimize import nnls
+
+import implicit_norms as inorm
+
+
+def degrees(u, v):
+    return np.degrees(np.arccos(u @ v / np.linalg.norm(u) / np.linalg.norm(v)))
+
+
+def test_an_interpolant_with_noise_outside_the_span():
+    rng = np.random.default_rng(0)
+    X, held, teacher = rng.normal(size=(12, 30)), rng.normal(size=(200, 30)), rng.normal(size=30)
+    y, targets = X @ teacher, held @ teacher
+    plain = np.linalg.pinv(X) @ y
+    outside = (np.eye(30) - np.linalg.pinv(X) @ X) @ rng.normal(size=30) * 3
+    w = plain + outside
+    found = inorm.diagnose(w, X, y, validation=(held, targets))
+    assert found.fits
+    assert found.outside_span == pytest.approx(np.linalg.norm(outside) / np.linalg.norm(w), 1e-4)
+    assert found.angle == pytest.approx(degrees(w, plain), 1e-4)
+    P = np.asarray(found.preconditioner.apply(np.eye(30)), float)
+    assert found.condition_number == pytest.approx(np.linalg.cond(P), 1e-3)
+    np.testing.assert_allclose(P @ X.T @ np.linalg.solve(X @ P @ X.T, y), w, atol=1e-3)
+    for name, weights in {"w": w, "w, projected": plain, "minimum norm": plain}.items():
+        assert found.scores[name].error == pytest.approx(
+            np.mean((held @ weights - targets) ** 2), 1e-4
+        )
+    assert "span helps" in found._repr_html_()
+
+    perfect = inorm.diagnose(teacher, X, y, validation=(held, targets), unlabeled=held)
+    assert "Nothing clearly beats w" in str(perfect) and "span hurts" in str(perfect)
+    assert "covariance norm" in perfect.scores
+    assert "no real difference" in str(
+        inorm.diagnose(plain, X, y, validation=(held, targets))
+    ).replace("\n", " ")
+
+    tree = inorm.diagnose({"w": w[1:], "b": w[0]}, {"w": X[:, 1:], "b": X[:, 0]}, y)
+    assert tree.condition_number == pytest.approx(found.condition_number, 1e-3)
+
+
+def test_ridge_is_reported_as_better_when_interpolation_fits_noise():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(330, 30)), rng.normal(size=330)
+    w = np.linalg.solve(X[:30], y[:30])
+    scores = inorm.diagnose(w, X[:30], y[:30], validation=(X[30:], y[30:])).scores
+    assert scores["ridge"].high < 0 and scores["early stopping"].high < 0
+
+
+def test_a_separator_against_the_maximum_margin():
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(size=(30, 5)), rng.normal(size=5)
+    y = X @ w > 0
+    Z = X[:15] * np.where(y[:15], 1, -1)[:, None]
+    # Lawson and Hanson's least-distance programming.
+    best = Z.T @ nnls(np.vstack([Z.T, np.ones(15)]), np.eye(6)[5])[0]
+    found = inorm.diagnose(w, X[:15], y[:15], "logistic", (X[15:], y[15:]))
+    assert found.fits and found.angle == pytest.approx(degrees(w, best), 1e-3)
+    assert found.scores["maximum margin"].error == np.mean((X[15:] @ best > 0) != y[15:])
+    P = np.asarray(found.preconditioner.apply(np.eye(5)), float)
+    assert found.condition_number == pytest.approx(np.linalg.cond(P), 1e-2)
+    wrong = inorm.diagnose(-w, X[:15], y[:15], "logistic")
+    assert not wrong.fits and wrong.residual == 1 and wrong.preconditioner is None
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"w": [np.nan, 1.0]}, "w"),
+        ({"w": np.ones((2, 2))}, "one output"),
+        ({"loss": "hinge"}, "squared_hinge"),
+        ({"validation": np.eye(2)}, "pair"),
+        ({"validation": (np.eye(3), np.ones(3))}, "3 columns"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises(ValueError, match=message):
+        inorm.diagnose(**{"w": [0.0, 1.0], "X": np.eye(2), "y": [1.0, 1.0], **change})
