@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 import jax
@@ -47,38 +48,84 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-@main.command()
-@click.argument("config")
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    metavar="DIR",
-    help="Folder for the result.  [default: results/NAME]",
-)
-@click.option(
+_device_option = click.option(
     "--device",
     type=click.Choice(["cpu", "gpu", "tpu"]),
     help="Run there, or fail if there is none.  [default: JAX's own choice]",
 )
-def run(config: str, out: Path | None, device: str | None) -> None:
+_quick_option = click.option("--quick", is_flag=True, help="Fewer seeds and steps, as a trial.")
+_data_option = click.option(
+    "--data",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    metavar="DIR",
+    help="Folder that holds mushroom, MNIST or CIFAR-10.",
+)
+
+
+def _out_option(default: str) -> Any:
+    text = f"Folder for the result.  [default: {default}]"
+    return click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help=text)
+
+
+@main.command()
+@click.argument("config")
+@_out_option("results/NAME")
+@_device_option
+@_quick_option
+@_data_option
+def run(config: str, out: Path | None, device: str | None, quick: bool, data: Path | None) -> None:
     """Run CONFIG, a TOML file or a name from `list`.
 
     Writes results.nc, PNG figures and report.html. They replace an earlier result in the same
     folder; other files there are left alone. An interrupted run resumes where it stopped.
     """
     # Imported here, so that --help need not wait for xarray and matplotlib.
-    from implicit_norms.experiments._config import load_config
+    from implicit_norms.experiments._loading import load_config
     from implicit_norms.experiments._output import REPORT
-    from implicit_norms.experiments._run import run_config
+    from implicit_norms.experiments._run import check_output, compute, publish
     from implicit_norms.experiments._summary import summarize
 
     out = Path("results", Path(config).stem) if out is None else out
     with _plain_messages():
         _keep_compiled_programs()
-        checked = load_config(config)
-        summary = summarize(checked, run_config(checked, out, progress=True, device=device))
-    click.echo(f"\n{checked.title}\n\n{summary}\n\n{textwrap.fill(summary.caption, 100)}")
-    click.echo(f"\nReport: {out / REPORT}")
+        checked = load_config(config, quick=quick, folder=data)
+        check_output(checked, out)
+        for name, reason in checked.absent.items():
+            click.echo(f"Skipped {name}: {reason}", err=True)
+        result = compute(checked, out, progress=True, device=device)
+        _, verdicts = publish(checked, result, out)
+    summary = summarize(checked, result)
+    click.echo(f"\n{checked.title}\n\n{summary}\n\n{textwrap.fill(summary.caption, 100)}\n")
+    for row in verdicts:
+        click.echo(f"{row.verdict:<9}  {row.claim}\n{'':<9}  {row.measured}")
+    click.echo("\n" * bool(verdicts) + f"Report: {out / REPORT}")
+
+
+@main.command()
+@_out_option("results/reproduce")
+@_device_option
+@_quick_option
+@_data_option
+@click.option("--only", multiple=True, metavar="PREFIX", help="Configs whose names start so.")
+def reproduce(out: Path | None, **options: Any) -> None:
+    """Run every bundled experiment, and judge the claims of both papers.
+
+    Writes report.html, claims.csv and a folder for each experiment. It downloads nothing, and
+    resumes if it is interrupted. A claim that fails is a finding, so the exit status is still 0.
+    """
+    from implicit_norms.experiments import _output, _report, _reproduce
+
+    out = Path("results", "reproduce") if out is None else out
+    with _plain_messages():
+        _keep_compiled_programs()
+        rows = _reproduce.reproduce(out, tell=lambda line: click.echo(line, err=True), **options)
+    for name, row in rows:
+        if row.verdict != "holds":
+            click.echo(f"{row.verdict:<9}  {name}: {row.claim}")
+    click.echo(f"\nVerdicts: {_report.tally(row for _, row in rows)}.")
+    if options["quick"]:
+        click.echo(_report.QUICK_CAVEAT)
+    click.echo(f"Report: {out / _output.REPORT}")
 
 
 @main.command("list")

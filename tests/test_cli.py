@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import implicit_norms as inorm
 from implicit_norms.cli import main
 from implicit_norms.experiments import _run
-from implicit_norms.experiments._config import parse_config
+from implicit_norms.experiments._loading import parse_config
 from implicit_norms.experiments._problem import problem_factory
 from tests.experiments.configs import SMALL, edited, with_network
 

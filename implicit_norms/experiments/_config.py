@@ -1,14 +1,11 @@
-"""Reads a whole config, and checks its tables against each other before any work starts."""
+"""Reads the tables of a config."""
 
 import dataclasses
-import os
-from collections.abc import Collection
 from typing import Any
 
 from implicit_norms.experiments import _metrics, _networks, _teachers
 from implicit_norms.experiments._axes import Tunable, split_axes
 from implicit_norms.experiments._fields import (
-    ConfigError,
     Field,
     Settings,
     boolean,
@@ -25,11 +22,11 @@ from implicit_norms.experiments._fields import (
     tables,
     text,
 )
-from implicit_norms.experiments._files import find_config, parse_toml, read_text
-from implicit_norms.experiments._optimizers import ALL_FIELDS, IN_SPAN_COORDINATES, read_optimizer
-from implicit_norms.experiments._predictions import is_predictable
+from implicit_norms.experiments._figure_fields import read_figure, usual_figures
+from implicit_norms.experiments._optimizers import ALL_FIELDS, read_optimizer
 from implicit_norms.experiments._sources import SOURCES, Source
 
+CASE = "case"
 _TOP = {
     "title": Field(text, None),
     "description": Field(text, ""),
@@ -40,6 +37,10 @@ _TOP = {
     "grid": Field(table, {}),
     "optimizers": Field(tables),
     "figures": Field(tables, None),
+    "claims": Field(tables, ()),
+    "cases": Field(tables, ()),
+    "case_label": Field(text, CASE),
+    "quick": Field(table, None),
 }
 _DATA = {
     "source": Field(text),
@@ -64,16 +65,17 @@ _TRAINING = {
     "record": Field(one_or_several(integer(3), integer(0)), 50),
     "spacing": Field(choice(("log", "linear")), "log"),
     "select_by": Field(choice(("train_loss", "validation_loss")), "train_loss"),
+    "compare": Field(several(text), ()),
+    "route": Field(choice(("auto", "general")), "auto"),
+    "float64": Field(boolean, False),
 }
-_MARGINS = ("margin", "max_margin_angle")
-_LINEAR_METRICS = (*_MARGINS, "outside_span", "min_norm_distance")
-_NONLINEAR = 'needs a linear problem, which features.kind = "network" is not'
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A checked config, with every default filled in."""
+    """A checked config, with every default filled in. With `cases`, its tables are the first's."""
 
+    name: str
     text: str
     title: str
     description: str
@@ -83,6 +85,13 @@ class Config:
     training: Settings
     optimizers: dict[str, Tunable]
     figures: list[Settings]
+    claims: list[Settings]
+    case_label: str
+    cases: dict[Any, "Config"] = dataclasses.field(default_factory=dict)
+    # Cases that do not run: those whose data is absent, with the reason, and those [quick] drops.
+    absent: dict[Any, str] = dataclasses.field(default_factory=dict)
+    dropped: list[Any] = dataclasses.field(default_factory=list)
+    quick: bool = False
 
     @property
     def source(self) -> Source:
@@ -98,9 +107,25 @@ class Config:
         return self.has_classes and not self.features.get("offset")
 
     @property
-    def has_population(self) -> bool:
+    def has_teacher(self) -> bool:
+        """Whether the source's true weights apply to the features."""
         raw = self.features == {"kind": "raw", "intercept": False}
-        return self.source.has_population and raw and not self.has_classes
+        return self.source.has_teacher and raw and not self.data.fixed.get("standardize")
+
+    @property
+    def has_population(self) -> bool:
+        return self.has_teacher and not self.has_classes
+
+    @property
+    def untuned(self) -> list[str]:
+        """The axes whose values are reported side by side."""
+        return list(
+            dict.fromkeys([*[CASE] * bool(self.cases), *self.data.axes, *self.training["compare"]])
+        )
+
+    @property
+    def tuned(self) -> list[str]:
+        return [axis for axis in self.grid if axis not in self.untuned]
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -124,14 +149,6 @@ def _read_grid(given: Settings) -> Settings:
         if name not in names:
             fail(f"grid.{name}", f"unknown axis; {suggest(name, names)}")
     return given
-
-
-def _usual_figures(metrics: Collection[str], axes: list[str]) -> list[Settings]:
-    figures = [{"kind": "curves", "metric": metric} for metric in metrics]
-    if axes:
-        metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
-        figures.append({"kind": "sensitivity", "metric": metric})
-    return figures
 
 
 def _read_data(given: Settings, grid: Settings) -> Tunable:
@@ -166,9 +183,14 @@ def _read_network(given: Settings | None, kind: str, data: Settings) -> Settings
     for name in ("kernel_size", "pooling"):
         if name in given and not network["channels"]:
             fail(f"network.{name}", "has no effect unless channels is set too")
-    if network["channels"] and not SOURCES[data["source"]].has_images:
-        images = ", ".join(name for name, source in SOURCES.items() if source.has_images)
-        fail("network.channels", f"convolutions need images ({images}), not {data['source']}")
+    convolutions = {
+        "network.channels": network["channels"],
+        **{f"data.{name}": data.get(name) for name in ("teacher_channels", "teacher_resnet")},
+    }
+    for key, wanted in convolutions.items():
+        if wanted and not SOURCES[data["source"]].has_images:
+            images = ", ".join(name for name, source in SOURCES.items() if source.has_images)
+            fail(key, f"convolutions need images ({images}), not {data['source']}")
     by_quadrature = network["activation"] in _networks.BY_QUADRATURE
     if kind == "analytic_ntk" and by_quadrature and network["pooling"] == "average":
         fail(
@@ -192,73 +214,9 @@ def _read_optimizers(given: list[Settings], grid: Settings) -> dict[str, Tunable
     return optimizers
 
 
-def _read_figure(given: Settings, key: str, metrics: Collection[str], axes: list[str]) -> Settings:
-    fields = {
-        "kind": Field(text),
-        "metric": Field(choice(_metrics.NAMES)),
-        "title": Field(text, None),
-    }
-    if read_selector(given, key, "kind", ("curves", "sensitivity"), fields) == "sensitivity":
-        if not axes:
-            fail(f"{key}.kind", "a sensitivity figure needs an axis; add one to [grid]")
-        fields["axis"] = Field(
-            choice(axes), "learning_rate" if "learning_rate" in axes else axes[0]
-        )
-    else:
-        fields["predicted"] = Field(boolean, False)
-    figure = read_table(given, key, fields)
-    if figure["metric"] not in metrics:
-        fail(
-            f"{key}.metric", f"{show(figure['metric'])} is not recorded; add it to training.metrics"
-        )
-    return figure
-
-
-def _check_training(config: Config) -> None:
-    training, data = config.training, config.data.fixed
-    if (training["batch_size"] or 0) > data["train"]:
-        fail("training.batch_size", f"exceeds data.train, which is {data['train']}")
-    if isinstance(training["record"], tuple) and max(training["record"]) > training["steps"]:
-        fail("training.record", f"lists a step beyond training.steps, {training['steps']}")
-    for metric in training["metrics"]:
-        key = "training.select_by" if metric == training["select_by"] else "training.metrics"
-        split = "test" if metric == "function_distance" else metric.partition("_")[0]
-        if split in ("validation", "test") and not data[split]:
-            fail(key, f"{metric} needs {split} rows; set data.{split} above 0")
-        if metric.endswith("_accuracy") and not config.has_classes:
-            fail(key, f"{metric} needs two classes; use a classification loss or source")
-        if metric in _LINEAR_METRICS and config.features["kind"] == "network":
-            fail(key, f"{metric} {_NONLINEAR}")
-        if metric in _MARGINS and not config.has_margin:
-            fail(key, f"{metric} needs two classes, and no features.offset")
-        if metric == "population_risk" and not config.has_population:
-            fail(
-                key,
-                "population_risk is known only for the squared loss on raw gaussian data with "
-                'no intercept; the nearest is "test_loss"',
-            )
-
-
-def _check_optimizer(config: Config, optimizer: Tunable, key: str) -> None:
-    settings, steps = optimizer.fixed, config.training["steps"]
-    for name in ("preconditioner", "fisher"):
-        if settings.get(name) == "unlabeled" and not config.data.fixed["unlabeled"]:
-            fail(f"{key}.{name}", 'needs unlabeled rows; set data.unlabeled, or use "training"')
-    if config.features["kind"] == "network":
-        if settings.get("preconditioner") or settings["kind"] in IN_SPAN_COORDINATES:
-            name = "preconditioner" if settings.get("preconditioner") else "kind"
-            fail(f"{key}.{name}", f'{_NONLINEAR}; the nearest is kind = "natural_gradient"')
-        if settings.get("radius") == "max_margin":
-            fail(f"{key}.radius", f'"max_margin" {_NONLINEAR}; give a number')
-    if settings.get("radius") == "max_margin" and not config.has_margin:
-        fail(f"{key}.radius", '"max_margin" needs two classes and no offset; give a number')
-    if max(optimizer.axes.get("switch_at", [settings.get("switch_at") or 0])) >= steps:
-        fail(f"{key}.switch_at", f"never comes; it must be below training.steps, {steps}")
-
-
-def parse_config(content: str, name: str) -> Config:
-    """Checks the text of a config. `name` is its title unless it has one."""
-    top = read_table(parse_toml(content), "", _TOP)
+def read_config(given: Settings, content: str, name: str) -> Config:
+    """Reads the tables of one case. `name` is its title unless it has one."""
+    top = read_table(given, "", _TOP)
     grid = _read_grid(top["grid"])
     data, features = _read_data(top["data"], grid), _read_features(top["features"])
     training = read_table(top["training"], "training", _TRAINING)
@@ -269,8 +227,12 @@ def parse_config(content: str, name: str) -> Config:
     for axis in grid:
         if axis not in axes:
             fail(f"grid.{axis}", "no table takes this axis: each lacks the key, or sets it itself")
-    figures = _usual_figures(metrics, axes) if top["figures"] is None else top["figures"]
-    config = Config(
+    for axis in training["compare"]:
+        choice(axes)(axis, "training.compare")
+    figures = usual_figures(metrics, axes) if top["figures"] is None else top["figures"]
+    axes += [CASE] * bool(top["cases"])
+    return Config(
+        name=name,
         text=content,
         title=top["title"] or name,
         description=top["description"],
@@ -280,28 +242,9 @@ def parse_config(content: str, name: str) -> Config:
         training={**training, "metrics": metrics},
         optimizers=optimizers,
         figures=[
-            _read_figure(figure, f"figures[{index}]", metrics, axes)
+            read_figure(figure, f"figures[{index}]", metrics, axes, optimizers)
             for index, figure in enumerate(figures, 1)
         ],
+        claims=top["claims"],
+        case_label=top["case_label"],
     )
-    _check_training(config)
-    predictable = not training["batch_size"] and any(map(is_predictable, optimizers.values()))
-    for index, figure in enumerate(config.figures, 1):
-        if figure.get("predicted") and not (predictable and figure["metric"] == "population_risk"):
-            fail(
-                f"figures[{index}].predicted",
-                'needs metric = "population_risk", full batches, and an sgd or pgd optimizer '
-                "without momentum, projection or switch",
-            )
-    for index, optimizer in enumerate(optimizers.values(), 1):
-        _check_optimizer(config, optimizer, f"optimizers[{index}]")
-    return config
-
-
-def load_config(name: str | os.PathLike[str]) -> Config:
-    """Reads and checks the config at a path, or the bundled one of that name."""
-    path = find_config(name)
-    try:
-        return parse_config(read_text(path), path.stem)
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None

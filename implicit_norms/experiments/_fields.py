@@ -50,9 +50,13 @@ def suggest(word: Any, choices: Collection[str]) -> str:
 
 
 def number(
-    *, above: float | None = None, least: float | None = None, below: float | None = None
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    below: float | None = None,
+    most: float | None = None,
 ) -> Reader:
-    limits = {"above": above, "at least": least, "below": below}
+    limits = {"above": above, "at least": least, "below": below, "at most": most}
     wanted = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
 
     def read(value: Any, key: str) -> float:
@@ -62,6 +66,7 @@ def number(
             or (above is not None and value <= above)
             or (least is not None and value < least)
             or (below is not None and value >= below)
+            or (most is not None and value > most)
         ):
             fail(key, f"expected a number {wanted}".rstrip() + f", got {show(value)}")
         return float(value)
@@ -92,6 +97,14 @@ def text(value: Any, key: str) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         fail(key, f"expected some text in quotes, got {show(value)}")
     return value
+
+
+def case_name(value: Any, key: str) -> Any:
+    """Text, or a number that a figure can put on an axis."""
+    if not isinstance(value, str):
+        number()(value, key)
+        return value
+    return text(value, key)
 
 
 def choice(choices: Collection[str]) -> Reader:

@@ -1,12 +1,19 @@
-"""The metrics that a config can name: those of `sweep`, and two distances travelled."""
+"""The metrics that a config can name, beyond those of `sweep`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from implicit_norms import ntk
+from implicit_norms.experiments import _predictions
+from implicit_norms.experiments._fields import Settings
+from implicit_norms.experiments._optimizers import limit
+from implicit_norms.experiments._preconditioners import build_preconditioner
 from implicit_norms.training import metrics
+from implicit_norms.training.metrics import Metric
+from implicit_norms.training.views import Reading, View
 
 
 def _parameter_distance(problem: Any, params: Any) -> jax.Array:
@@ -17,9 +24,44 @@ def _function_distance(problem: Any, params: Any) -> jax.Array:
     return ntk.function_distance(problem.predict, params, problem.w0, problem.test.X)
 
 
-_DISTANCES = {"parameter_distance": _parameter_distance, "function_distance": _function_distance}
-NAMES = (*metrics.NAMES, *_DISTANCES)
+def _excess_risk(problem: Any, params: Any) -> jax.Array:
+    error = params - problem.teacher
+    return jnp.sum(error * problem.covariance.apply(error))
 
 
-def for_sweep(names: Iterable[str]) -> dict[str, Any]:
-    return {name: _DISTANCES.get(name, name) for name in names}
+def _misspecification(view: View) -> Reading:
+    problem = view.problem
+    kernel = ntk.empirical_kernel(problem.predict, problem.w0, problem.X)
+    value = ntk.misspecification(kernel, problem.y)
+    return lambda *_: value
+
+
+_SHARED = {
+    "parameter_distance": _parameter_distance,
+    "function_distance": _function_distance,
+    "excess_risk": _excess_risk,
+    "teacher_angle": metrics.angle(lambda problem: problem.teacher),
+    "misspecification": Metric(_misspecification),
+}
+# These depend on the optimizer's preconditioner, so each optimizer needs a sweep of its own.
+OWN = ("solution_distance", "solution_angle")
+NAMES = (*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES)
+
+
+def _own(optimizer: Settings) -> Settings:
+    def solution(problem: Any) -> jax.Array:
+        if "equivalent_to" in optimizer:
+            return problem._extras["weights"]
+        return limit(problem, build_preconditioner(problem, optimizer))
+
+    def distance(view: View) -> Reading:
+        target = solution(view.problem)
+        return lambda *at: jnp.linalg.norm(view.params(*at) - target) / jnp.linalg.norm(target)
+
+    return dict(zip(OWN, (Metric(distance), metrics.angle(solution)), strict=True))
+
+
+def for_sweep(names: Iterable[str], optimizer: Settings) -> dict[str, Any]:
+    """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
+    known = _SHARED | _own(optimizer)
+    return {name: known.get(name, name) for name in names if name not in _predictions.NAMES}

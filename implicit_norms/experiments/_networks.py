@@ -55,3 +55,30 @@ def build_network(network: Settings) -> Network:
     for width in network["hidden"]:
         layers += [stax.Dense(width, **scales), activation]
     return Network(*stax.serial(*layers, stax.Dense(1, **scales)))
+
+
+def build_resnet20() -> Network:
+    """Returns He et al.'s network for small images, with one output.
+
+    It has no batch normalisation; a residual branch starts small instead.
+    """
+    stax = ntk.stax
+
+    def convolution(channels: int, stride: int = 1, scale: float = 2**0.5, size: int = 3) -> Any:
+        window, strides = (size, size), (stride, stride)
+        return stax.Conv(channels, window, strides, "SAME", scale, 0.0, parameterization="standard")
+
+    layers = [convolution(16)]
+    for channels in (16, 32, 64):
+        for block in range(3):
+            stride = 2 if block == 0 and channels > 16 else 1
+            branch = stax.serial(
+                stax.Relu(),
+                convolution(channels, stride),
+                stax.Relu(),
+                convolution(channels, 1, 0.5),
+            )
+            shortcut = convolution(channels, 2, 1.0, 1) if stride == 2 else stax.Identity()
+            layers += [stax.FanOut(2), stax.parallel(branch, shortcut), stax.FanInSum()]
+    head = [stax.Relu(), stax.GlobalAvgPool(), stax.Dense(1, 1.0, 0.0, parameterization="standard")]
+    return Network(*stax.serial(*layers, *head))

@@ -1,10 +1,12 @@
 """The optimizers that a config can name: their keys, and how each is built."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import optax
 
+from implicit_norms.experiments import _preconditioners
 from implicit_norms.experiments._axes import Tunable, split_axes, with_axes
 from implicit_norms.experiments._fields import (
     REQUIRED,
@@ -20,11 +22,12 @@ from implicit_norms.experiments._fields import (
     several,
     text,
 )
-from implicit_norms.geometry.covariance import inverse_covariance
+from implicit_norms.experiments._preconditioners import POWER, build_preconditioner, rows
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.sets import data_span, norm_ball
 from implicit_norms.operators.checks import require
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.transforms.accelerated import accelerated_pgd
 from implicit_norms.transforms.line_search import armijo_pgd
@@ -37,14 +40,17 @@ from implicit_norms.transforms.switching import switch_to_gd
 _POSITIVE, _DECAY = number(above=0), number(least=0, below=1)
 _RATE = {"learning_rate": Field(_POSITIVE, tunable=True)}
 _DAMPING = {"damping": Field(_POSITIVE, tunable=True)}
-_POWER = {"power": Field(number(least=0), 1.0, tunable=True)}
 _EPS = {"eps": Field(_POSITIVE, 1e-8, tunable=True)}
 _MOMENTS = {"b1": Field(_DECAY, 0.9, tunable=True), "b2": Field(_DECAY, 0.999, tunable=True)}
 _MOMENTUM = {"momentum": Field(_DECAY, None, tunable=True), "nesterov": Field(boolean, False)}
-_ROWS = choice(("training", "unlabeled"))
-_FISHER = {"fisher": Field(_ROWS), "refresh": Field(integer(1), None)}
-_MAY_PRECONDITION = {"preconditioner": Field(_ROWS, None)}
-_MUST_PRECONDITION = {"preconditioner": Field(_ROWS, REQUIRED)}
+_FISHER = {
+    "fisher": Field(choice(("training", "unlabeled"))),
+    "fisher_rows": Field(integer(1), None),
+    "refresh": Field(integer(1), None),
+}
+_DENSE = {"dense": Field(boolean, False)}
+_MAY_PRECONDITION = {"preconditioner": Field(choice(_preconditioners.KINDS), None)}
+_MUST_PRECONDITION = {"preconditioner": Field(choice(_preconditioners.KINDS))}
 
 
 def _radius(value: Any, key: str) -> Any:
@@ -57,7 +63,7 @@ _COMMON = {
     "project": Field(several(choice(("span", "ball")), empty=True), ()),
     "switch_at": Field(integer(0), None, tunable=True),
 }
-_BALL = {"radius": Field(_radius, tunable=True)}
+_BALL = {"radius": Field(_radius, tunable=True), "mend": Field(boolean, True)}
 _SWITCH = {
     "switch_learning_rate": Field(_POSITIVE, tunable=True),
     "switch_projects": Field(boolean, False),
@@ -90,6 +96,9 @@ class _Parts(NamedTuple):
             return data_span(problem.X)
         return jacobian_span(problem.predict, problem.w0, problem.X)
 
+    def coordinates(self) -> Any:
+        return None if self.settings["dense"] else self.span()
+
 
 class _Kind(NamedTuple):
     fields: Mapping[str, Field]
@@ -101,15 +110,34 @@ def _pgd(parts: _Parts) -> Any:
     return pgd(parts.rate, parts.preconditioner, **parts.pick(*_MOMENTUM))
 
 
-def _rows(problem: Any, name: str) -> Any:
-    return problem.X if name == "training" else problem.unlabeled
+def limit(problem: Any, preconditioner: Any) -> Any:
+    """Where PGD ends: the smallest least-squares solution, or the maximum margin."""
+    if problem.loss == "squared":
+        targets = problem.y if problem.offset is None else problem.y - problem.offset
+        return min_norm_solution(problem.X, targets, preconditioner)
+    return _max_margin(problem, preconditioner).weights
+
+
+def _max_margin(problem: Any, preconditioner: Any) -> Any:
+    solution = max_margin_solution(problem.X, problem.y, preconditioner)
+    require(
+        solution.separable,
+        "The maximum margin needs separable training data, and these are not. Use more features, "
+        "or give radius as a number.",
+    )
+    return solution
+
+
+def _solution(parts: _Parts) -> Any:
+    weights = limit(parts.problem, parts.preconditioner)
+    return optax.stateless(lambda _, params: weights - params)
 
 
 def _natural_gradient(parts: _Parts) -> Any:
     return natural_gradient(
         parts.rate,
         parts.problem.predict,
-        _rows(parts.problem, parts.settings["fisher"]),
+        rows(parts.problem, parts.settings["fisher"])[: parts.settings["fisher_rows"]],
         loss="logistic" if parts.problem.loss == "logistic" else "squared",
         **parts.pick("damping", "power", "refresh"),
     )
@@ -133,14 +161,18 @@ _KINDS = {
         _RATE | _MAY_PRECONDITION, lambda p: normalized_pgd(p.rate, p.preconditioner)
     ),
     "armijo_pgd": _Kind(_RATE | _MAY_PRECONDITION, lambda p: armijo_pgd(p.rate, p.preconditioner)),
-    "natural_gradient": _Kind(_RATE | _FISHER | _DAMPING | _POWER, _natural_gradient),
-    "newton": _Kind(_RATE | _DAMPING, lambda p: newton(p.rate, span=p.span(), **p.pick("damping"))),
+    "natural_gradient": _Kind(_RATE | _FISHER | _DAMPING | POWER, _natural_gradient),
+    "newton": _Kind(
+        _RATE | _DAMPING | _DENSE,
+        lambda p: newton(p.rate, span=p.coordinates(), **p.pick("damping")),
+    ),
     "full_matrix_adagrad": _Kind(
-        _RATE | _EPS, lambda p: full_matrix_adagrad(p.rate, span=p.span(), **p.pick("eps"))
+        _RATE | _EPS | _DENSE,
+        lambda p: full_matrix_adagrad(p.rate, span=p.coordinates(), **p.pick("eps")),
     ),
     "full_matrix_adam": _Kind(
-        _RATE | _MOMENTS | _EPS,
-        lambda p: full_matrix_adam(p.rate, span=p.span(), **p.pick("b1", "b2", "eps")),
+        _RATE | _MOMENTS | _EPS | _DENSE,
+        lambda p: full_matrix_adam(p.rate, span=p.coordinates(), **p.pick("b1", "b2", "eps")),
     ),
     # The textbook Adagrad. Optax's default accumulator shrinks the first steps.
     "adagrad": _Kind(_RATE, lambda p: optax.adagrad(p.rate, 0.0, 1e-20)),
@@ -148,10 +180,11 @@ _KINDS = {
         _RATE | _MOMENTS | _EPS, lambda p: optax.adam(p.rate, **p.pick("b1", "b2", "eps"))
     ),
     "cocob": _Kind({}, lambda p: optax.contrib.cocob()),
+    "solution": _Kind(_MAY_PRECONDITION, _solution),
 }
 ALL_FIELDS = {
     **{name: field for kind in _KINDS.values() for name, field in kind.fields.items()},
-    **_POWER,
+    **_preconditioners.FIELDS,
     **_COMMON,
     **_BALL,
     **_SWITCH,
@@ -164,9 +197,10 @@ def read_optimizer(given: Settings, key: str, grid: Settings) -> Tunable:
     fields = {**_COMMON, **_KINDS[kind].fields}
     needs = dict(_NEEDS)
     if "preconditioner" in fields:
-        needs |= dict.fromkeys(_DAMPING | _POWER, "preconditioner")
+        needs |= dict.fromkeys(_preconditioners.FIELDS, "a preconditioner that takes it")
         if "preconditioner" in given or fields["preconditioner"].default is REQUIRED:
-            fields |= _DAMPING | _POWER
+            name = read_selector(given, key, "preconditioner", _preconditioners.KINDS, ALL_FIELDS)
+            fields |= _preconditioners.KINDS[name].fields
     if "ball" in _COMMON["project"].read(given.get("project", []), f"{key}.project"):
         fields |= _BALL
     if "switch_at" in given or ("switch_at" in grid and _SWITCH.keys() & given):
@@ -182,33 +216,31 @@ def read_optimizer(given: Settings, key: str, grid: Settings) -> Tunable:
     return split_axes({**settings, "name": settings["name"] or kind}, fields, grid)
 
 
-def _preconditioner(problem: Any, settings: Settings) -> Any:
-    if settings.get("preconditioner") is None:
-        return None
-    rows = _rows(problem, settings["preconditioner"])
-    return inverse_covariance(rows, power=settings["power"], damping=settings["damping"])
+def _plainly_projected(optimizer: Any, *sets: Any) -> Any:
+    """Projection as Vaswani et al. print it, which has false fixed points around Adam."""
+
+    def update(step: Any, params: Any) -> Any:
+        moved = functools.reduce(lambda w, s: s.project(w), sets, optax.apply_updates(params, step))
+        return optax.tree.sub(moved, params)
+
+    return optax.chain(optimizer, optax.stateless(update))
 
 
 def _build(problem: Any, settings: Settings) -> Any:
-    parts = _Parts(problem, settings, _preconditioner(problem, settings), [])
+    parts = _Parts(problem, settings, build_preconditioner(problem, settings), [])
     if "span" in settings["project"]:
         parts.sets.append(parts.span())
     if "ball" in settings["project"]:
         radius = settings["radius"]
         if isinstance(radius, str):
-            solution = max_margin_solution(problem.X, problem.y, parts.preconditioner)
-            require(
-                solution.separable,
-                'radius = "max_margin" needs separable training data, and these are not. Give a '
-                "number, or use more features.",
-            )
-            radius = 1 / solution.margin
+            radius = 1 / _max_margin(problem, parts.preconditioner).margin
         origin = None if isinstance(problem, LinearProblem) else problem.w0
         parts.sets.append(norm_ball(radius, parts.preconditioner, origin=origin))
     kind = _KINDS[settings["kind"]]
     optimizer = kind.build(parts)
     if parts.sets and not kind.projects_itself:
-        optimizer = projected(optimizer, *parts.sets)
+        keep = projected if settings.get("mend", True) else _plainly_projected
+        optimizer = keep(optimizer, *parts.sets)
     if settings["switch_at"] is None:
         return optimizer
     return switch_to_gd(

@@ -1,6 +1,7 @@
 """Replaces the files of a result together, and never a file that is the user's own."""
 
 import contextlib
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -12,7 +13,8 @@ import h5netcdf
 
 from implicit_norms.experiments._fields import ConfigError
 
-RESULTS, REPORT = "results.nc", "report.html"
+RESULTS, REPORT, CLAIMS = "results.nc", "report.html", "claims.csv"
+_CLAIMS_HEADER = "experiment,claim,paper,measured,verdict\n"
 # Written into every file of a result, so that a later run knows which ones it may replace.
 SIGNATURE = "implicit-norms run"
 _SIGNATURE_WITHIN = 512
@@ -32,7 +34,8 @@ def _is_ours(path: Path) -> bool:
     if path.name == RESULTS:
         return _attributes(path).get("generator") == SIGNATURE
     with path.open("rb") as file:
-        return SIGNATURE.encode() in file.read(_SIGNATURE_WITHIN)
+        mark = _CLAIMS_HEADER if path.name == CLAIMS else SIGNATURE
+        return mark.encode() in file.read(_SIGNATURE_WITHIN).replace(b"\r", b"")
 
 
 def check_folder(out: Path, names: Collection[str]) -> None:
@@ -53,7 +56,7 @@ def check_folder(out: Path, names: Collection[str]) -> None:
 def _swap(out: Path, new: Path, backup: Path) -> None:
     names = sorted(path.name for path in new.iterdir())
     check_folder(out, names)
-    earlier = str(_attributes(out / RESULTS).get("figures", "")).split()
+    earlier = str(_attributes(out / RESULTS).get("figures", "")).split() + [CLAIMS]
     stale = [p.name for p in out.iterdir() if p.name in earlier and p.name not in names]
     stale = [name for name in stale if _is_ours(out / name)]
     for name in (*names, *stale):
@@ -87,3 +90,9 @@ def staged(out: Path) -> Iterator[Path]:
         backup.mkdir()
         yield new
         _swap(out, new, backup)
+
+
+def versions() -> dict[str, str]:
+    wanted = ("implicit-norms", "jax", "optax", "neural-tangents")
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in wanted}
+    return {name: package.version for name, package in found.items() if package}

@@ -1,60 +1,81 @@
-"""What `theory.excess_risk` predicts for the runs of a config."""
+"""What `theory` predicts for the runs of a config."""
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
 from implicit_norms import theory
 from implicit_norms.experiments._axes import Tunable
 from implicit_norms.experiments._fields import Settings
-from implicit_norms.experiments._optimizers import _preconditioner
+from implicit_norms.experiments._preconditioners import build_preconditioner, population
 
+_PARTS = {"bias": "bias", "variance": "variance", "risk": "total"}
+NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for part in _PARTS)
+# The population risk for the seed's own teacher, which a figure can draw over the measured one.
+PREDICTED = "predicted"
 _CHANGES_THE_PATH = ("momentum", "project", "switch_at")
 
 
 def is_predictable(optimizer: Tunable) -> bool:
-    """Whether the optimizer is plain GD or PGD, whose full-batch risk has a closed form."""
+    """Whether the optimizer is plain GD or PGD, or their limit, whose risks have closed forms."""
     settings = {**optimizer.fixed, **optimizer.axes}
     plain = all(settings.get(name) in (None, ()) for name in _CHANGES_THE_PATH)
-    return settings["kind"] in ("sgd", "pgd") and plain
+    return settings["kind"] in ("sgd", "pgd", "solution") and plain
 
 
-def predicted_risk(
+def _risks(problem: Any, settings: Settings, names: Collection[str], steps: Any) -> Settings:
+    P = build_preconditioner(problem, settings)
+    path = {}
+    if settings["kind"] != "solution":
+        path = {"learning_rate": settings["learning_rate"], "steps": steps}
+
+    @functools.cache
+    def risk(when: str) -> theory.Risk:
+        known = population(problem, averaged=when != PREDICTED)
+        if when == "asymptotic":
+            return theory.asymptotic_risk(len(problem.X), P, **known)
+        return theory.excess_risk(problem.X, P, **known, **({} if when == "limit" else path))
+
+    def value(name: str) -> jax.Array:
+        if name == PREDICTED:
+            return risk(name).total + problem.noise_variance
+        when, part = name.split("_")
+        return getattr(risk(when), _PARTS[part])
+
+    return {name: jnp.broadcast_to(value(name), steps.shape) for name in names}
+
+
+def predictions(
+    names: Collection[str],
     make_problem: Callable[..., Any],
     data: Tunable,
     optimizers: dict[str, Tunable],
     result: xr.Dataset,
-) -> xr.DataArray:
-    """Returns each run's population risk, averaged over label noise; NaN where it is unknown."""
-    predicted = xr.full_like(result["population_risk"], np.nan)
-    steps = result["step"].values
+) -> dict[str, xr.DataArray]:
+    """Returns each run's risks, averaged over label noise; NaN where they are unknown."""
+    found = {
+        name: xr.full_like(result["diverged"] * result["step"], np.nan, float) for name in names
+    }
 
-    def curve(fixed: Settings, seed: Any, data_values: Settings, values: Settings) -> jax.Array:
-        problem, settings = make_problem(jax.random.key(seed), **data_values), fixed | values
-        risk = theory.excess_risk(
-            problem.X,
-            _preconditioner(problem, settings),
-            covariance=problem.covariance,
-            teacher=problem.teacher,
-            noise_variance=problem.noise_variance,
-            learning_rate=settings["learning_rate"],
-            steps=steps,
-        )
-        return risk.total + problem.noise_variance
+    def at(fixed: Settings, seed: Any, data_values: Settings, values: Settings) -> Settings:
+        problem = make_problem(jax.random.key(seed), **data_values)
+        return _risks(problem, fixed | values, names, result["step"].values)
 
-    for name, optimizer in optimizers.items():
-        if not is_predictable(optimizer):
+    for label, optimizer in optimizers.items():
+        if not names or not is_predictable(optimizer):
             continue
-        compiled = jax.jit(functools.partial(curve, optimizer.fixed))
+        compiled = jax.jit(functools.partial(at, optimizer.fixed))
         axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
             own = ({axis: point[axis] for axis in table.axes} for table in (data, optimizer))
-            risks = np.asarray(compiled(np.uint32(point["seed"]), *own))
-            predicted.loc[{"optimizer": name, **point}] = xr.DataArray(risks, dims="step")
-    return predicted
+            for name, risks in compiled(np.uint32(point["seed"]), *own).items():
+                curve = xr.DataArray(np.asarray(risks), dims="step")
+                found[name].loc[{"optimizer": label, **point}] = curve
+    return found

@@ -31,7 +31,8 @@ def _rows(data: Settings) -> dict[str, slice]:
 def _draw(config: Config, key: jax.Array, data: Settings) -> tuple[Sample, Any]:
     """Returns a seed's examples, and its network's initial parameters if there is a network."""
     data_key, network_key, teacher_key, noise_key = jax.random.split(key, 4)
-    inputs, clean, noisy, population = config.source.draw(data_key, data)
+    images, clean, noisy, population, extras = config.source.draw(data_key, data)
+    inputs = images
     if not config.network.get("channels"):
         inputs = inputs.reshape(len(inputs), -1)
     start = None
@@ -40,11 +41,11 @@ def _draw(config: Config, key: jax.Array, data: Settings) -> tuple[Sample, Any]:
         size = count_entries(start)
         require_memory(4 * size, f"A network of {size:,} parameters", "Narrow network.hidden.")
     if data["teacher"]:
-        clean = teacher_targets(teacher_key, data, config.network, start, inputs, clean)
+        clean = teacher_targets(teacher_key, data, config.network, start, images, clean)
         noisy = clean + data["noise"] * jax.random.normal(noise_key, clean.shape)
     if config.training["loss"] != "squared":
         clean, noisy = (jnp.where(y > 0, 1, -1).astype(y.dtype) for y in (clean, noisy))
-    return Sample(inputs, clean, noisy, population if config.has_population else {}), start
+    return Sample(inputs, clean, noisy, population if config.has_teacher else {}, extras), start
 
 
 def _features(config: Config, start: Any, inputs: jax.Array, train: slice) -> jax.Array:
@@ -62,8 +63,11 @@ def _features(config: Config, start: Any, inputs: jax.Array, train: slice) -> ja
     return ntk.analytic_features(network.kernel, inputs[train], batch_size=batch_size)(inputs)
 
 
-def problem_factory(config: Config) -> Callable[..., Problem]:
-    """Returns the function from a seed's key, and the data's axes, to its problem."""
+def problem_factory(config: Config, weights: Any = None) -> Callable[..., Problem]:
+    """Returns the function from a seed's key, and the data's axes, to its problem.
+
+    `weights` is a DataArray over seed and parameter. Each problem carries its seed's row.
+    """
     apply = build_network(config.network).apply if config.network else None
 
     def build(key: jax.Array, data: Settings) -> Problem:
@@ -82,6 +86,10 @@ def problem_factory(config: Config) -> Callable[..., Problem]:
             offset = apply(start, sample.inputs).ravel()
             splits = {split: (*pair, offset[rows[split]]) for split, pair in splits.items()}
             extras["offset"] = offset[rows["train"]]
-        return LinearProblem(x, y, loss, **splits, **extras)
+        carried = dict(sample.extras)
+        if weights is not None:
+            row = jnp.argmax(jax.random.key_data(key)[-1] == weights["seed"].values)
+            carried["weights"] = jnp.asarray(weights.values)[row]
+        return LinearProblem(x, y, loss, **splits, **extras)._replace(_extras=carried)
 
     return with_axes(build, config.data)

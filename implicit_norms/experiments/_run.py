@@ -2,79 +2,99 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
-from implicit_norms.experiments._config import Config, load_config
-from implicit_norms.experiments._figures import figure_names, render_figures
-from implicit_norms.experiments._metrics import for_sweep
-from implicit_norms.experiments._optimizers import optimizer_factory
-from implicit_norms.experiments._output import REPORT, RESULTS, SIGNATURE, check_folder, staged
-from implicit_norms.experiments._problem import problem_factory
+from implicit_norms.experiments._claims import Verdict, claims_csv, judge
+from implicit_norms.experiments._config import Config
+from implicit_norms.experiments._figures import Image, figure_names, render_figures
+from implicit_norms.experiments._loading import load_config
+from implicit_norms.experiments._output import (
+    CLAIMS,
+    REPORT,
+    RESULTS,
+    SIGNATURE,
+    check_folder,
+    staged,
+    versions,
+)
 from implicit_norms.experiments._report import render_report
 from implicit_norms.experiments._summary import summarize
+from implicit_norms.experiments._sweeping import Progress, sweep_config
 from implicit_norms.sweeps.placement import choose_devices
-from implicit_norms.sweeps.storage import save_results
-from implicit_norms.sweeps.sweep import sweep
-
-Progress = bool | Callable[[int, int], None] | None
+from implicit_norms.sweeps.storage import load_results, save_results
 
 
-def _versions() -> dict[str, str]:
-    wanted = ("implicit-norms", "jax", "optax", "neural-tangents")
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in wanted}
-    return {name: package.version for name, package in found.items() if package}
+def _settings_key(config: Config) -> str:
+    """Names what a result depends on, which its texts, figures and claims are not part of."""
+    needs = [(figure["kind"] == "boundaries", figure.get("predicted")) for figure in config.figures]
+    parts = [
+        (name, case.data, case.features, case.network, case.training, case.optimizers)
+        for name, case in (config.cases or {None: config}).items()
+    ]
+    extras = [any(column) for column in zip((False, False), *needs, strict=True)]
+    return hashlib.sha256(repr((parts, extras)).encode()).hexdigest()[:12]
 
 
-def sweep_config(config: Config, progress: Progress = None, **options: Any) -> xr.Dataset:
-    """Returns the sweep that a config describes."""
-    passed = ("steps", "seeds", "batch_size", "record", "spacing")
-    return sweep(
-        problem_factory(config),
-        {name: optimizer_factory(optimizer) for name, optimizer in config.optimizers.items()},
-        grid=config.grid or None,
-        metrics=for_sweep(config.training["metrics"]),
-        progress=progress,
-        **options,
-        **{name: config.training[name] for name in passed},
-    )
+def _checkpoint(config: Config, out: Path) -> Path:
+    # Named after the settings, so that editing them starts afresh and leaves the old run resumable.
+    return out / f".checkpoint-{_settings_key(config)}"
 
 
-def run_config(
+def check_output(config: Config, out: Path) -> None:
+    check_folder(out, [RESULTS, REPORT, *figure_names(config), *[CLAIMS] * bool(config.claims)])
+
+
+def finished(config: Config, out: Path) -> xr.Dataset | None:
+    """The result in `out`, if these settings and this release made it."""
+    try:
+        result = load_results(out / RESULTS)
+    except (FileNotFoundError, ValueError):
+        return None
+    made_by = result.attrs.get("settings_key"), result.attrs.get("implicit_norms_version")
+    return result if made_by == (_settings_key(config), versions().get("implicit-norms")) else None
+
+
+def compute(
     config: Config, out: Path, progress: Progress = None, device: str | None = None
 ) -> xr.Dataset:
-    """Sweeps a checked config, and writes its result into `out`."""
-    names = figure_names(config)
-    check_folder(out, [RESULTS, REPORT, *names])
-    devices = choose_devices(device)
-    # Named after the config, so that editing it starts afresh and leaves the old run resumable.
-    checkpoint = out / f".checkpoint-{hashlib.sha256(config.text.encode()).hexdigest()[:12]}"
+    """Sweeps a checked config, with a checkpoint in `out`."""
+    devices, checkpoint = choose_devices(device), _checkpoint(config, out)
     try:
-        result = sweep_config(config, progress, checkpoint=checkpoint, devices=devices)
+        return sweep_config(config, progress, checkpoint, devices=devices)
     except (ValueError, MemoryError):
-        if not any(checkpoint.glob("*.npz")):  # a refused run leaves nothing behind
+        if not any(checkpoint.rglob("*.npz")):  # a refused run leaves nothing behind
             shutil.rmtree(checkpoint, ignore_errors=True)
             with contextlib.suppress(OSError):
                 out.rmdir()
         raise
-    result = result.assign_attrs(
-        title=config.title, config=config.text, generator=SIGNATURE, figures=" ".join(names)
+
+
+def publish(config: Config, result: xr.Dataset, out: Path) -> tuple[list[Image], list[Verdict]]:
+    """Stamps the result with its config, and writes it with its figures, claims and report."""
+    images, verdicts = render_figures(config, result), judge(config, result)
+    result.attrs.update(
+        title=config.title,
+        config=config.text,
+        quick=int(config.quick),
+        settings_key=_settings_key(config),
+        generator=SIGNATURE,
+        figures=" ".join(images),
     )
-    images = render_figures(config, result)
-    report = render_report(config, summarize(config, result), images.values(), _versions())
+    report = render_report(config, summarize(config, result), list(images.values()), verdicts)
     with staged(out) as folder:
         save_results(result, folder / RESULTS)
         (folder / REPORT).write_text(report, encoding="utf-8")
+        if verdicts:
+            rows = claims_csv((config.name, verdict) for verdict in verdicts)
+            (folder / CLAIMS).write_text(rows, encoding="utf-8")
         for name, image in images.items():
             (folder / name).write_bytes(image.png)
-    shutil.rmtree(checkpoint, ignore_errors=True)
-    return result
+    shutil.rmtree(_checkpoint(config, out), ignore_errors=True)
+    return list(images.values()), verdicts
 
 
 def run(
@@ -83,6 +103,8 @@ def run(
     *,
     progress: Progress = None,
     device: str | None = None,
+    quick: bool = False,
+    data: str | os.PathLike[str] | None = None,
 ) -> xr.Dataset:
     """Does what `implicit-norms run CONFIG --out OUT` does, and returns the sweep's result.
 
@@ -91,6 +113,8 @@ def run(
       out: the folder for results.nc, the PNG figures and report.html.
       progress: as in `sweep`.
       device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
+      quick: apply the config's [quick] table.
+      data: the folder of published data sets, for a config that names none.
 
     Raises:
       ConfigError: before any work, if the config or the folder cannot be used.
@@ -108,4 +132,8 @@ def run(
       ...     experiments.run(config, folder)["test_loss"].dims
       ('optimizer', 'seed', 'learning_rate', 'step')
     """
-    return run_config(load_config(config), Path(out), progress, device)
+    checked = load_config(config, quick=quick, folder=None if data is None else Path(data))
+    check_output(checked, Path(out))
+    result = compute(checked, Path(out), progress, device)
+    publish(checked, result, Path(out))
+    return result

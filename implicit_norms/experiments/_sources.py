@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.experiments._fields import (
+    ConfigError,
     Field,
     Settings,
     boolean,
@@ -38,6 +39,12 @@ class Sample(NamedTuple):
     noisy: jax.Array
     # What a linear problem on the raw inputs needs for its population risk.
     population: Mapping[str, Any] = {}
+    # What else optimizers and predictions may ask of the source.
+    extras: Mapping[str, Any] = {}
+
+
+class MissingData(ConfigError):
+    """A published data set is neither in its folder nor to be downloaded."""
 
 
 class Source(abc.ABC):
@@ -46,7 +53,7 @@ class Source(abc.ABC):
     fields: Mapping[str, Field]
     has_classes = False
     has_images = False
-    has_population = False
+    has_teacher = False
 
     def resolve(self, data: Settings) -> Settings:
         """Checks `data` as a whole, and returns it with the number of test rows filled in."""
@@ -88,7 +95,7 @@ class _Table(Source):
         try:
             labels = datasets.load_dataset(self.name, data.get("folder")).labels
         except (ValueError, OSError) as error:
-            fail("data.folder", str(error))
+            raise MissingData(f"data.folder: {error}") from None
         if not set(data["positive_classes"]) < set(labels.tolist()):
             fail(
                 "data.positive_classes",
@@ -192,7 +199,7 @@ def _gaussian_inputs(key: jax.Array, data: Settings) -> tuple[jax.Array, jax.Arr
 
 class _Gaussian(Source):
     fields = _GAUSSIAN_FIELDS
-    has_population = True
+    has_teacher = True
 
     def draw(self, key: jax.Array, data: Settings) -> Sample:
         input_key, teacher_key, noise_key = jax.random.split(key, 3)
@@ -205,13 +212,37 @@ class _Gaussian(Source):
 
 
 class _Synthetic(Source):
+    has_teacher = True
+
     def __init__(self, generator: Generator) -> None:
-        self.generator, self.fields = generator, generator.fields
-        self.has_classes, self.has_population = generator.has_classes, not generator.has_classes
+        self.generator, self.has_classes = generator, generator.has_classes
+        self.fields = {**generator.fields, "standardize": Field(boolean, False)}
 
     def draw(self, key: jax.Array, data: Settings) -> Sample:
         inputs, targets, population = self.generator.draw(key, data)
-        return Sample(inputs, targets, targets, population)
+        extras = self.generator.extras(population, data)
+        if data["standardize"]:
+            inputs = datasets.standardize(inputs, inputs[: data["train"]])
+        return Sample(inputs, targets, targets, population, extras)
+
+
+class _Points(Source):
+    """A few rows written in the config itself, taken in their order."""
+
+    fields = {
+        "inputs": Field(several(several(number(), distinct=False), distinct=False)),
+        "targets": Field(several(number(), distinct=False)),
+    }
+
+    def resolve(self, data: Settings) -> Settings:
+        if len(set(map(len, data["inputs"]))) > 1 or len(data["inputs"]) != len(data["targets"]):
+            fail("data.inputs", "expected rows of one length, one for each of data.targets")
+        sized = _with_test_rows(data, "data.inputs", len(data["targets"]))
+        return {**sized, "dimension": len(data["inputs"][0])}
+
+    def draw(self, key: jax.Array, data: Settings) -> Sample:
+        targets = jnp.array(data["targets"])
+        return Sample(jnp.array(data["inputs"]), targets, targets)
 
 
 SOURCES: dict[str, Source] = {
@@ -222,6 +253,7 @@ SOURCES: dict[str, Source] = {
     "mnist": _Table("mnist", has_images=True, published=True),
     "cifar10": _Table("cifar10", has_images=True, published=True),
     "table": _File(),
+    "points": _Points(),
     "gaussian": _Gaussian(),
     **{name: _Synthetic(generator) for name, generator in GENERATORS.items()},
 }

@@ -3,12 +3,12 @@
 import itertools
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments._config import Config
+from implicit_norms.experiments._config import CASE, Config
 from implicit_norms.sweeps.selection import select_best
 
 
@@ -23,12 +23,19 @@ class Summary(NamedTuple):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def conditions(result: xr.Dataset, axes: list[str]) -> Iterator[tuple[str, xr.Dataset]]:
-    """Splits a result along the axes that change the data, which must never be tuned."""
+def _named(axis: str, value: Any) -> str:
+    return str(value) if isinstance(value, str) else f"{axis} = {value:g}"
+
+
+def conditions(
+    result: xr.Dataset, axes: list[str], case_label: str
+) -> Iterator[tuple[str, xr.Dataset]]:
+    """Splits a result along axes that must never be tuned, such as those that change the data."""
     for values in itertools.product(*(result[axis].values for axis in axes)):
         point = dict(zip(axes, values, strict=True))
-        label = ", ".join(f"{axis} = {value:g}" for axis, value in point.items())
-        yield label, result.sel(point, drop=True)
+        label = ", ".join(_named(case_label if a == CASE else a, v) for a, v in point.items())
+        if (part := result.sel(point, drop=True))["ran"].any():
+            yield label, part
 
 
 def _spread(values: np.ndarray) -> str:
@@ -46,10 +53,9 @@ def _typical(values: np.ndarray) -> str:
 
 def summarize(config: Config, result: xr.Dataset) -> Summary:
     """Tabulates each optimizer's final metrics at the grid point that is best for each seed."""
-    data_axes, training = list(config.data.axes), config.training
-    tuned = [axis for axis in config.grid if axis not in data_axes]
+    data_axes, tuned, training = config.untuned, config.tuned, config.training
     rows = []
-    for label, part in conditions(result, data_axes):
+    for label, part in conditions(result, data_axes, config.case_label):
         best = select_best(part, by=training["select_by"]) if tuned else part
         for name, optimizer in config.optimizers.items():
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)

@@ -40,7 +40,7 @@ def curves(
     handles, labels = [], []
     for index, name in enumerate(result["optimizer"].values):
         lost = int(result["diverged"].isel(optimizer=index).sum())
-        handles.append(_style.draw_band(ax, steps, values[index], index))
+        handles.append(_style.draw_band(ax, steps, values[index], _style.line_style(index, result)))
         labels.append(f"{name} ({lost} of {seeds} diverged)" if lost else str(name))
     if len(steps) > 3 and np.median(steps) < steps[-1] / 4:
         # The steps were recorded on a log schedule; the linear part makes room for step 0.

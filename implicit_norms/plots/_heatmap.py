@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
 from implicit_norms.plots import _style
-from implicit_norms.plots._sensitivity import _finals
+from implicit_norms.plots._sensitivity import final_values
 
 
 def heatmap(
@@ -54,7 +54,7 @@ def heatmap(
         result.isel({y: [index]}) if y == "optimizer" else result.isel({y: index}, drop=True)
         for index in range(result.sizes[y])
     )
-    rows = [_finals(part, metric, x, by).isel(optimizer=0) for part in parts]
+    rows = [final_values(part, metric, x, by).isel(optimizer=0) for part in parts]
     values = np.array([_style.quartiles(row["final"].values)[1] for row in rows])
     lost = np.array([(row["diverged"] & row["ran"]).any("seed").values for row in rows])
 

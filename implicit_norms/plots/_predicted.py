@@ -8,10 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from implicit_norms.plots import _style
+from implicit_norms.plots._sensitivity import final_values
 from implicit_norms.sweeps.selection import select_best
 
 
-def predicted(result: xr.Dataset, variable: str, *, ax: Axes, by: str = "train_loss") -> Axes:
+def predicted(
+    result: xr.Dataset, variable: str, *, ax: Axes, axis: str | None = None, by: str = "train_loss"
+) -> Axes:
     """Marks each optimizer's predicted curve, in its colour, on axes that `curves` has drawn.
 
     Args:
@@ -19,6 +22,7 @@ def predicted(result: xr.Dataset, variable: str, *, ax: Axes, by: str = "train_l
       variable: its name. It needs the dimension `step`, and may have any other of the result's.
         The median over seeds is drawn; an optimizer whose values are NaN is left out.
       ax: the axes that `curves` returned.
+      axis: for axes that `sensitivity` has drawn instead, the numeric axis that it was given.
       by: as in `curves`, so that both show the same runs.
 
     Example:
@@ -37,20 +41,22 @@ def predicted(result: xr.Dataset, variable: str, *, ax: Axes, by: str = "train_l
     """
     result = _style.prepare(result, variable)
     result = result.assign({variable: result[variable].broadcast_like(result["diverged"])})
-    if _style.grid_axes(result, variable):
-        result = select_best(result, by=by)
-    values = result[variable].where(~result["diverged"]).transpose("optimizer", "seed", "step")
+    if axis is None:
+        best = select_best(result, by=by) if _style.grid_axes(result, variable) else result
+        values = best[variable].where(~best["diverged"]).transpose("optimizer", "seed", "step")
+    else:
+        values = final_values(result, variable, axis, by)["final"]
     marks: dict[str, Any] = {
         "linestyle": "none",
         "marker": "o",
-        "markersize": 4,
+        "markersize": 4 if axis is None else 9,
         "markerfacecolor": "none",
     }
     for index, curves in enumerate(values.values):
         median = _style.quartiles(curves)[1]
         if np.isfinite(median).any():
-            colour = _style.line_style(index)["color"]
-            ax.plot(result["step"].values, median, color=colour, **marks)
+            colour = _style.line_style(index, result)["color"]
+            ax.plot(result[axis or "step"].values, median, color=colour, **marks)
     handles: list[object] = [Line2D([], [], color="grey", **marks)]
     labels = [variable.replace("_", " ")]
     if legend := ax.get_legend():

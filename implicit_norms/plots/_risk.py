@@ -39,7 +39,7 @@ def bias_variance(x: Any, risk: Any, *, xlabel: str = "time", ax: Axes | None = 
     x, parts = x[order], {"total": bias + variance, "bias": bias, "variance": variance}
     ax = _style.new_axes() if ax is None else ax
     handles = [
-        _style.draw_band(ax, x, values[:, order], index, label=name)
+        _style.draw_band(ax, x, values[:, order], _style.line_style(index), label=name)
         for index, (name, values) in enumerate(parts.items())
     ]
     if len(lost := x[~np.isfinite(parts["total"]).all(0)[order]]):

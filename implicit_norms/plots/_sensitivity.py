@@ -12,7 +12,7 @@ from implicit_norms.sweeps.selection import select_best
 _MARKERS = "osD^vP<>"
 
 
-def _finals(result: xr.Dataset, metric: str, axis: str, by: str) -> xr.Dataset:
+def final_values(result: xr.Dataset, metric: str, axis: str, by: str) -> xr.Dataset:
     """Returns `final`, `diverged` and `ran` over optimizer, seed and `axis`."""
     others = [name for name in _style.grid_axes(result, metric) if name != axis]
     columns = []
@@ -63,14 +63,16 @@ def sensitivity(
     numeric = np.issubdtype(result[axis].dtype, np.number)
     result = result.sortby(axis) if numeric else result
     x = result[axis].values if numeric else np.arange(result.sizes[axis])
-    finals = _finals(result, metric, axis, by)
+    finals = final_values(result, metric, axis, by)
     ax = _style.new_axes() if ax is None else ax
     handles, labels, rows = [], [], 0
     for index, name in enumerate(result["optimizer"].values):
         own = finals.isel(optimizer=index)
         ran = own["ran"].any("seed").values
         marker = {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
-        line = _style.draw_band(ax, x[ran], own["final"].values[:, ran], index, **marker)
+        line = _style.draw_band(
+            ax, x[ran], own["final"].values[:, ran], _style.line_style(index, result), **marker
+        )
         handles.append(line)
         labels.append(str(name))
         lost = x[ran & own["diverged"].any("seed").values]

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 # Optimizers often share a curve exactly; only the first is solid, so that both show.
 _DASHES = ((), (4, 2), (5, 2, 1, 2), (1, 1), (3, 4), (7, 3), (1, 3), (3, 2, 1, 2, 1, 2))
-_LOGARITHMIC = ("loss", "risk", "distance")
+_LOGARITHMIC = ("loss", "risk", "distance", "variance")
 # How far above its starting value a loss may stretch the axis.
 _HEADROOM = 1000
 
@@ -26,8 +26,17 @@ def words(name: str) -> str:
     return literal(name.replace("_", " "))
 
 
-def line_style(index: int) -> dict[str, Any]:
-    return {"color": _COLOURS[index % len(_COLOURS)], "dashes": _DASHES[index % len(_DASHES)]}
+def line_style(index: int, result: xr.Dataset | None = None) -> dict[str, Any]:
+    colour = dashes = index
+    if result is not None and "_colour" in result.coords:
+        colour, dashes = int(result["_colour"][index]), int(result["_dashes"][index])
+    return {"color": _COLOURS[colour % len(_COLOURS)], "dashes": _DASHES[dashes % len(_DASHES)]}
+
+
+def with_styles(result: xr.Dataset, styles: list[tuple[int, int]]) -> xr.Dataset:
+    """Gives each optimizer the number of its colour and of its dashes, so that pairs can match."""
+    colours, dashes = np.transpose(styles)
+    return result.assign_coords(_colour=("optimizer", colours), _dashes=("optimizer", dashes))
 
 
 def new_axes() -> Axes:
@@ -57,17 +66,18 @@ def quartiles(values: np.ndarray) -> np.ndarray:
         return np.nanquantile(finite, [0.25, 0.5, 0.75], axis=0)
 
 
-def draw_band(ax: Axes, x: np.ndarray, values: np.ndarray, index: int, **line: Any) -> Any:
+def draw_band(
+    ax: Axes, x: np.ndarray, values: np.ndarray, style: dict[str, Any], **line: Any
+) -> Any:
     """Draws the median over seeds, which are axis 0 of `values`, in its interquartile band."""
     lower, median, upper = quartiles(values)
-    style = line_style(index)
     ax.fill_between(x, lower, upper, color=style["color"], alpha=0.15, linewidth=0)
     return ax.plot(x, median, linewidth=1.8, **style, **line)[0]
 
 
 def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> None:
     """Uses a log scale for losses, and keeps runs that blow up from flattening the others."""
-    ax.set_ylabel(words(metric) + " (degrees)" * (metric == "max_margin_angle"))
+    ax.set_ylabel(words(metric) + " (degrees)" * metric.endswith("_angle"))
     drawn = drawn[np.isfinite(drawn)]
     if not metric.endswith(_LOGARITHMIC) or (drawn < 0).any() or not (drawn > 0).any():
         return

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_divide, safe_norm
-from implicit_norms.operators.checks import namespace, require, require_finite, require_nonnegative
+from implicit_norms.operators.checks import (
+    namespace,
+    require,
+    require_count,
+    require_finite,
+    require_nonnegative,
+)
 from implicit_norms.operators.flatten import ravel
 from implicit_norms.operators.jacobian import Jacobian
 from implicit_norms.operators.memory import require_memory
@@ -124,11 +130,19 @@ def along_fisher(
     return functools.partial(apply_fn, model.parameters(restore(start + step)))
 
 
-def trained(problem: Problem, optimizer: optax.GradientTransformation, steps: Any) -> Teacher:
-    """The model of `problem` after `steps` full-batch steps; 0 gives a random teacher.
+def trained(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    steps: Any,
+    *,
+    batch_size: int | None = None,
+    key: jax.Array | None = None,
+) -> Teacher:
+    """The model of `problem` after `steps` steps; 0 gives a random teacher.
 
     A teacher that has trained for longer is further from what a small student can express.
-    `steps` may be traced, so a grid axis can take one teacher at several stages.
+    `steps` may be traced, so a grid axis can take one teacher at several stages. With a
+    `batch_size`, each step draws that many examples from `key`, with replacement.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[1.0]], [4.0])
@@ -139,10 +153,17 @@ def trained(problem: Problem, optimizer: optax.GradientTransformation, steps: An
     require((count >= 0) & (count % 1 == 0), "steps must be a whole number of at least 0.")
     method = optax.with_extra_args_support(optimizer)
 
-    def step(_: Any, carry: Any) -> Any:
-        params, state = carry
-        value, grad = jax.value_and_grad(problem.train_loss)(params)
-        extra = {"value": value, "grad": grad, "value_fn": problem.train_loss}
+    if batch_size is not None:
+        require_count(batch_size, "batch_size", 1)
+        require(key is not None, "batch_size needs a key to draw the batches from.")
+
+    def step(index: Any, carry: Any) -> Any:
+        (params, state), batch = carry, problem
+        if batch_size is not None and key is not None:
+            rows = jax.random.choice(jax.random.fold_in(key, index), len(problem.y), (batch_size,))
+            batch = problem._replace(**jax.tree.map(lambda x: x[rows], problem._train._asdict()))
+        value, grad = jax.value_and_grad(batch.train_loss)(params)
+        extra = {"value": value, "grad": grad, "value_fn": batch.train_loss}
         updates, state = method.update(grad, state, params, **extra)
         return optax.apply_updates(params, updates), state
 

@@ -4,9 +4,9 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.experiments._config import parse_config
+from implicit_norms.experiments._loading import parse_config
 from implicit_norms.experiments._optimizers import _KINDS, optimizer_factory
-from implicit_norms.experiments._run import sweep_config
+from implicit_norms.experiments._sweeping import sweep_config
 from tests.experiments.configs import edited, with_network
 
 RNG = np.random.default_rng(0)

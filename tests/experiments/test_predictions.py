@@ -6,12 +6,12 @@ import pytest
 from matplotlib.figure import Figure
 
 from implicit_norms import plots
-from implicit_norms.experiments._config import parse_config
 from implicit_norms.experiments._fields import ConfigError
 from implicit_norms.experiments._figures import render_figures
+from implicit_norms.experiments._loading import parse_config
 from implicit_norms.experiments._predictions import predicted_risk
 from implicit_norms.experiments._problem import problem_factory
-from implicit_norms.experiments._run import sweep_config
+from implicit_norms.experiments._sweeping import sweep_config
 from implicit_norms.experiments._synthetic import GENERATORS
 
 CONFIG = """

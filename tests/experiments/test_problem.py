@@ -4,7 +4,7 @@ import pytest
 import scipy.special
 
 from implicit_norms import ntk
-from implicit_norms.experiments._config import load_config, parse_config
+from implicit_norms.experiments._loading import load_config, parse_config
 from implicit_norms.experiments._networks import build_network
 from implicit_norms.experiments._problem import _draw, problem_factory
 from implicit_norms.problems.datasets import load_dataset

@@ -1,0 +1,60 @@
+"""Runs every bundled experiment, and gathers their verdicts in one report."""
+
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from implicit_norms.experiments._claims import Verdict, claims_csv
+from implicit_norms.experiments._config import Config
+from implicit_norms.experiments._fields import ConfigError, show, suggest
+from implicit_norms.experiments._files import bundled_configs
+from implicit_norms.experiments._loading import load_config
+from implicit_norms.experiments._output import CLAIMS, REPORT, check_folder, staged
+from implicit_norms.experiments._report import Section, render_index
+from implicit_norms.experiments._run import check_output, compute, finished, publish
+
+
+def _configs(only: Collection[str], quick: bool, data: Path | None) -> dict[str, Config]:
+    bundled = bundled_configs()
+    for prefix in only:
+        if not any(name.startswith(prefix) for name in bundled):
+            raise ConfigError(
+                f"--only: no name starts with {show(prefix)}; {suggest(prefix, bundled)}"
+            )
+    return {
+        name: load_config(path, quick=quick, folder=data)
+        for name, path in bundled.items()
+        if not only or name.startswith(tuple(only))
+    }
+
+
+def reproduce(
+    out: Path,
+    *,
+    quick: bool = False,
+    only: Collection[str] = (),
+    data: Path | None = None,
+    device: str | None = None,
+    tell: Callable[[str], None] = print,
+) -> list[tuple[str, Verdict]]:
+    """Writes a folder for each experiment, then report.html and claims.csv, into `out`.
+
+    An experiment that has finished there, with the same settings, is not run again.
+    """
+    configs = _configs(only, quick, data)
+    check_folder(out, [REPORT, CLAIMS])
+    for name, config in configs.items():
+        check_output(config, out / name)
+    sections = []
+    for number, (name, config) in enumerate(configs.items(), 1):
+        start, stored = time.monotonic(), finished(config, out / name)
+        result = compute(config, out / name, device=device) if stored is None else stored
+        images, verdicts = publish(config, result, out / name)
+        sections.append(Section(name, config, images, verdicts))
+        cost = f"{time.monotonic() - start:.0f} s" if stored is None else "kept from an earlier run"
+        tell(f"[{number}/{len(configs)}] {name}: {cost}")
+    rows = [(section.name, verdict) for section in sections for verdict in section.verdicts]
+    with staged(out) as folder:
+        (folder / CLAIMS).write_text(claims_csv(rows), encoding="utf-8")
+        (folder / REPORT).write_text(render_index(sections, quick), encoding="utf-8")
+    return rows
