@@ -33,16 +33,22 @@ def _columns(name: str, text: str) -> Callable[..., Any]:
 @click.option("--out", type=_PATH, metavar="DIR", help="For the result.  [default: results/NAME]")
 @click.option("--unlabeled", type=_PATH, metavar="FILE", help="More rows, for the covariance.")
 @click.option("--task", type=click.Choice(["regression", "classification"]), help="Else detected.")
-@click.option("--features", type=click.Choice(["raw", "ntk"]), default="raw")
+@click.option("--features", type=click.Choice(["raw", "ntk"]), default="raw", help="To fit on.")
 @click.option("--standardize/--no-standardize", default=True, help="Scale each column on its own.")
-@click.option("--folds", type=click.IntRange(2), default=5)
-@click.option("--repeats", type=click.IntRange(1), default=3)
-@click.option("--max-rows", type=click.IntRange(1), help="[default: 1000, or 400 for ntk]")
+@click.option("--folds", type=click.IntRange(2), default=5, help="Of cross-validation.")
+@click.option("--repeats", type=click.IntRange(1), default=3, help="Of cross-validation.")
+@click.option(
+    "--max-rows",
+    type=click.IntRange(1),
+    help="Subsample to so many.  [default: 1000, or 400 for ntk]",
+)
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="For the splits.")
 @_columns("--categorical", "One-hot encode it.")
 @_columns("--numeric", "Keep it, though it looks like an identifier.")
 @_columns("--ignore", "Leave it out.")
-@click.option("--missing", type=click.Choice(["mean", "drop", "error"]), default="mean")
+@click.option(
+    "--missing", type=click.Choice(["mean", "drop", "error"]), default="mean", help="For gaps."
+)
 @_dialect_options
 def compare(
     table: Path, target: str, out: Path | None, unlabeled: Path | None, **options: Any
@@ -75,11 +81,15 @@ def predict(folder: Path, table: Path, **dialect: Any) -> None:
     Columns are matched by name, and others are ignored. Prints CSV: each row's number in TABLE,
     and its prediction.
     """
+    import numpy as np
+
     from implicit_norms.experiments._saved import as_csv, load
     from implicit_norms.problems.tables._reading import Dialect, parse_like
 
     saved = load(folder)
     parsed = parse_like(table, saved.columns, Dialect(**dialect))
+    if np.isnan(parsed.features).any():
+        parsed.notes.append("A missing number takes its column's mean over the training rows.")
     for note in parsed.notes:
         click.echo(f"Note: {note}", err=True)
     rows = zip(parsed.rows.tolist(), saved.predict(parsed.features), strict=True)

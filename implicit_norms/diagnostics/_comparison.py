@@ -9,7 +9,7 @@ from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from implicit_norms.diagnostics._estimators import errors
+from implicit_norms.diagnostics._estimators import class_numbers, errors
 from implicit_norms.diagnostics._methods import BASELINE, MARGINS, MIN_NORM, SPAN, Task, fit_all
 from implicit_norms.diagnostics._model import Model
 
@@ -42,8 +42,10 @@ class Comparison:
         """Nadeau and Bengio's corrected t interval, which allows for overlapping training sets."""
         paired = self.scores[method] - self.scores[reference]
         spread = np.sqrt((1 / len(paired) + 1 / (self.folds - 1)) * paired.var(ddof=1))
-        # The second term keeps rounding from passing for a consistent gain.
-        half = stats.t.ppf(0.975, len(paired) - 1) * spread + 1e-6 * self.scores[reference].mean()
+        rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
+        if np.abs(paired).mean() <= rounding:
+            return Difference(0.0, 0.0, 0.0)
+        half = stats.t.ppf(0.975, len(paired) - 1) * spread
         return Difference(*(float(paired.mean() + shift) for shift in (0, -half, half)))
 
     def findings(self) -> list[str]:
@@ -52,23 +54,34 @@ class Comparison:
         lines = [f"Lowest error: {self.best}, at {self.scores[self.best].mean():.4g}."]
         if BASELINE in (self.best, *tied):
             lines.append("No method clearly beats a prediction that ignores the features.")
+        elif len(tied) == len(others) - 1:
+            lines.append(
+                "There is no real difference between it and any method that uses features."
+            )
         elif tied:
-            lines.append(f"No real difference between that and: {'; '.join(tied)}.")
+            lines.append(f"No real difference between it and: {', '.join(tied)}.")
         else:
             lines.append("Every other method is clearly worse.")
-        pairs = {"Ridge against the minimum-norm solution": ("ridge", MIN_NORM)}
-        for name in ("Adam", "Adagrad"):
-            pairs[f"{name} with projection against {name} without"] = name + SPAN, name
-        return lines + [
-            f"{text}: {self.difference(*pair).verdict}." for text, pair in pairs.items()
-        ]
+        pairs = {
+            "Ridge against the minimum norm": ("ridge", MIN_NORM),
+            "Early stopping against the minimum norm": ("early stopping", MIN_NORM),
+            "The covariance norm against the minimum norm": ("covariance norm", MIN_NORM),
+            "The relative margin against the maximum margin": (MARGINS[1], MARGINS[0]),
+            "Adam with projection against Adam without": ("Adam" + SPAN, "Adam"),
+            "Adagrad with projection against Adagrad without": ("Adagrad" + SPAN, "Adagrad"),
+        }
+        for text, pair in pairs.items():
+            if self.scores.keys() >= set(pair):
+                means = " against ".join(f"{self.scores[name].mean():.4g}" for name in pair)
+                lines.append(f"{text}: {self.difference(*pair).verdict} ({means}).")
+        return lines
 
 
 def cross_validate(
     task: Task, folds: int, repeats: int, seed: int, progress: bool = False
 ) -> Comparison:
     splitter = RepeatedStratifiedKFold if task.classify else RepeatedKFold
-    strata = task.Y.argmax(1) if task.Y.shape[1] > 1 else task.Y[:, 0] > 0
+    strata = class_numbers(task.Y)
     splits = list(
         splitter(n_splits=folds, n_repeats=repeats, random_state=seed).split(task.X, strata)
     )
@@ -92,6 +105,7 @@ def cross_validate(
                     outputs.setdefault(name, np.zeros_like(task.Y))[test] = output
         final = fit_all(task, np.arange(len(task.X)), margins)
     # Rounded, so that of two equal methods the plainer one, which is listed first, wins.
-    names = sorted(final, key=lambda name: float(f"{np.mean(scores[name]):.6g}"))
+    floor = 1e-12 * np.mean(scores[BASELINE])
+    names = sorted(final, key=lambda name: float(f"{max(np.mean(scores[name]), floor):.6g}"))
     ranked = {name: np.array(scores[name]) for name in names}
     return Comparison(ranked, settings, folds, names[0], final[names[0]][0], outputs[names[0]])

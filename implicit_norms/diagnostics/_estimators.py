@@ -15,7 +15,7 @@ from implicit_norms.solutions.max_margin import max_margin_solution
 PENALTIES = np.geomspace(1e3, 1e-6, 28)
 STEPS = np.unique(np.geomspace(1, 1e6, 31).round())
 NORMS = tuple((power, damping) for power in (0.5, 1.0) for damping in (1.0, 0.01))
-_MARGIN_DAMPING = 0.01
+CUTOFF, _MARGIN_DAMPING = 1e-10, 0.01
 
 
 def pad(array: np.ndarray, *shape: int) -> np.ndarray:
@@ -24,16 +24,20 @@ def pad(array: np.ndarray, *shape: int) -> np.ndarray:
 
 
 class Estimators:
-    """For rows X (n, d) and targets Y (n, k). Singular values below `cutoff` count as zero."""
+    """For rows X (n, d) and targets Y (n, k). `cutoff` is the least relative singular value."""
 
     def __init__(
-        self, X: np.ndarray, Y: np.ndarray, unlabeled: np.ndarray | None, cutoff: float = 1e-10
+        self, X: np.ndarray, Y: np.ndarray, unlabeled: np.ndarray | None, cutoff: float = CUTOFF
     ) -> None:
         self.X, self.Y, self._unlabeled, self._cutoff = X, Y, unlabeled, cutoff
         self._U, self._s, self._V = self._svd(X)
         self.rank = len(self._s)
 
     def _svd(self, A: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        # LAPACK is quicker on a tall matrix.
+        if A.shape[0] < A.shape[1]:
+            V, s, U = self._svd(A.T)
+            return U, s, V
         U, s, Vt = np.linalg.svd(A, full_matrices=False)
         kept = s > self._cutoff * s.max(initial=0)
         return U[:, kept], s[kept], Vt[kept].T
@@ -91,18 +95,26 @@ class Estimators:
         return self._V @ (self._V.T @ W)
 
     def margin(
-        self, signs: np.ndarray, relative: bool, rows: int, intercept: bool
+        self,
+        signs: np.ndarray,
+        shape: tuple[int, ...],
+        *,
+        relative: bool = False,
+        intercept: bool = False,
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Maximum-margin weights (d, k) and intercepts (k,), or None if a class is inseparable."""
+        """Maximum-margin weights (d, k) and intercepts (k,), or None if a class is inseparable.
+
+        `shape` bounds that of X in every fold, so that all folds share one compiled solver.
+        """
         U, s, V = self._whitened(1.0, _MARGIN_DAMPING) if relative else (self._U, self._s, self._V)
         if not len(s):
             return None
         # The constant column is as long as a typical row, which leaves the intercept nearly free.
         size = np.sqrt(np.sum(s**2) / len(U))
         A = np.column_stack([np.full(len(U), float(intercept)), U * s / size])
-        # Repeated rows and zero columns change no margin, and give every fold the same shape.
-        again = np.arange(rows) % len(A)
-        A = pad(A[again], rows, 1 + min(rows, self.X.shape[1]))
+        # Repeated rows and zero columns change no margin.
+        again = np.arange(shape[0]) % len(A)
+        A = pad(A[again], shape[0], 1 + min(shape))
         solutions = []
         with jax.enable_x64(True):
             for column in signs[again].T:
@@ -114,13 +126,16 @@ class Estimators:
         return V @ W[1 : 1 + len(s)] / size, W[0]
 
 
+def class_numbers(outputs: np.ndarray) -> np.ndarray:
+    """The class that outputs (..., k) stand for. A single output decides between two."""
+    return outputs.argmax(-1) if outputs.shape[-1] > 1 else 1 * (outputs[..., 0] > 0)
+
+
 def errors(outputs: np.ndarray, Y: np.ndarray, classify: bool) -> np.ndarray:
     """Each example's squared error, or whether it is misclassified; outputs are (..., n, k)."""
     if not classify:
         return np.sum((outputs - Y) ** 2, -1)
-    if Y.shape[1] == 1:
-        return 1.0 * ((outputs[..., 0] > 0) != (Y[:, 0] > 0))
-    return 1.0 * (outputs.argmax(-1) != Y.argmax(-1))
+    return 1.0 * (class_numbers(outputs) != class_numbers(Y))
 
 
 def choose(outputs: np.ndarray, Y: np.ndarray, classify: bool) -> int:

@@ -8,6 +8,10 @@ from typing import NamedTuple
 from implicit_norms.geometry.preconditioners import Preconditioner
 
 
+def interval(low: float, high: float) -> str:
+    return "0" if low == high == 0 else f"{(low + high) / 2:+.3g} [{low:+.3g}, {high:+.3g}]"
+
+
 class Score(NamedTuple):
     """A validation error, and the 95% interval of its paired difference from that of w."""
 
@@ -23,11 +27,12 @@ class Diagnosis:
     Attributes:
         loss: as given.
         fits: whether w interpolates (squared loss) or separates (the others).
-        residual: |Xw - y| / |y|, or the share of training rows with y x'w <= 0.
+        residual: |Xw - y| / |y - ȳ| (over |y| if y is constant), or
+            the share of training rows with y x'w <= 0.
         outside_span: |w - πw| / |w|, for the projection π onto the span of the rows.
         angle: degrees from the ℓ2 minimum-norm or maximum-margin solution; NaN if there is none.
         preconditioner: a P in whose norm w is that solution; None unless w fits.
-        condition_number: that of P; NaN unless w fits.
+        condition_number: that of P; NaN unless w fits. Past 4e10 it is inf, and P is None.
         scores: for each method, the mean squared error or the error rate on validation data.
     """
 
@@ -40,10 +45,10 @@ class Diagnosis:
     condition_number: float
     scores: dict[str, Score]
 
-    def _facts(self) -> list[tuple[str, str]]:
+    def _facts(self) -> list[tuple[str, ...]]:
         answer = "yes" if self.fits else "no"
         if self.loss == "squared":
-            fit = ("Interpolates", f"{answer}; |Xw - y| / |y| is {self.residual:.2g}")
+            fit = ("Interpolates", f"{answer}; the relative residual is {self.residual:.2g}")
         else:
             fit = ("Separates", f"{answer}; {self.residual:.1%} of the training rows are wrong")
         solution = "minimum-norm solution" if self.loss == "squared" else "maximum margin"
@@ -53,13 +58,13 @@ class Diagnosis:
             fit,
             ("Outside the data span", f"{self.outside_span:.1%} of |w|"),
             (f"Angle to the {solution}", angle),
-            ("Equivalent norm", "none" if self.preconditioner is None else norm),
+            ("Equivalent norm", norm if self.condition_number > 0 else "none"),
         ]
 
     def _table(self) -> list[tuple[str, ...]]:
         metric = "mean squared error" if self.loss == "squared" else "error rate"
         rows = [
-            (name, f"{s.error:.4g}", "" if name == "w" else f"[{s.low:+.3g}, {s.high:+.3g}]")
+            (name, f"{s.error:.4g}", "" if name == "w" else interval(s.low, s.high))
             for name, s in self.scores.items()
         ]
         return [("On validation data", metric, "minus that of w (95%)"), *rows] if rows else []
@@ -73,6 +78,9 @@ class Diagnosis:
         effect = "makes no real difference"
         effect = "helps" if projection.high < 0 else "hurts" if projection.low > 0 else effect
         first = f"Better than w: {'; '.join(better)}." if better else "Nothing clearly beats w."
+        lowest = min(self.scores, key=lambda name: self.scores[name].error)
+        if not better and self.scores[lowest].low < 0:
+            first += f" The lowest error is that of {lowest}, but the gain may be chance."
         return f"{first} Projecting onto the data span {effect}."
 
     def __repr__(self) -> str:

@@ -62,6 +62,8 @@ class _Fold:
             values, vectors = np.linalg.eigh(raw)
             kept = values > 1e-7 * values[-1]
             self.root = vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T
+        # No fold's features are larger; padding to this spares compilations.
+        self.shape = task.X.shape if self.root is None else (len(task.X),) * 2
         self.centre, self.offset = raw.mean(0), Y.mean(0)
         unlabeled = None if task.unlabeled is None else self.features(task.unlabeled)
         self.estimators = Estimators(self.features(X), Y - self.offset, unlabeled)
@@ -79,7 +81,7 @@ class _Fold:
         (d, k), n = (X.shape[1], Y.shape[1]), len(self.task.X)
         x_size, y_size = (np.sqrt(np.mean(array**2)) or 1.0 for array in (X, Y))
         arrays = (
-            pad(X / x_size, n, d if self.root is None else n),
+            pad(X / x_size, *self.shape),
             np.tile(pad(Y / y_size, n, k).T, (len(rates), 1)),
             np.repeat(rates, k) / np.sqrt(d),
         )
@@ -93,7 +95,7 @@ class _Fold:
             "ridge": estimators.ridge(),
             "early stopping": estimators.early_stopping(),
             "covariance norm": estimators.covariance_norm(),
-            "covariance norm, early stopping": estimators.covariance_stopping(),
+            "covariance norm + early stopping": estimators.covariance_stopping(),
         }
         for name in _ADAPTIVE:
             families[name] = self._adaptive(name)
@@ -132,7 +134,9 @@ def fit_all(task: Task, rows: np.ndarray, margins: Collection[str]) -> dict[str,
         best = choose(np.concatenate(held_out[name], 1), task.Y[order], task.classify)
         fitted[name] = fold.model(W[best], fold.offset), fold.setting(name, best)
     for name in margins:
-        found = fold.estimators.margin(task.Y[rows], name == MARGINS[1], len(task.X), True)
+        found = fold.estimators.margin(
+            task.Y[rows], fold.shape, relative=name == MARGINS[1], intercept=True
+        )
         if found is None:
             break
         fitted[name] = fold.model(*found), ""

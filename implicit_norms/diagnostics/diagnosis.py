@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
-from implicit_norms.diagnostics._estimators import Estimators, choose, errors
+from implicit_norms.diagnostics._estimators import CUTOFF, Estimators, choose, errors
 from implicit_norms.diagnostics._findings import Diagnosis, Score
+from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.operators.checks import require_choice, require_finite
-from implicit_norms.operators.flatten import as_rows, as_targets
+from implicit_norms.operators.flatten import Columns, as_rows, as_targets, is_array_like
 from implicit_norms.operators.labels import as_signs
-from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
+from implicit_norms.solutions.equivalent import equivalent_preconditioner
 
 _LOSSES = ("squared", "logistic", "exponential", "squared_hinge")
-_INTERPOLATES, _FOLDS = 1e-3, 5
+_INTERPOLATES, _RIGHT_ANGLE, _FOLDS = 1e-3, 1e-5, 5
 
 
 def _angle(u: np.ndarray, v: np.ndarray) -> float:
@@ -23,8 +25,21 @@ def _angle(u: np.ndarray, v: np.ndarray) -> float:
     return float(np.degrees(2 * np.arctan2(np.linalg.norm(u - v), np.linalg.norm(u + v))))
 
 
-def _matrix(X: Any, name: str, like: Any) -> np.ndarray:
-    rows, columns = as_rows(X, name)
+def _plain(value: Any) -> Any:
+    """Sparse matrices, frames of mixed types and PyTorch's tensors, as NumPy arrays."""
+
+    def leaf(array: Any) -> Any:
+        if hasattr(array, "detach"):
+            return array.detach().cpu().numpy()
+        if hasattr(array, "columns") and all(dtype.kind in "biuf" for dtype in array.dtypes):
+            return array.to_numpy(None if array.to_numpy().dtype != object else float)
+        return array.toarray() if hasattr(array, "toarray") else array
+
+    return value if isinstance(value, list) and is_array_like(value) else jax.tree.map(leaf, value)
+
+
+def _matrix(X: Any, name: str, like: Columns) -> np.ndarray:
+    rows, columns = as_rows(_plain(X), name)
     if columns.size != like.size:
         raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
     return np.asarray(rows, float)
@@ -37,12 +52,44 @@ def _column(y: Any, rows: int, name: str) -> np.ndarray:
     return targets
 
 
+def _signs(labels: list[np.ndarray]) -> list[np.ndarray]:
+    """Each split's labels as ±1. Of two words the later is positive, as in scikit-learn."""
+    if any(part.dtype.kind in "OSU" for part in labels):
+        labels = [part.astype(str) for part in labels]
+        names = np.unique(np.concatenate([part.ravel() for part in labels]))
+        if len(names) != 2:
+            raise ValueError(f"Classification needs two labels, not {names[:5].tolist()}.")
+        labels = [part == names[1] for part in labels]
+    return [np.asarray(as_signs(part, among=labels)) for part in labels]
+
+
+def _normal(w: np.ndarray, Z: np.ndarray, eps: float) -> np.ndarray:
+    """The ν of `margin_preconditioner`, with support vectors that tie within `eps`."""
+    margins, lengths = Z @ w[:, 0] / np.linalg.norm(w), np.linalg.norm(Z, axis=1)
+    worst = margins.argmin()
+    slack = np.minimum(8 * eps * (lengths + lengths[worst]), 0.01 * margins[worst])
+    support = Z[margins - margins[worst] <= slack]
+    ones = np.ones((len(support), 1))
+    found = Estimators(support, ones, None).margin(ones, Z.shape)
+    return Z[worst, :, None] if found is None else found[0]
+
+
+def _equivalent(w: np.ndarray, normal: np.ndarray) -> tuple[Preconditioner | None, float]:
+    """P and its condition number. One row along ν defines the same P as all of X."""
+    theta = np.radians(_angle(w, normal))
+    if not np.cos(theta) > _RIGHT_ANGLE:
+        return None, np.inf
+    u, v = (vector[:, 0] / np.linalg.norm(vector) for vector in (w, normal))
+    P = equivalent_preconditioner(u, v[None], [float(u @ v)])
+    return P, float(((1 + np.sin(theta)) / np.cos(theta)) ** 2)
+
+
 def _tuned(
     whole: Estimators, unlabeled: np.ndarray | None, cutoff: float, classify: bool
 ) -> dict[str, np.ndarray]:
     """Tunes on the training rows alone, so that the validation scores stay fair to w."""
     families = {"ridge": Estimators.ridge, "early stopping": Estimators.early_stopping}
-    families["covariance norm, early stopping"] = Estimators.covariance_stopping
+    families["covariance norm + early stopping"] = Estimators.covariance_stopping
     if unlabeled is not None:
         families["covariance norm"] = Estimators.covariance_norm
     X, Y = whole.X, whole.Y
@@ -58,12 +105,14 @@ def _tuned(
     return weights
 
 
-def _score(own: np.ndarray, reference: np.ndarray) -> Score:
+def _score(own: np.ndarray, reference: np.ndarray, rounding: float, classify: bool) -> Score:
     from scipy import stats
 
     difference, n = own - reference, len(own)
-    # The second term keeps rounding from passing for a consistent gain.
-    half = stats.t.ppf(0.975, n - 1) * stats.sem(difference) + 1e-5 * reference.mean()
+    if np.mean(np.abs(difference)) <= rounding:
+        return Score(float(own.mean()), 0.0, 0.0)
+    # Errors come in whole rows; a continuity correction keeps a few from passing for a gain.
+    half = stats.t.ppf(0.975, n - 1) * stats.sem(difference) + classify / n
     mean = difference.mean()
     return Score(float(own.mean()), float(mean - half), float(mean + half))
 
@@ -73,23 +122,28 @@ def diagnose(
 ) -> Diagnosis:
     """Says which norm the weights `w` of a linear model minimise, and what would do better.
 
-    If w interpolates (|Xw - y| <= 0.001 |y|) or separates, it is the minimum-norm or
+    If w interpolates (|Xw - y| <= 0.001 |y - ȳ|) or separates, it is the minimum-norm or
     maximum-margin solution for P⁻¹ = I - ŵŵ' + ν̂ν̂'; see `equivalent_preconditioner`. For an angle
-    θ between w and ν, P has condition number (1 + sin θ) / (1 - sin θ). Not for use under jit.
+    θ between w and ν, P has condition number (1 + sin θ) / (1 - sin θ). It works in float64
+    whatever JAX's setting, and not under jit.
 
     Args:
         w: a vector or pytree of d entries, from any source. For an intercept, append it to w and
             a column of ones to X.
         X: shape (n, d), or a pytree shaped like `w` with a leading example axis.
-        y: shape (n,); two-valued, unless the loss is squared.
+        y: shape (n,); two numbers or two words, unless the loss is squared.
         loss: "squared", or a classification loss: "logistic", "exponential" or "squared_hinge".
         validation: (X, y), on which to score w, its projection, the other norms, ridge and early
             stopping. The last two fit least squares, tuned by 5 folds of the training rows.
         unlabeled: more rows like X, for the covariance.
 
+    Returns:
+        A report that prints itself, with `.fits`, `.residual`, `.outside_span`, `.angle`,
+        `.preconditioner`, `.condition_number` and `.scores`.
+
     >>> import implicit_norms as inorm
     >>> inorm.diagnose([1.0, 1.0], [[2.0, 0.0]], [2.0])
-    Interpolates                        yes; |Xw - y| / |y| is 0
+    Interpolates                        yes; the relative residual is 0
     Outside the data span               70.7% of |w|
     Angle to the minimum-norm solution  45.00 degrees
     Equivalent norm                     condition number 5.828 (1 is the l2 norm)
@@ -97,59 +151,64 @@ def diagnose(
     Pass validation=(X, y) to see whether another norm would do better.
     """
     require_choice(loss, _LOSSES, "loss")
-    classify = loss != "squared"
-    rows, columns = as_rows(X)
-    weights = np.asarray(columns.matrix(w, "X", rows.dtype)[0], float)
-    require_finite(weights, "w")
-    if weights.shape[1] != 1:
-        raise ValueError(f"w has {weights.shape[1]} outputs. Diagnose one output at a time.")
-    if validation is not None and not (
-        isinstance(validation, tuple | list) and len(validation) == 2
-    ):
+    paired = isinstance(validation, tuple | list) and len(validation) == 2
+    if validation is not None and not paired:
         raise ValueError("validation must be a pair (X, y).")
-    labels = (y,) if validation is None else (y, validation[1])
-    if classify:
-        among = [np.asarray(part) for part in labels]
-        labels = tuple(as_signs(part, among=among) for part in labels)
-    A, Y = np.asarray(rows, float), _column(labels[0], len(rows), "y")
-    extra = None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns)
-    cutoff = 8 * float(np.finfo(rows.dtype).eps)
+    classify = loss != "squared"
+    # Rounding float64 rows to float32 would lose the small directions of their span.
+    with jax.enable_x64(True):
+        rows, columns = as_rows(_plain(X))
+        w = _plain(w)
+        if is_array_like(w) and np.ndim(w) == 2 and np.shape(w)[1] == columns.size:
+            w = np.transpose(w)  # scikit-learn and PyTorch keep one output a row
+        given = np.asarray(columns.matrix(w, "X")[0])
+        require_finite(given, "w")
+        if given.shape[1] != 1:
+            raise ValueError(f"w has {given.shape[1]} outputs. Diagnose one output at a time.")
+        labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if paired else [y])]
+        labels = _signs(labels) if classify else labels
+        A, Y = np.asarray(rows, float), _column(labels[0], len(rows), "y")
+        extra = None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns)
+        if paired:
+            held = _matrix(validation[0], "the validation X", columns)
+            targets = _column(labels[1], len(held), "the validation y")
+            if min(len(held), len(A)) < 2:
+                raise ValueError("Scores need two training rows and two validation rows, or more.")
+    weights, eps = given.astype(float), max(float(np.finfo(a.dtype).eps) for a in (rows, given))
+    cutoff = max(8 * float(np.finfo(rows.dtype).eps), CUTOFF)
     whole = Estimators(A, Y, extra, cutoff)
-    projection, length = whole.project(weights), np.linalg.norm(weights)
+    normal = projection = whole.project(weights)
 
-    norms = {} if classify else {"minimum norm": whole.min_norm()[0]}
+    norms = {}
     if classify:
         residual = float(np.mean(Y * (A @ weights) <= 0))
-        for name in ("maximum margin", "relative margin")[: len(labels)]:
-            if found := whole.margin(Y, name == "relative margin", len(A), intercept=False):
+        if fits := residual == 0:
+            normal = _normal(weights, Y * A, eps)
+        for name in ("maximum margin", "relative margin")[: 1 + paired]:
+            if found := whole.margin(Y, A.shape, relative=name == "relative margin"):
                 norms[name] = found[0]
     else:
-        residual = float(np.linalg.norm(A @ weights - Y) / (np.linalg.norm(Y) or 1))
-    fits = residual == 0 if classify else residual <= _INTERPOLATES
-    P, condition = None, np.nan
-    if fits and Y.any():
-        P = (margin_preconditioner if classify else equivalent_preconditioner)(w, X, Y[:, 0])
-        # P⁻¹w points along ν.
-        flat = weights[:, 0].astype(rows.dtype)
-        theta = np.radians(_angle(flat.astype(float), np.asarray(P.solve(flat), float)))
-        condition = float(((1 + np.sin(theta)) / np.cos(theta)) ** 2)
+        norms["minimum norm"] = whole.min_norm()[0]
+        # Beside a large mean, any fit would look exact.
+        spread = np.linalg.norm(Y - Y.mean() if np.ptp(Y) else Y) or 1
+        residual = float(np.linalg.norm(A @ weights - Y) / spread)
+        slack = 8 * eps * np.linalg.norm(np.abs(A) @ np.abs(weights)) / spread
+        fits = bool(residual <= _INTERPOLATES + slack)
+    P, condition = _equivalent(weights, normal) if fits and Y.any() else (None, np.nan)
 
     scores = {}
-    if validation is not None:
-        held = _matrix(validation[0], "the validation X", columns)
-        targets = _column(labels[1], len(held), "the validation y")
-        if min(len(held), len(A)) < 2:
-            raise ValueError("Scores need two training rows and two validation rows, or more.")
+    if paired:
         methods = {"w": weights, "w, projected": projection, **norms}
         methods |= _tuned(whole, extra, cutoff, classify)
         each = {name: errors(held @ W, targets, classify) for name, W in methods.items()}
-        scores = {name: _score(own, each["w"]) for name, own in each.items()}
+        noise = 0 if classify else 1e-4 * each["w"].mean() + 1e-12 * np.mean(targets**2)
+        scores = {name: _score(own, each["w"], noise, classify) for name, own in each.items()}
     plain = norms.get("maximum margin" if classify else "minimum norm")
     return Diagnosis(
         loss=loss,
         fits=fits,
         residual=residual,
-        outside_span=float(np.linalg.norm(weights - projection) / (length or 1)),
+        outside_span=float(np.linalg.norm(weights - projection) / (np.linalg.norm(weights) or 1)),
         angle=np.nan if plain is None else _angle(weights, plain),
         preconditioner=P,
         condition_number=condition,

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from sklearn.model_selection import train_test_split
 
 from implicit_norms.diagnostics._comparison import Comparison, cross_validate
+from implicit_norms.diagnostics._estimators import class_numbers
 from implicit_norms.diagnostics._methods import MARGINS, MIN_NORM, Task
 from implicit_norms.experiments import _saved
 from implicit_norms.experiments._compare_report import render, summary_rows
@@ -90,8 +90,44 @@ def _tables(result: Comparison) -> dict[str, str]:
         for name, errors in result.scores.items()
         for difference in [result.difference(name, reference)]
     ]
-    tables = {"scores.csv": [_SCORES, *scores], "summary.csv": [_SUMMARY, *summary]}
-    return {name: _saved.as_csv(rows) for name, rows in tables.items()}
+    return {
+        "scores.csv": _saved.as_csv([_SCORES, *scores]),
+        "summary.csv": _saved.as_csv([_SUMMARY, *summary]),
+    }
+
+
+def _subsample(Y: np.ndarray, classify: bool, limit: int, folds: int, seed: int) -> np.ndarray:
+    """`limit` random rows. Classes keep their shares, but each gets a row for every fold."""
+    order = np.random.default_rng(seed).permutation(len(Y))
+    if not classify:
+        return np.sort(order[:limit])
+    classes, priority = class_numbers(Y)[order], np.empty(len(Y))
+    if limit < (least := folds * (classes.max() + 1)):
+        raise ValueError(f"{folds} folds of these classes need --max-rows {least} or more.")
+    for number, count in enumerate(np.bincount(classes)):
+        rank = np.arange(count)
+        priority[classes == number] = np.where(rank < folds, 0, (rank + 0.5) / count)
+    return np.sort(order[np.argsort(priority, kind="stable")[:limit]])
+
+
+def _keys(X: np.ndarray) -> list[bytes]:
+    return [row.tobytes() for row in np.where(np.isnan(X), np.inf, X + 0.0)]
+
+
+def _unlabeled_rows(
+    table: Parsed, X: np.ndarray, limit: int, seed: int, notes: list[str]
+) -> np.ndarray:
+    """Leaves out the labelled rows, which would bring each held-out fold into the covariance."""
+    labelled = set(_keys(X))
+    fresh = table.features[[key not in labelled for key in _keys(table.features)]]
+    if not len(fresh):
+        raise ValueError("--unlabeled: every row is also in the labelled table. Give other rows.")
+    used = np.random.default_rng(seed).permutation(fresh)[:limit]
+    notes.append(f"Used {len(used):,} of {len(table.rows):,} unlabeled rows.")
+    if repeated := len(table.rows) - len(fresh):
+        notes.append(f"Left out {repeated:,} unlabeled row(s) that repeat a labelled one.")
+    notes += [f"Unlabeled rows: {note}" for note in table.notes]
+    return used
 
 
 def compare(
@@ -116,20 +152,17 @@ def compare(
     if np.isnan(X).any():
         notes.append("A missing number takes its column's mean over the training rows.")
     if len(X) > limit:
-        rng, rows = np.random.default_rng(seed), np.arange(len(X))
-        if classes and len(X) - limit >= len(classes) <= limit:
-            rows = train_test_split(
-                rows, train_size=limit, stratify=table.targets, random_state=seed
-            )[0]
-        rows = np.sort(rng.permutation(rows)[:limit])
         notes.append(
             f"Used a random {limit:,} of the {len(X):,} rows, for the saved model too; "
             "--max-rows changes that."
         )
-        part = table._replace(targets=table.targets[rows], rows=table.rows[rows])
-        if classes and np.min(np.sum(np.hstack([Y, -Y])[rows] > 0, 0)) < folds:
-            raise ValueError(f"{limit} rows hold too few of the rarest class. Raise --max-rows.")
-        X, Y, table = X[rows], Y[rows], part
+        rows = _subsample(Y, bool(classes), limit, folds, seed)
+        X, Y = X[rows], Y[rows]
+    if copies := len(X) - len(set(_keys(np.hstack([X, Y])))):
+        notes.append(
+            f"{copies:,} row(s) repeat another in full. If they are copies, delete them: a copy "
+            "in the training rows makes a held-out score too good."
+        )
     extra = None
     if unlabeled is None:
         notes.append(
@@ -137,18 +170,19 @@ def compare(
             "itself, and differs only when stopped early."
         )
     else:
-        extra = np.random.default_rng(seed).permutation(unlabeled.features)[: 2 * limit]
-        notes.append(f"Used {len(extra):,} of {len(unlabeled.rows):,} unlabeled rows.")
-        notes += [f"Unlabeled rows: {note}" for note in unlabeled.notes]
+        extra = _unlabeled_rows(unlabeled, X, 2 * limit, seed, notes)
     problem = Task(X, Y, bool(classes), extra, features, standardize)
     result = cross_validate(problem, folds, repeats, seed, progress=True)
     if classes and (absent := [name for name in MARGINS if name not in result.scores]):
-        notes.append(f"No hyperplane separates the classes, so there is no {' or '.join(absent)}.")
+        notes.append(
+            f"Left out the {' and '.join(absent)}: the classes could not always be separated."
+        )
     kind = "Binary" if len(classes) == 2 else f"Multiclass ({len(classes)}, one against the rest)"
+    kind = f"{kind} classification" if classes else "Regression"
+    inputs = "raw features" if features == "raw" else "columns, as NTK features"
     setup = (
-        f"{kind + ' classification' if classes else 'Regression'} of {table.target!r} (--task "
-        f"changes that), from {len(X):,} rows and {X.shape[1]:,} {'raw' if features == 'raw' else 'inputs to NTK'} "
-        f"features, by {repeats} x {folds}-fold cross-validation."
+        f"{kind} of {table.target!r} (--task changes that), from {len(X):,} rows and "
+        f"{X.shape[1]:,} {inputs}, by {repeats} x {folds}-fold cross-validation."
     )
     saved = _saved.Saved(result.best, table.target, classes, table.columns, result.model)
     page = render(title, setup, notes, result, saved, Y)
@@ -156,4 +190,4 @@ def compare(
     lines = summary_rows(result, bool(classes))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     grid = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n\n".join([setup, grid, "\n".join(result.findings()), "\n".join(notes)])
+    return "\n\n".join([setup, grid, "\n".join(result.findings()), "\n".join(notes)]).rstrip()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from implicit_norms.diagnostics._estimators import class_numbers
 from implicit_norms.diagnostics._model import Inputs, Model
 from implicit_norms.problems.tables._columns import Column, feature_names
 
@@ -30,8 +31,7 @@ class Saved(NamedTuple):
         outputs = self.model(X)
         if not self.classes:
             return outputs[:, 0].tolist()
-        chosen = outputs[:, 0] > 0 if len(self.classes) == 2 else outputs.argmax(1)
-        return [self.classes[int(index)] for index in chosen]
+        return [self.classes[index] for index in class_numbers(outputs)]
 
 
 def dump(saved: Saved) -> str:

@@ -48,6 +48,8 @@ def decision_boundaries(
             values = (
                 w(points) if callable(w) else points @ np.asarray(w)[:2] + np.sum(np.asarray(w)[2:])
             )
+        if np.size(values) != len(points):
+            raise ValueError(f"{name!r} must return one score a point, not {np.shape(values)}.")
         scores[name] = np.asarray(values, float).reshape(mesh.shape[:2])
 
     ax = _style.new_axes() if ax is None else ax
@@ -65,11 +67,7 @@ def decision_boundaries(
         else:
             labels.append(str(name))
             dashes: Any = [(0, style["dashes"])] if style["dashes"] else "solid"
-            line: dict[str, Any] = {
-                "colors": style["color"],
-                "linestyles": dashes,
-                "linewidths": 1.8,
-            }
+            line = {"colors": style["color"], "linestyles": dashes, "linewidths": 1.8}
             ax.contour(mesh[..., 0], mesh[..., 1], score, [0], **line)
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set(xlabel="first feature", ylabel="second feature")

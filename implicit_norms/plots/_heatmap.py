@@ -66,15 +66,8 @@ def heatmap(
     ax.figure.colorbar(image, ax=ax, label=f"median final {_style.words(metric)}")
     if lost.any():
         rows_at, columns_at = np.nonzero(lost)
-        ax.plot(
-            columns_at,
-            rows_at,
-            "X",
-            mfc="white",
-            mec="black",
-            ms=9,
-            label="one seed or more diverged",
-        )
+        label = "one seed or more diverged"
+        ax.plot(columns_at, rows_at, "X", mfc="white", mec="black", ms=9, label=label)
         ax.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
         labels = [f"{v:.3g}" if isinstance(v, float) else v for v in result[name].values.tolist()]

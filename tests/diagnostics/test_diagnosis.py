@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import sparse
 from scipy.optimize import nnls
 
 import implicit_norms as inorm
@@ -48,18 +50,40 @@ def test_ridge_is_reported_as_better_when_interpolation_fits_noise():
     assert scores["ridge"].high < 0 and scores["early stopping"].high < 0
 
 
+def test_float64_rows_keep_their_small_directions():
+    rng = np.random.default_rng(0)
+    U, V = (np.linalg.qr(rng.normal(size=(n, 12)))[0] for n in (12, 30))
+    X, w = U * np.geomspace(1, 1e-8, 12) @ V.T, V @ np.geomspace(1, 1e8, 12)
+    found = inorm.diagnose(w, X, U.sum(1))
+    assert found.fits and found.outside_span < 1e-6 and found.angle < 1e-4
+    assert found.condition_number == pytest.approx(1, abs=1e-5)
+
+
+def test_a_large_mean_does_not_make_a_fit_exact():
+    assert not inorm.diagnose([1000.0, 1000.0], np.eye(2), [1000.5, 999.5]).fits
+
+
+def test_frames_and_sparse_matrices_are_read_as_arrays():
+    frame = pd.DataFrame({"a": [2.0], "b": [False]})
+    for X in (frame, sparse.csr_array([[2.0, 0.0]])):
+        assert inorm.diagnose([1, 1], X, pd.Series([2])).angle == pytest.approx(45)
+
+
 def test_a_separator_against_the_maximum_margin():
     rng = np.random.default_rng(0)
     X, w = rng.normal(size=(30, 5)), rng.normal(size=5)
     y = X @ w > 0
+    words = np.where(y, "yes", "no")
     Z = X[:15] * np.where(y[:15], 1, -1)[:, None]
     # Lawson and Hanson's least-distance programming.
     best = Z.T @ nnls(np.vstack([Z.T, np.ones(15)]), np.eye(6)[5])[0]
-    found = inorm.diagnose(w, X[:15], y[:15], "logistic", (X[15:], y[15:]))
+    found = inorm.diagnose(w[None], X[:15], words[:15], "logistic", (X[15:], words[15:]))
     assert found.fits and found.angle == pytest.approx(degrees(w, best), 1e-3)
     assert found.scores["maximum margin"].error == np.mean((X[15:] @ best > 0) != y[15:])
     P = np.asarray(found.preconditioner.apply(np.eye(5)), float)
     assert found.condition_number == pytest.approx(np.linalg.cond(P), 1e-2)
+    itself = inorm.diagnose(best.astype(np.float32), X[:15], y[:15], "logistic")
+    assert itself.angle < 1e-3 and itself.condition_number == pytest.approx(1, abs=1e-4)
     wrong = inorm.diagnose(-w, X[:15], y[:15], "logistic")
     assert not wrong.fits and wrong.residual == 1 and wrong.preconditioner is None
 
@@ -67,7 +91,8 @@ def test_a_separator_against_the_maximum_margin():
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"w": [np.nan, 1.0]}, "w"),
+        ({"w": [np.nan, 1.0]}, "^w .*NaN"),
+        ({"w": np.ones((3, 2))}, "3 outputs"),
         ({"w": np.ones((2, 2))}, "one output"),
         ({"loss": "hinge"}, "squared_hinge"),
         ({"validation": np.eye(2)}, "pair"),

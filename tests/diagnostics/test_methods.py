@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn.impute import SimpleImputer
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LinearRegression, Ridge
-from sklearn.model_selection import RepeatedKFold
+from sklearn.model_selection import GridSearchCV, RepeatedKFold
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from implicit_norms.diagnostics import _estimators, _methods
 from implicit_norms.diagnostics._comparison import cross_validate
@@ -38,10 +39,36 @@ def test_scores_equal_scikit_learns_fold_by_fold():
     np.testing.assert_allclose(result.difference("Adam", "ridge")[1:], interval, atol=1e-3)
 
 
-def test_held_out_rows_change_nothing_that_is_fitted():
+def test_ridge_is_tuned_as_by_a_grid_search():
+    rows = np.arange(18)
+    model, _ = fit_all(Task(X, Y, False), rows, ())["ridge"]
+    ordered = np.argsort(Y[rows, 0])
+    inner = [(np.delete(ordered, np.s_[i::3]), ordered[i::3]) for i in range(3)]
+    # The penalty is a multiple of the mean of the n - 1 eigenvalues, whose sum is n d.
+    grid = {"ridge__alpha": _estimators.PENALTIES * 12 * 30 / 11}
+    pipeline = make_pipeline(StandardScaler(), Ridge())
+    search = GridSearchCV(pipeline, grid, cv=inner, scoring="neg_mean_squared_error")
+    best = _estimators.PENALTIES[search.fit(X[rows], Y[rows, 0]).best_index_]
+    pipeline.set_params(ridge__alpha=best * 18 * 30 / 17).fit(X[rows], Y[rows, 0])
+    np.testing.assert_allclose(model(X)[:, 0], pipeline.predict(X), rtol=1e-8)
+
+
+def test_ntk_ridge_is_kernel_ridge():
+    model, setting = fit_all(Task(X, Y, False, features="ntk"), np.arange(16), ())["ridge"]
+    A = StandardScaler().fit(X[:16]).transform(X)
+    K = kernel(A, A[:16])
+    K, mean = KernelCenterer().fit(K[:16]).transform(K), Y[:16].mean()
+    ridge = KernelRidge(float(setting.removeprefix("alpha=")), kernel="precomputed")
+    np.testing.assert_allclose(model(X), ridge.fit(K[:16], Y[:16] - mean).predict(K) + mean, 1e-6)
+
+
+@pytest.mark.parametrize("features", ["raw", "ntk"])
+def test_held_out_rows_change_nothing_that_is_fitted(features):
     other, rows = np.vstack([X[:16], 100 * X[16:]]), np.arange(16)
-    first = fit_all(Task(X, Y, False), rows, ())
-    second = fit_all(Task(other, np.vstack([Y[:16], -Y[16:]]), False), rows, ())
+    first = fit_all(Task(X, Y, False, UNLABELED, features), rows, ())
+    second = fit_all(
+        Task(other, np.vstack([Y[:16], -Y[16:]]), False, UNLABELED, features), rows, ()
+    )
     for name, (model, _) in first.items():
         np.testing.assert_array_equal(model(X), second[name][0](X))
 

@@ -1,5 +1,8 @@
+import base64
 import io
+import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import jax
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from implicit_norms.cli import main
+from implicit_norms.experiments._compare import _subsample
 from implicit_norms.experiments._fields import ConfigError, read_table
 from implicit_norms.experiments._sources import SOURCES
 
@@ -53,14 +57,30 @@ def test_regression_is_recovered_and_applied_by_name():
 
 @pytest.mark.parametrize("features, classes", [("raw", 3), ("ntk", 2)])
 def test_classes_are_recovered_and_names_stay_text(features, classes):
-    names, target = np.array(["=1+1", "$^$", "<b>"]), "<i>$_$"
+    names, target = np.array(["=1+1", "$^$", "<b>"]), "<i>$_$葱"
     for path, seed in (("t.csv", 0), ("new.csv", 1)):
         index = np.arange(30) % classes
-        (points(30, seed) + 20 * np.eye(3)[index]).assign(**{target: names[index]}).to_csv(path)
+        # As many columns as rows, so that both cases share one compiled solver.
+        X = np.random.default_rng(seed).normal(size=(30, 30)) + 20 * np.eye(3)[index].repeat(10, 1)
+        pd.DataFrame(X).add_prefix("x").assign(**{target: names[index]}).to_csv(path)
     call("compare", "t.csv", "--target", target, "--out", "out", "--features", features, *QUICK)
     assert list(predictions("out", "new.csv")) == [name.replace("=", "'=") for name in names[index]]
     page = Path("out/report.html").read_text("utf-8")
     assert "<i>" not in page and "&lt;i&gt;" in page and "relative margin</td>" in page
+    figure = base64.b64decode(re.findall(r'base64,([^"]+)', page)[-1])
+    assert {f"true {target}", *names[:classes]} <= set(ElementTree.fromstring(figure).itertext())
+
+
+def test_a_subsample_keeps_shares_and_rare_classes():
+    classes = np.repeat([0, 1, 2], [600, 300, 5])
+    rows = _subsample(2 * np.eye(3)[classes] - 1, True, 95, 5, 0)
+    assert len(set(rows)) == 95 and np.bincount(classes[rows]).tolist() == [60, 30, 5]
+
+
+def test_labelled_rows_are_no_unlabeled_rows():
+    points(12).to_csv("t.csv")
+    result = call("compare", "t.csv", "--target", "a", "--unlabeled", "t.csv", status=1)
+    assert "also in the labelled table" in result.output
 
 
 def test_noise_is_not_sold_as_a_finding():

@@ -2,12 +2,14 @@ import gzip
 import io
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
 from implicit_norms import read_table
 from implicit_norms.problems.tables import _files
+from implicit_norms.problems.tables._reading import parse, parse_like
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -16,11 +18,26 @@ FEATURES = [[0.5, 1, 0], [1.25, 0, 1], [-2, 1, 0], [1000.5, 0, 1], [7, 0, 1]]
 TARGETS = [3.5, 4, 1.5, 6, 2]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 FRAME = pd.read_csv(io.StringIO(CLEAN))
+ROWS = [list(FRAME), *FRAME.to_numpy().tolist()]
 
 
 def written(method, **options):
     getattr(FRAME, method)(buffer := io.BytesIO(), **options)
     return buffer.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def with_first_dose(dose):
+    return workbook(data=[ROWS[0], [dose, *ROWS[1][1:]], *ROWS[2:]])
 
 
 @pytest.fixture
@@ -49,7 +66,12 @@ FORMS = {
     "R index": FRAME.to_csv(index_label=False),
     "spaces": CLEAN.replace("Yield", " YIELD ").replace(",tea", ", tea "),
     "xlsx": written("to_excel", startrow=2, startcol=1),
+    "xlsx with notes": workbook(notes=[["by", "me"], ["on", "Monday"]], data=ROWS),
+    "xlsx with a number as text": with_first_dose("0,5"),
+    "wide title": "Exported:,Monday\n" + CLEAN,
+    "index twice": FRAME.reset_index(names="Unnamed: 0.1").to_csv(),
     "parquet": written("to_parquet"),
+    "parquet with an index": FRAME.set_index("Yield").to_parquet(),
 }
 
 
@@ -63,6 +85,30 @@ def test_a_file_as_people_save_it_equals_the_clean_one(read, form):
 def test_without_a_header_no_row_is_lost(read):
     assert read(CLEAN.split("\n", 1)[1], -1).features.tolist() == FEATURES
     assert read("p,x,s\ne,x,y\np,b,s\ne,b,y\n", 1).targets.tolist() == list("pepe")
+
+
+def test_wavelengths_are_not_taken_for_data(read, tmp_path):
+    spectra = pd.DataFrame(np.random.default_rng(0).random((4, 8)), columns=range(900, 908))
+    text = spectra.to_csv(index=False)
+    with pytest.raises(ValueError, match="`header`"):
+        read(text, None)
+    np.testing.assert_array_equal(read(text, None, header=True).features, spectra)
+    spectra.assign(octane=1.5).to_csv(tmp_path / "old", index=False)
+    new = parse_like(tmp_path / "table", parse(tmp_path / "old", "octane").columns)
+    np.testing.assert_array_equal(new.features, spectra)
+
+
+def test_without_a_header_a_new_table_may_lack_the_target(tmp_path):
+    for name, text in {"old": "1,2,3\n0,5,6\n", "bare": "7,8\n", "blank": ",7,8\n,7,8\n"}.items():
+        (tmp_path / name).write_text(text)
+    columns = parse(tmp_path / "old", 1).columns
+    for name in ("bare", "blank"):
+        assert parse_like(tmp_path / name, columns).features[0].tolist() == [7, 8]
+
+
+def test_lists_in_parquet_become_columns(read):
+    table = read(pd.DataFrame({"e": FEATURES, "yield": TARGETS}).to_parquet())
+    assert (table.features.tolist(), table.columns) == (FEATURES, ("e1", "e2", "e3"))
 
 
 def test_arrays_and_svmlight(read):
@@ -83,13 +129,27 @@ def test_missing_values_follow_the_policy_and_are_reported(read):
 
 
 @pytest.mark.parametrize(
-    "name, values", [("PatientID", [7, 3, 9, 4, 8]), ("n", range(5)), ("who", list("abcde"))]
+    "name, values",
+    [
+        ("PatientID", [7, 3, 9, 4, 8]),
+        ("Sample no.", [7, 3, 9, 4, 8]),
+        ("n", range(5)),
+        ("who", list("abcde")),
+    ],
 )
 def test_identifiers_are_left_out_aloud(read, name, values):
     text = FRAME.assign(**{name: values}).to_csv(index=False)
     assert read(text).features.tolist() == FEATURES
     assert any(name in note for note in read(text).notes)
     assert read(text, categorical=[name]).features.shape == (5, 8)
+
+
+def test_what_may_be_an_identifier_is_never_kept_silently(read):
+    order = np.random.default_rng(0).permutation(12)
+    frame = pd.DataFrame({"X": order, "mrn": order**2, "index": 1.3 + order / 99, "yield": 0.5})
+    table = read(frame.to_csv(index=False))
+    assert table.columns == ("mrn", "index")
+    assert [note[:12] for note in table.notes] == ["Left out 'X'", "Kept 'mrn', "]
 
 
 @pytest.mark.parametrize(
@@ -105,9 +165,16 @@ def test_identifiers_are_left_out_aloud(read, name, values):
         (CLEAN.replace("kind", "dose"), "two columns"),
         ("1,low,3\n4,5,6\n7,8,9\n", "`header`"),
         ("", "empty"),
+        (with_first_dose("#DIV/0!"), "row 2, column 'dose': '#DIV/0!'"),
+        (workbook(a=ROWS, b=ROWS), "`sheet`"),
+        ('yield,a\n1,x\n2,"y\n3,x\n', "row 3 opens a quote"),
+        ("a;yield\n1,5;0.5\n1,5;1.5\n2,5;2.5\n2,5;3.5\n2;4.5\n", "row 2, column 'a'"),
+        (written("to_parquet")[:-20], "damaged"),
+        (pd.DataFrame({"e": [[1], [1, 2]]}).to_parquet(), "row 2, column 'e'"),
         ("a,yield\n", "no rows"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged"),
     ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_errors_name_the_cause(read, content, message):
     with pytest.raises(ValueError, match=message):

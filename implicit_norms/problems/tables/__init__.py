@@ -42,7 +42,9 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Reads CSV or TSV (gzipped too), xlsx, Parquet, npz or svmlight, up to 128 MiB unpacked.
+    """Reads CSV or TSV (gzipped too), xlsx, Parquet, npz or svmlight.
+
+    The limits are 128 MiB unpacked, and 20 million entries after encoding.
 
     Text columns are one-hot encoded, and identifier columns left out. Each such decision is in
     `.notes`, and is also given as a warning. An ambiguous file is a ValueError that names the
@@ -59,6 +61,9 @@ def read_table(
             leaves NaN; both make it a category of its own in a text column. "drop" drops the
             row, and "error" refuses the file.
         header, separator, decimal, encoding, sheet: by default, told from the content.
+
+    Returns:
+        `.features` of shape (n, d), `.targets` of shape (n,), the d `.columns`, and `.notes`.
 
     >>> import implicit_norms as inorm, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

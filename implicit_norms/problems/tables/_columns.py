@@ -9,15 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from implicit_norms.problems.tables._files import require_entries
-from implicit_norms.problems.tables._layout import MISSING, Grid, fold
+from implicit_norms.problems.tables._files import Typed, fold, require_entries
+from implicit_norms.problems.tables._layout import MISSING, Grid
 
+_UNNAMED = re.compile(r"unnamed: 0(\.\d+)?|\.\.\.1", re.IGNORECASE)
 _IDENTIFIER = re.compile(
-    r"(?i:^(unnamed: 0|index|row[ _.]?(names?|number)|uuid)$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[Dd]$"
+    r"(?i:^(index|row[ _.]?(names?|number)|uuid)$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[Dd]$"
+)
+# These name an identifier only above whole numbers that all differ.
+_SUBJECT = re.compile(
+    r"(sample|subject|patient|participant|customer|user|record|case|row|serial)[ _.-]?"
+    r"(id|no\.?|nr\.?|num|number|#)?|no\.?|nr\.?|#|key|code|barcode|accession",
+    re.IGNORECASE,
 )
 _DRESSED = re.compile(
     r"[-+(]?[$€£¥] ?[-+]?[\d.,]+\)?|[-+]?\d[\d., ]*\s?[%$€£¥]|\([\d.,]+\)|[\d.,]+-|'[-+]?[\d.,]+"
     r"|[-+]?\d+[.,]\d+ ?[^\W\d]+|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?"
+    r"|[-+\u2212]?\d[\d.,]*([eE][-+]?\d+)?|[<>≤≥] ?[\d.,]+"
 )
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\u2019 \xa0\u202f]\d{{3}})+([{mark}]\d*)?")
@@ -51,6 +59,8 @@ def find(names: Sequence[str], wanted: str | int, role: str) -> int:
 
 
 def _number(cell: str, decimal: str) -> float:
+    if isinstance(cell, Typed):
+        return float(cell)
     cell = cell.replace("\u2212", "-")
     if _GROUPED[decimal].fullmatch(cell):
         cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
@@ -64,7 +74,12 @@ def _number(cell: str, decimal: str) -> float:
 
 def _parse(grid: Grid, index: int) -> tuple[np.ndarray, np.ndarray]:
     """A column's numbers, NaN elsewhere, and where it holds words."""
-    cells = grid.cells[index]
+    if index not in grid.parsed:
+        grid.parsed[index] = _parse_cells(grid, grid.cells[index])
+    return grid.parsed[index]
+
+
+def _parse_cells(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if cells.dtype != object or (grid.decimal == "." and "_" not in "".join(cells)):
         try:
             return cells.astype(float), np.zeros(len(cells), bool)
@@ -72,7 +87,9 @@ def _parse(grid: Grid, index: int) -> tuple[np.ndarray, np.ndarray]:
             pass
     known = {cell: _number(cell, grid.decimal) for cell in set(cells)}
     values = np.array([known[cell] for cell in cells], float)
-    return values, np.isnan(values) & np.array([c.lower() not in MISSING for c in cells], bool)
+    words = np.isnan(values)
+    words[words] = [cell.lower() not in MISSING for cell in cells[words]]
+    return values, words
 
 
 def _place(grid: Grid, index: int, where: np.ndarray) -> str:
@@ -118,12 +135,22 @@ def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...
     return levels
 
 
-def _identifies(grid: Grid, index: int, numeric: bool) -> bool:
-    if _IDENTIFIER.search(grid.names[index]):
+def _serial_numbers(values: np.ndarray) -> bool:
+    whole = bool(np.all(np.floor(values) == values))
+    return len(values) >= 5 and whole and len(np.unique(values)) == len(values)
+
+
+def _identifies(grid: Grid, index: int, values: np.ndarray | None) -> bool:
+    """`values` is None for a column of text."""
+    name = grid.names[index]
+    # A refractive index measures something.
+    measured = values is not None and bool(np.any(np.floor(values) < values))
+    if _UNNAMED.fullmatch(name) or (_IDENTIFIER.search(name) and not measured):
         return True
-    if numeric:
-        values = _parse(grid, index)[0]
-        return len(values) >= 5 and values[0] % 1 == 0 and bool(np.all(np.diff(values) == 1))
+    if values is not None:
+        shuffled = len(values) >= 10 and values.max() == values.min() + len(values) - 1
+        counts = shuffled or np.all(values[1:] == values[:-1] + 1)
+        return _serial_numbers(values) and bool(counts or _SUBJECT.fullmatch(name))
     present = [label for label in as_labels(grid, index) if label != "?"]
     return len(present) >= 4 and len(set(present)) > 0.9 * len(present)
 
@@ -132,22 +159,33 @@ def infer(
     grid: Grid, skipped: Collection[int], categorical: Collection[int], numeric: Collection[int]
 ) -> list[Column]:
     """Chooses the input columns, and adds what it decided to `grid.notes`."""
-    columns = []
+    columns, empty, doubtful, identifiers = [], [], [], collections.defaultdict(list)
     for index, name in enumerate(grid.names):
         if index in skipped:
             continue
         number = index in numeric or (index not in categorical and is_numeric(grid, index))
-        if index not in (*categorical, *numeric) and _identifies(grid, index, number):
-            option = "numeric" if number else "categorical"
-            grid.notes.append(
-                f"Left out {name!r} as an identifier; the option `{option}` keeps it."
-            )
+        values = _parse(grid, index)[0] if number else None
+        if index not in categorical and index not in numeric and _identifies(grid, index, values):
+            identifiers["numeric" if number else "categorical"].append(name)
         elif not number:
             columns.append(Column(name, levels_of(as_labels(grid, index), name, grid.notes)))
-        elif np.isnan(as_numbers(grid, index)).all():
-            grid.notes.append(f"Left out {name!r}, which has no values.")
+        elif np.isnan(values := as_numbers(grid, index)).all():
+            empty.append(name)
         else:
             columns.append(Column(name))
+            if index not in numeric and len(values) >= 10 and _serial_numbers(values):
+                doubtful.append(name)
+    for option, names in identifiers.items():
+        grid.notes.append(
+            f"Left out {_some(names)} as an identifier; the option `{option}` keeps it."
+        )
+    if empty:
+        grid.notes.append(f"Left out {_some(empty)}, with no values.")
+    if doubtful:
+        grid.notes.append(
+            f"Kept {_some(doubtful)}, of whole numbers that all differ; the option `ignore` "
+            "leaves out an identifier."
+        )
     if not columns:
         raise ValueError(" ".join(["no column is left as a feature.", *grid.notes]))
     if encoded := [column.name for column in columns if column.levels]:
@@ -169,16 +207,22 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
     """The features, found by name, with NaN for a missing number; and the rows with a gap."""
     require_entries(len(grid.rows), len(feature_names(columns)))
     exact = {name: index for index, name in enumerate(grid.names)}
-    folded = {fold(name) for name in grid.names}
+    folded = collections.defaultdict(list)
+    for index, name in enumerate(grid.names):
+        folded[fold(name)].append(index)
     absent = dict.fromkeys(name for name, _ in columns if fold(name) not in folded)
     if absent and not grid.sparse:
-        raise ValueError(f"the table lacks the column(s) {_some(list(absent))}.")
+        hint = " Without a header, columns go by position; see the option `header`."
+        raise ValueError(
+            f"the table lacks the column(s) {_some(list(absent))}." + hint * (not grid.header)
+        )
     blocks, gaps, counts = [], np.zeros(len(grid.rows), bool), {}
     for name, levels in columns:
         if name in absent:
             blocks.append(np.zeros((len(grid.rows), len(levels or "x"))))
             continue
-        index = exact[name] if name in exact else find(grid.names, name, "the feature")
+        alike = [exact[name]] if name in exact else folded[fold(name)]
+        index = alike[0] if len(alike) == 1 else find(grid.names, name, "the feature")
         if levels is None:
             blocks.append(as_numbers(grid, index)[:, None])
             missing = np.isnan(blocks[-1][:, 0])

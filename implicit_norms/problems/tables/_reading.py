@@ -44,10 +44,9 @@ def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterat
     if dialect.decimal is not None:
         require_choice(dialect.decimal, (".", ","), "decimal")
     try:
-        file = Path(path).expanduser()
-        content = _files.open_table(file, dialect.separator, dialect.encoding, dialect.sheet)
+        file, names = Path(path).expanduser(), set(map(_files.fold, known))
+        content = _files.open_table(file, dialect.separator, dialect.encoding, dialect.sheet, names)
         if isinstance(content, _files.Lines):
-            names = set(map(_layout.fold, known))
             grid = _layout.from_lines(content, names, dialect.header, dialect.decimal)
         else:
             grid = _layout.from_frame(content)
@@ -64,7 +63,10 @@ def _indices(grid: _layout.Grid, names: Iterable[str | int], role: str) -> set[i
 
 
 def _keep(grid: _layout.Grid, kept: np.ndarray) -> _layout.Grid:
-    return grid._replace(cells=[cells[kept] for cells in grid.cells], rows=grid.rows[kept])
+    if kept.all():
+        return grid
+    cells = [column[kept] for column in grid.cells]
+    return grid._replace(cells=cells, rows=grid.rows[kept], parsed={})
 
 
 def parse(
@@ -78,7 +80,7 @@ def parse(
     missing: str = "keep",
 ) -> Parsed:
     """Reads a table. Without a `target`, `targets` is empty."""
-    with _opened(path, [] if target is None else [target], dialect) as grid:
+    with _opened(path, [target] if isinstance(target, str) else [], dialect) as grid:
         skipped = _indices(grid, ignore, "ignore:")
         worded = _indices(grid, categorical, "categorical:")
         numbered = _indices(grid, numeric, "numeric:")
@@ -116,5 +118,10 @@ def parse(
 def parse_like(path: Location, columns: Sequence[Column], dialect: Dialect = Dialect()) -> Parsed:
     """Reads the `columns` of an earlier table, by name, and leaves any others alone."""
     with _opened(path, [column.name for column in columns], dialect) as grid:
+        names = [column.name for column in columns]
+        by_position = _layout.numbered(names) and not grid.header
+        if by_position and len(names) == len(grid.names) and names != grid.names:
+            grid = grid._replace(names=names)
+            grid.notes.append(f"Took the {len(names)} columns as the features, in their order.")
         features, _ = _columns.encode(grid, columns)
         return Parsed(features, np.empty(0), "", list(columns), grid.rows, grid.notes)
