@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
 DEVELOPMENT := .venv/.development
 
-.PHONY: run test lint benchmark install
+.PHONY: run test lint docs reproduce benchmark install
 
 run: $(INSTALLED)
 	$(BIN)/implicit-norms run $(CONFIG) --out $(OUT)
@@ -19,6 +19,12 @@ lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(DEVELOPMENT)
+	$(BIN)/mkdocs build --strict
+
+reproduce: $(INSTALLED)
+	$(BIN)/implicit-norms reproduce $(OPTIONS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sweeps.py

@@ -4,6 +4,8 @@ import os
 
 # The suite is dominated by compiling small programs, which this makes quicker.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Test processes share the cores, and waiting BLAS threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The command line would otherwise fill the cache in the home folder.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 

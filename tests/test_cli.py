@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import implicit_norms as inorm
 from implicit_norms.cli import main
-from implicit_norms.experiments import _run
+from implicit_norms.experiments import _sweeping
 from implicit_norms.experiments._loading import parse_config
 from implicit_norms.experiments._problem import problem_factory
 from tests.experiments.configs import SMALL, edited, with_network
@@ -81,7 +81,7 @@ def test_a_data_axis_is_reported_and_never_tuned_even_if_every_run_diverges(tmp_
     [(edited("steps", "stpes"), "out", "training.stpes"), (SMALL, "small.toml", "is a file")],
 )
 def test_a_mistake_is_one_line_before_any_work(tmp_path, monkeypatch, text, out, message):
-    monkeypatch.setattr(_run, "sweep", lambda *_, **__: pytest.fail("the sweep started"))
+    monkeypatch.setattr(_sweeping, "sweep", lambda *_, **__: pytest.fail("the sweep started"))
     done = run(tmp_path, text, "--out", str(tmp_path / out))
     assert done.exit_code == 1 and message in done.stderr and done.stderr.count("\n") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["small.toml"]

@@ -12,6 +12,8 @@ import optax
 import pytest
 
 import implicit_norms as inorm
+from implicit_norms.experiments._loading import parse_config
+from implicit_norms.experiments._sweeping import sweep_config
 from tests.oracles import definite, gaussian
 
 ROOT = Path(__file__).parent.parent
@@ -71,3 +73,10 @@ def test_the_examples_run_and_the_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(block, page.name, "exec"), names)
+    for block in re.findall(r"^```toml\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert sweep_config(parse_config(block, page.stem, quick=True))["ran"].all()
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: implicit_norms\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted([*inorm.__all__, "plots", "experiments"])

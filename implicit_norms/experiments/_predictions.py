@@ -14,6 +14,7 @@ from implicit_norms import theory
 from implicit_norms.experiments._axes import Tunable
 from implicit_norms.experiments._fields import Settings
 from implicit_norms.experiments._preconditioners import build_preconditioner, population
+from implicit_norms.sweeps.placement import Placement, one_blas_thread, thread_pool
 
 _PARTS = {"bias": "bias", "variance": "variance", "risk": "total"}
 NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for part in _PARTS)
@@ -67,15 +68,23 @@ def predictions(
         problem = make_problem(jax.random.key(seed), **data_values)
         return _risks(problem, fixed | values, names, result["step"].values)
 
+    runs = []
     for label, optimizer in optimizers.items():
-        if not names or not is_predictable(optimizer):
-            continue
-        compiled = jax.jit(functools.partial(at, optimizer.fixed))
-        axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
-        for values in itertools.product(*axes.values()):
-            point = dict(zip(axes, values, strict=True))
-            own = ({axis: point[axis] for axis in table.axes} for table in (data, optimizer))
-            for name, risks in compiled(np.uint32(point["seed"]), *own).items():
-                curve = xr.DataArray(np.asarray(risks), dims="step")
-                found[name].loc[{"optimizer": label, **point}] = curve
+        if names and is_predictable(optimizer):
+            compiled = jax.jit(functools.partial(at, optimizer.fixed))
+            axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
+            for values in itertools.product(*axes.values()):
+                runs.append((compiled, label, dict(zip(axes, values, strict=True))))
+    x64 = bool(jax.config.read("jax_enable_x64"))
+
+    def predict(run: Any) -> Settings:
+        compiled, label, point = run
+        own = ({axis: point[axis] for axis in table.axes} for table in (data, optimizers[label]))
+        with jax.enable_x64(x64):  # a setting of the calling thread
+            return jax.device_get(compiled(np.uint32(point["seed"]), *own))
+
+    with one_blas_thread(True), thread_pool(Placement.of(None, None).workers) as pool:
+        for (_, label, point), risks in zip(runs, pool.map(predict, runs), strict=True):
+            for name, curve in risks.items():
+                found[name].loc[{"optimizer": label, **point}] = xr.DataArray(curve, dims="step")
     return found

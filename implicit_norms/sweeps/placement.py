@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import numbers
 import os
 from collections.abc import Iterator
@@ -108,6 +109,8 @@ def thread_pool(workers: int) -> Iterator[Executor]:
 
 @functools.cache
 def _native_pools() -> threadpoolctl.ThreadpoolController:
+    # jaxlib borrows SciPy's LAPACK on first use, and only a loaded library can be found.
+    importlib.import_module("scipy.linalg")
     return threadpoolctl.ThreadpoolController()
 
 

@@ -119,4 +119,4 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", bundled_configs())
 def test_bundled_configs_are_valid_and_titled(name):
-    assert load_config(name).title != name
+    assert load_config(name, quick=True).title == load_config(name).title != name

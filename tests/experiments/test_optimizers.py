@@ -50,13 +50,19 @@ CASES = {
         ),
     ),
     "cocob": ("", optax.contrib.cocob),
+    "solution": (
+        FROM_UNLABELED,
+        lambda: optax.stateless(
+            lambda _, w: inorm.max_margin_solution(X, PROBLEM.y, P).weights - w
+        ),
+    ),
 }
 
 
 @pytest.mark.parametrize("kind", _KINDS)
 def test_each_kind_is_the_call_that_it_stands_for(kind):
     keys, expected = CASES[kind]
-    rate = "" if kind == "cocob" else "learning_rate = 0.1"
+    rate = "" if kind in ("cocob", "solution") else "learning_rate = 0.1"
     text = edited(
         "[[figures]]", f'[[optimizers]]\nname = "it"\nkind = "{kind}"\n{rate}\n{keys}\n[[figures]]'
     )

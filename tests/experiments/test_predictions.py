@@ -9,7 +9,6 @@ from implicit_norms import plots
 from implicit_norms.experiments._fields import ConfigError
 from implicit_norms.experiments._figures import render_figures
 from implicit_norms.experiments._loading import parse_config
-from implicit_norms.experiments._predictions import predicted_risk
 from implicit_norms.experiments._problem import problem_factory
 from implicit_norms.experiments._sweeping import sweep_config
 from implicit_norms.experiments._synthetic import GENERATORS
@@ -28,10 +27,8 @@ figures = [{ kind = "curves", metric = "population_risk", predicted = true }]
 
 def test_predictions_match_the_sweep_and_are_drawn_over_it():
     config = parse_config(CONFIG, "predicted")
-    result = sweep_config(config)
-    result["theory"] = predicted_risk(
-        problem_factory(config), config.data, config.optimizers, result
-    )
+    swept = sweep_config(config)
+    result = swept.rename(predicted="theory")
     assert result["theory"].sel(optimizer="adam").isnull().all()
     error = (result["population_risk"] - result["theory"]).sel(optimizer=["sgd", "pgd"])
     assert error.sel(learning_rate=0.1).notnull().all() and abs(error.sel(noise=0)).max() < 1e-4
@@ -45,7 +42,7 @@ def test_predictions_match_the_sweep_and_are_drawn_over_it():
         np.testing.assert_allclose(mark.get_ydata(), line.get_ydata(), rtol=1e-3)
         assert mark.get_color() == line.get_color()
     plain = parse_config(CONFIG.replace("true", "false"), "predicted")
-    few = result.isel(seed=[0])
+    few = swept.isel(seed=[0])
     assert render_figures(config, few) != render_figures(plain, few)
 
 
@@ -59,7 +56,8 @@ def test_every_synthetic_problem_is_a_source_with_the_same_defaults(name):
     generator = GENERATORS[name]
     defaults = inspect.signature(generator.function).parameters
     for key, field in generator.fields.items():
-        assert field.default == defaults["d" if key == "dimension" else key].default
+        renamed = {"dimension": "d", "population_seed": "population_key"}
+        assert field.default == defaults[renamed.get(key, key)].default
     text = f"""
         data = {{ source = "{name}", train = 5, validation = 2, test = 3 }}
         training = {{ steps = 1 }}

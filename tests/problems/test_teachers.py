@@ -50,3 +50,16 @@ def test_bad_arguments():
         teachers.trained(inorm.LinearProblem([[1.0]], [4.0]), inorm.pgd(0.5), 1.5)
     with pytest.raises(ValueError, match="noise must be zero or more"):
         teachers.student_problem(KEY, linear, jnp.zeros(1), jnp.sin, jnp.ones((1, 1)), noise=-1)
+
+
+def test_a_teacher_trained_on_batches_takes_one_example_a_step():
+    problem = inorm.LinearProblem(np.eye(4), np.ones(4))
+    outputs = [
+        inorm.teachers.trained(problem, inorm.pgd(1.0), steps, batch_size=1, key=jax.random.key(0))(
+            problem.X
+        )
+        for steps in (1, 100)
+    ]
+    assert sorted(outputs[0].tolist()) == [0, 0, 0, 1] and outputs[1].tolist() == [1] * 4
+    with pytest.raises(ValueError, match="needs a key"):
+        inorm.teachers.trained(problem, inorm.pgd(1.0), 1, batch_size=1)
