@@ -38,7 +38,13 @@ class Estimators:
         if A.shape[0] < A.shape[1]:
             V, s, U = self._svd(A.T)
             return U, s, V
-        U, s, Vt = np.linalg.svd(A, full_matrices=False)
+        try:
+            U, s, Vt = np.linalg.svd(A, full_matrices=False)
+        except np.linalg.LinAlgError:
+            from scipy import linalg
+
+            # Divide and conquer can fail on one-hot columns; QR iteration is slower but sure.
+            U, s, Vt = linalg.svd(A, full_matrices=False, lapack_driver="gesvd")
         kept = s > self._cutoff * s.max(initial=0)
         return U[:, kept], s[kept], Vt[kept].T
 

@@ -92,10 +92,13 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         def line(row: tuple[str, ...], tag: str) -> str:
-            cells = (f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row)
+            style = "text-align:left;padding-right:1.5em"
+            cells = (f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in row)
             return f"<tr>{''.join(cells)}</tr>"
 
         facts = "".join(line(row, "td") for row in self._facts())
         scores = "".join(line(row, "td" if i else "th") for i, row in enumerate(self._table()))
-        tables = "".join(f"<table>{rows}</table>" for rows in (facts, scores) if rows)
+        tables = "".join(
+            f'<table style="margin-bottom:1em">{rows}</table>' for rows in (facts, scores) if rows
+        )
         return f"{tables}<p>{escape(self._verdict())}</p>"

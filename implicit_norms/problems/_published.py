@@ -15,7 +15,7 @@ _OPENML = {"mushroom": "mushroom", "mnist": "mnist_784", "cifar10": "CIFAR_10"}
 _FILES = {
     "mushroom": "agaricus-lepiota.data",
     "mnist": "train-images-idx3-ubyte and train-labels-idx1-ubyte (gzipped or not), or "
-    "mnist*.csv with the label last",
+    "mnist*.csv with the label first or last",
     "cifar10": "the binary version's data_batch_*.bin",
 }
 
@@ -34,6 +34,17 @@ def _bytes(path: Path) -> np.ndarray:
     return np.frombuffer(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data, np.uint8)
 
 
+def _labelled_pixels(path: Path) -> Arrays:
+    named = not pd.read_csv(path, header=None, nrows=1, dtype=str).iloc[0].str.isdigit().all()
+    rows = pd.read_csv(path, header=0 if named else None, dtype=np.int16).to_numpy()
+    if rows.shape[1] != 785 or rows.min() < 0 or rows.max() > 255:
+        raise ValueError("each row needs a label and 784 pixels from 0 to 255")
+    # MNIST's corners are blank, so the label is at the end that is not.
+    if rows[:, 0].any() == rows[:, -1].any():
+        raise ValueError("the label could be in the first column or the last")
+    return (rows[:, 1:], rows[:, 0]) if rows[:, 0].any() else (rows[:, :-1], rows[:, -1])
+
+
 def _from_folder(name: str, folder: Path) -> Arrays:
     def files(pattern: str) -> list[Path]:
         return sorted(path for path in folder.glob(pattern) if path.is_file())
@@ -50,8 +61,7 @@ def _from_folder(name: str, folder: Path) -> Arrays:
         if pairs:
             return _images(name, *map(np.concatenate, zip(*pairs, strict=True)))
         if found := files("mnist*.csv*"):
-            rows = pd.read_csv(found[0], header=None, dtype=np.uint8).to_numpy()
-            return _images(name, rows[:, :-1], rows[:, -1])
+            return _images(name, *_labelled_pixels(found[0]))
     if name == "cifar10" and (
         found := files("*_batch*.bin") or files("cifar-10-batches-bin/*_batch*.bin")
     ):

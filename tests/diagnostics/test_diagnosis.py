@@ -5,6 +5,7 @@ from scipy import sparse
 from scipy.optimize import nnls
 
 import implicit_norms as inorm
+from implicit_norms.diagnostics._estimators import Estimators
 
 
 def degrees(u, v):
@@ -82,6 +83,15 @@ def test_a_separator_against_the_maximum_margin():
     assert found.scores["maximum margin"].error == np.mean((X[15:] @ best > 0) != y[15:])
     P = np.asarray(found.preconditioner.apply(np.eye(5)), float)
     assert found.condition_number == pytest.approx(np.linalg.cond(P), 1e-2)
+    covariance = X[:15].T @ X[:15]
+    root = np.linalg.cholesky(
+        np.linalg.inv(covariance + 0.01 * np.trace(covariance) / 5 * np.eye(5))
+    )
+    duals = nnls(np.vstack([(Z @ root).T, np.ones(15)]), np.eye(6)[5])[0]
+    signs = np.where(y[:15, None], 1.0, -1.0)
+    relative = Estimators(X[:15], signs, None).margin(signs, (15, 5), relative=True)[0]
+    expected = root @ root.T @ Z.T @ duals
+    np.testing.assert_allclose(relative[:, 0], expected / np.min(Z @ expected), rtol=1e-6)
     itself = inorm.diagnose(best.astype(np.float32), X[:15], y[:15], "logistic")
     assert itself.angle < 1e-3 and itself.condition_number == pytest.approx(1, abs=1e-4)
     wrong = inorm.diagnose(-w, X[:15], y[:15], "logistic")

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from implicit_norms.diagnostics import _estimators, _methods
-from implicit_norms.diagnostics._comparison import cross_validate
+from implicit_norms.diagnostics._comparison import Comparison, cross_validate
 from implicit_norms.diagnostics._methods import Task, fit_all
 from implicit_norms.diagnostics._model import kernel
 
@@ -37,6 +37,17 @@ def test_scores_equal_scikit_learns_fold_by_fold():
         0.95, 5, paired.mean(), np.sqrt((1 / 6 + 8 / 16) * paired.var(ddof=1))
     )
     np.testing.assert_allclose(result.difference("Adam", "ridge")[1:], interval, atol=1e-3)
+
+
+def test_findings_say_when_ridge_wins_and_projection_does_not_help():
+    levels = {"ridge": 1, "Adam": 2, "Adam + span": 3, "minimum norm": 4, "no features": 9}
+    scores = {name: level + np.roll([-0.1, 0, 0.1] * 2, level) for name, level in levels.items()}
+    assert Comparison(scores, {}, 3, "ridge", None, None).findings() == [
+        "Lowest error: ridge, at 1.",
+        "Every other method is clearly worse.",
+        "Ridge against the minimum norm: better (1 against 4).",
+        "Adam with projection against Adam without: worse (3 against 2).",
+    ]
 
 
 def test_ridge_is_tuned_as_by_a_grid_search():
@@ -85,6 +96,15 @@ def test_norms_and_stopping_against_their_definitions():
     for _ in range(int(_estimators.STEPS[8])):
         w -= 0.5 / np.linalg.norm(X[:8], 2) ** 2 * X[:8].T @ (X[:8] @ w - Y[:8])
     np.testing.assert_allclose(estimators.early_stopping()[8], w, atol=1e-9)
+
+
+def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch):
+    def fail(*_, **__):
+        raise np.linalg.LinAlgError("SVD did not converge")
+
+    expected = np.linalg.pinv(X) @ Y
+    monkeypatch.setattr(np.linalg, "svd", fail)
+    np.testing.assert_allclose(_estimators.Estimators(X, Y, None).min_norm()[0], expected, 1e-8)
 
 
 def test_adagrad_and_its_projection_equal_the_plain_loop():

@@ -35,7 +35,7 @@ def test_bias_and_variance_add_up_and_divergence_is_marked(ax):
     risk = SimpleNamespace(bias=np.array([1.0, 3.0, np.inf]), variance=np.array([2.0, 0.5, 1.0]))
     total, _, _, crosses = plots.bias_variance([2, 1, 3], risk, ax=ax).lines
     np.testing.assert_allclose(total.get_ydata(), [3.5, 3.0, np.nan])
-    assert list(crosses.get_xdata()) == [3]
+    assert list(crosses.get_xdata()) == [3] and ax.get_xlim()[1] > 3
 
 
 def test_boundaries_lie_where_the_score_is_zero(ax):

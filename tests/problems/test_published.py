@@ -33,6 +33,15 @@ def test_the_publishers_files_are_read_from_a_folder(tmp_path):
         load("cifar10", str(tmp_path / "elsewhere"))
 
 
+@pytest.mark.parametrize("place, header", [(0, True), (784, False)])
+def test_mnist_as_csv_has_its_label_at_either_end(tmp_path, place, header):
+    digits = np.pad(pixels(26, 26, 1), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    frame = pd.DataFrame(digits.reshape(2, -1))
+    frame.insert(place, "label", LABELS)
+    frame.to_csv(tmp_path / "mnist_train.csv", header=header, index=False)
+    np.testing.assert_equal(tuple(load("mnist", str(tmp_path))), (digits, LABELS))
+
+
 def test_without_a_folder_they_come_from_openml(monkeypatch):
     frame = pd.DataFrame({"a": ["b", "x"], "b": ["s", None]}, dtype="category")
     bunches = {

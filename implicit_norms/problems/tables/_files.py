@@ -87,6 +87,7 @@ def _split(text: str, separator: str) -> Any:
 
 def _separator(text: str) -> str:
     """The character that cuts most rows into equally many cells."""
+    text = text[: text.find("\n", 2**20) + 1 or None]
 
     def agreement(separator: str) -> float:
         try:
