@@ -18,10 +18,13 @@ def as_signs(y: Any, name: str = "y", *, among: Any = None) -> jax.Array:
     y = as_float(y, name)
     xp = namespace(y, among)
     values = xp.asarray(y)
-    pool = xp.concatenate([xp.ravel(xp.asarray(part)) for part in jax.tree.leaves((y, among))])
+    parts = [xp.ravel(xp.asarray(part)) for part in jax.tree.leaves((y, among))]
+    pool = xp.concatenate(parts)
     low, high = pool.min(), pool.max()
-    conventional = xp.all((values == 0) | (values == 1)) | xp.all(xp.abs(values) == 1)
-    conventional &= xp.all((pool == 0) | (xp.abs(pool) == 1))
+    # Each split may follow either convention. Beside -1 alone, 0 is the larger label instead.
+    conventional = (low != -1) | (high != 0)
+    for part in parts:
+        conventional &= xp.all((part == 0) | (part == 1)) | xp.all(xp.abs(part) == 1)
     ok = conventional | ((low < high) & xp.all((pool == low) | (pool == high)))
     found = ""
     if is_concrete(ok) and not ok:
