@@ -33,7 +33,7 @@ ROUTES = ("spectral", "reduced", "deferred", "general")
 NEEDS = {
     "spectral": "a squared loss, full batches, and inorm.pgd or projected_pgd with a constant step",
     "reduced": "one of this library's descent methods, with any span built from the training rows "
-    "and any ball in its own norm around w0",
+    "and any ball in its own norm around w0 (beside a ball, the span must be in that norm too)",
     "deferred": "inorm.projected with a span that holds the training rows, around an optimizer "
     "that does not read its parameters",
 }

@@ -77,8 +77,11 @@ class Constraint(NamedTuple):
 
     def shares_norm(self, P: Preconditioner) -> Any:
         """Whether `project` is the nearest point in P's norm, as projected descent requires."""
-        span_agrees = self.span is None or self.span.oblique != isinstance(P, Scalar)
-        return span_agrees and (self.ball is None or same_norm(P, self.ball.preconditioner))
+        ball = self.ball
+        return self.span_agrees(P) and (ball is None or same_norm(P, ball.preconditioner))
+
+    def span_agrees(self, P: Preconditioner) -> bool:
+        return self.span is None or self.span.oblique != isinstance(P, Scalar)
 
 
 def same_point(first: Any, second: Any) -> Any:
@@ -156,6 +159,10 @@ def projected(optimizer: optax.GradientTransformation, *sets: Span | Ball) -> Tr
 def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSpan | None:
     method, (span, ball) = description_of(inner), constraint
     if isinstance(method, Covariant) and method.span is None and method.ball is None:
+        if ball is not None and not (
+            method.curvature or constraint.span_agrees(method.preconditioner)
+        ):
+            return None  # its gradients are mended, which the whitened method's would not be
         plain = method.whitened
         return dataclasses.replace(
             method,

@@ -138,6 +138,7 @@ def test_momentum_is_accurate_in_float32_over_a_long_horizon():
 
 
 X, Y, P, OTHER = gaussian(0, N, D), np.sign(gaussian(1, N)), definite(2, D), gaussian(3, 4, D)
+ALIGNED = np.eye(D) + X.T @ X / N  # span(P X') is X's own
 SPAN, BALL = inorm.data_span, inorm.norm_ball
 CHOICES = {
     "schedule": ("reduced", lambda: inorm.pgd(optax.linear_schedule(0.2, 0.0, 20), P)),
@@ -166,6 +167,10 @@ CHOICES = {
     "ball and another span": (
         "general",
         lambda: inorm.projected(inorm.pgd(0.3, P), SPAN(X), BALL(0.3, P)),
+    ),
+    "ball and the same span in another norm": (
+        "general",
+        lambda: inorm.projected(inorm.pgd(0.3, ALIGNED, momentum=0.9), SPAN(X), BALL(0.3, ALIGNED)),
     ),
     "pgd, other rows": ("general", lambda: inorm.projected_pgd(0.3, P, SPAN(OTHER))),
     "newton, other rows": ("general", lambda: inorm.newton(0.5, damping=0.1, span=SPAN(OTHER))),
