@@ -44,6 +44,21 @@ def span_bases(X: jax.Array, preconditioner: Preconditioner | None = None) -> Ba
     return bases
 
 
+@jax.jit
+@precise
+def escaping(
+    X: jax.Array, P: Preconditioner, bases: Bases, duals: jax.Array, coordinates: jax.Array
+) -> jax.Array:
+    """Zero, with the derivative that `basis @ coordinates` lacks if it stands for P X' `duals`.
+
+    A change that parts dependent rows opens directions that the basis cannot follow. A quantity
+    that is smooth there moves into them by the part of P dX' `duals` outside the span.
+    """
+    basis, dual, duals, coordinates = stop_gradient((*bases[:2], duals, coordinates))
+    change = P._apply(X.T @ duals) - bases.basis @ coordinates
+    return tangent_only(jnp.where(jnp.all(bases.kept), 0, change - basis @ (dual.T @ change)))
+
+
 def warn_if_ill_conditioned(condition: jax.Array, subject: str) -> None:
     mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
     if condition.dtype != jnp.float64:
@@ -76,7 +91,9 @@ def _orthonormal_rows(X: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, ja
 
 def _rank_in_equal_units(X: jax.Array) -> jax.Array:
     """A cautious rank with unit columns. It shows directions that one huge column hides."""
-    singular = jnp.linalg.svd(safe_divide(X, safe_norm(X, axis=0)[None, :]).T, compute_uv=False)
+    columns = safe_divide(X, safe_norm(X, axis=0)[None, :]).T
+    # With full matrices, room for a d x d factor is reserved although it is never computed.
+    singular = jnp.linalg.svd(columns, full_matrices=False, compute_uv=False)
     return jnp.sum(singular > 10 * epsilon(X) ** 0.5 * singular[0])
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from implicit_norms.geometry.bases import conditioned_bases, warn_if_ill_conditioned
-from implicit_norms.geometry.low_rank import LowRank, from_parts
+from implicit_norms.geometry.bases import conditioned_bases, escaping, warn_if_ill_conditioned
+from implicit_norms.geometry.low_rank import LowRank, from_parts, reorthonormalised
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.geometry.spectral import in_eigenbasis
-from implicit_norms.operators.arrays import epsilon, precise, safe_power
+from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_power
 from implicit_norms.operators.checks import (
     is_concrete,
     namespace,
@@ -71,18 +71,22 @@ def inverse_covariance(
 def _decompose(rows: jax.Array, power: Any, damping: Any) -> tuple[jax.Array, ...]:
     n, d = rows.shape
     power, damping = jnp.asarray(power, rows.dtype), jnp.asarray(damping, rows.dtype)
-    (basis, _, kept), condition = conditioned_bases(rows, Scalar(1.0))
+    bases, condition = conditioned_bases(rows, Scalar(1.0))
+    basis, _, kept = bases
     inside = rows @ basis / n**0.5
-    _, singular, rotation = jnp.linalg.svd(stop_gradient(inside), full_matrices=False)
+    U, singular, rotation = jnp.linalg.svd(stop_gradient(inside), full_matrices=False)
     mask = kept.astype(rows.dtype)  # both are sorted, so the dropped directions come last
     rotation = rotation.T * mask[None, :]
     inside = inside @ rotation
 
     def inverse_power(eigenvalues: jax.Array) -> jax.Array:
-        return jnp.where(power == 0, 1, safe_power(eigenvalues + damping, -power))
+        damped = eigenvalues + damping
+        return jnp.where((power == 0) & (damped <= 0), 1, safe_power(damped, -power))
 
     core = in_eigenbasis(inverse_power, singular**2 * mask, inside.T @ inside)
     rest = inverse_power(jnp.zeros((), rows.dtype))
     rank = jnp.sum(kept)
     spread = jnp.where(rank < d, rest / core[0, 0], 1)
-    return basis @ rotation, core, rest, rank, condition, spread
+    duals = U * safe_divide(mask, singular * n**0.5)[None, :]
+    basis = basis @ rotation + escaping(rows, Scalar(1.0), bases, duals, rotation)
+    return reorthonormalised(basis), core, rest, rank, condition, spread

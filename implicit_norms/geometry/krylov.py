@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from implicit_norms.geometry.spectral import matrix_power
 from implicit_norms.operators.arrays import epsilon, safe_divide, safe_norm
+from implicit_norms.operators.checks import require
 
 Product = Callable[[jax.Array], jax.Array]
 
@@ -25,8 +26,8 @@ def conjugate_gradients(
 
 def lanczos_power(
     product: Product, vector: jax.Array, exponent: Any, iterations: int
-) -> tuple[jax.Array, jax.Array]:
-    """Aᵖv by Lanczos with full reorthogonalisation, and an estimate of its relative error.
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Aᵖv by Lanczos, an estimate of its relative error, and whether rounding hid a part of it.
 
     The Krylov space is restarted when it closes, so derivatives hold there too as long as the
     iterations can span the directions that a perturbation opens.
@@ -53,12 +54,25 @@ def lanczos_power(
     (basis, _), images = jax.lax.scan(extend, start, jnp.arange(steps))
     projected, coordinates = basis @ images.T, basis @ vector
 
-    def estimate(count: int) -> jax.Array:
-        block = projected[:count, :count]
-        return (matrix_power((block + block.T) / 2, exponent) @ coordinates[:count]) @ basis[:count]
+    def estimate(count: int) -> tuple[jax.Array, jax.Array]:
+        block, start = projected[:count, :count], coordinates[:count]
+        # The power 0 projects onto the eigenvalues that were not cut.
+        exponents = jnp.stack([jnp.asarray(exponent, vector.dtype), jnp.zeros((), vector.dtype)])
+        powered, seen = jax.vmap(matrix_power, (None, 0))((block + block.T) / 2, exponents) @ start
+        hidden = safe_norm(seen - start) > 8 * count**0.5 * epsilon(vector) * safe_norm(start)
+        return powered @ basis[:count], hidden & (exponents[0] < 0)
 
-    result = estimate(steps)
+    result, hidden = estimate(steps)
     if steps == size:
-        return result, jnp.zeros((), vector.dtype)
-    change = safe_norm(result - estimate(max(1, 3 * steps // 4)))
-    return result, jax.lax.stop_gradient(safe_divide(change, safe_norm(result)))
+        return result, jnp.zeros((), vector.dtype), hidden
+    change = safe_norm(result - estimate(max(1, 3 * steps // 4))[0])
+    return result, jax.lax.stop_gradient(safe_divide(change, safe_norm(result))), hidden
+
+
+def warn_if_hidden(hidden: jax.Array, subject: str) -> None:
+    require(
+        ~hidden,
+        f"Some eigenvalues of {subject} are within rounding of zero, so a negative power left "
+        "them out. Unless it is singular, damp it or use float64.",
+        fatal=False,
+    )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
 from implicit_norms.geometry.preconditioners import (
     Factor,
     Preconditioner,
@@ -15,7 +15,14 @@ from implicit_norms.geometry.preconditioners import (
     checked_diagonal,
     require_definite,
 )
-from implicit_norms.geometry.spectral import matrix_power, tangent_only
+from implicit_norms.geometry.spectral import (
+    graded_eigh,
+    matrix_power,
+    root_condition,
+    scaled_eigh,
+    tangent_only,
+    warn_if_unresolved,
+)
 from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
 from implicit_norms.operators.checks import is_concrete, namespace, require, require_finite
 from implicit_norms.operators.flatten import Columns
@@ -36,7 +43,8 @@ class LowRank(Preconditioner):
     """
 
     # Stored as S (Q C Q' + rest (I - Q Q')) S, with S diagonal or None. Keeping the eigenvalues
-    # inside and outside Q's span apart avoids the cancellation in c I + U diag(s) U'.
+    # inside and outside Q's span apart avoids the cancellation in c I + U diag(s) U'. C is built
+    # diagonal, so that a large eigenvalue cannot round a small one away.
     _basis: jax.Array
     _core: jax.Array
     _rest: jax.Array
@@ -61,8 +69,11 @@ class LowRank(Preconditioner):
         self._scale = jnp.sqrt(base).astype(dtype) if base.ndim else None
         rest = jnp.ones((), dtype) if base.ndim else base.astype(dtype)
         U = U.astype(dtype) if self._scale is None else U.astype(dtype) / self._scale[:, None]
-        self._basis, self._core, self._rest = _split_spectrum(U, weights.astype(dtype), rest)
+        weights = jnp.broadcast_to(weights.astype(dtype), U.shape[1:])
+        self._basis, self._core, condition = split_spectrum(U, weights, rest)
+        self._rest = _unless_full(self._basis, rest)
         require_definite(self._core, scale=rest)
+        warn_if_unresolved(condition, "the preconditioner")
 
     @classmethod
     def from_subspace(cls, basis: Any, core: Any, rest: Any) -> "LowRank":
@@ -81,7 +92,8 @@ class LowRank(Preconditioner):
                 f"With a basis of shape {basis.shape}, core must be ({rank},) or ({rank}, {rank}) "
                 f"and rest a scalar; they are {core.shape} and {rest.shape}."
             )
-        core = jnp.diag(checked_diagonal(core)) if core.ndim == 1 else core
+        diagonal = core.ndim == 1
+        core = jnp.diag(checked_diagonal(core)) if diagonal else core
         require_definite(core)
         if is_concrete(basis):
             gram = np.asarray(basis, np.float64).T @ np.asarray(basis, np.float64)
@@ -90,6 +102,9 @@ class LowRank(Preconditioner):
                 "The columns of basis must be orthonormal. For other factors, call "
                 "inorm.LowRank(factors, weights, base).",
             )
+        if not diagonal:
+            basis, core, condition = _diagonalised(basis, core)
+            warn_if_unresolved(condition, "the preconditioner")
         return from_parts(basis, core, checked_diagonal(rest), Columns(len(basis)))
 
     def _scaled(self, matrix: jax.Array) -> jax.Array:
@@ -136,6 +151,12 @@ def _unless_full(basis: jax.Array, rest: jax.Array) -> jax.Array:
     return jnp.where(jnp.sum(basis**2) > len(basis) - 0.5, 0, rest)
 
 
+def reorthonormalised(basis: jax.Array) -> jax.Array:
+    """One Newton-Schulz step. A large `rest` multiplies the square of the error in Q'Q."""
+    fixed = stop_gradient(basis)
+    return basis - fixed @ (fixed.T @ fixed - jnp.eye(basis.shape[1], dtype=basis.dtype)) / 2
+
+
 def _as_tall(value: Any, name: str) -> jax.Array:
     matrix = as_float(value, name)
     if matrix.ndim != 2 or matrix.size == 0:
@@ -146,17 +167,46 @@ def _as_tall(value: Any, name: str) -> jax.Array:
 
 @jax.jit
 @precise
-def _split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[jax.Array, ...]:
-    (basis, _, _), _ = conditioned_bases(U.T, Scalar(1.0))
-    inside, weights = basis.T @ U, jnp.broadcast_to(weights, U.shape[1:])[None, :]
-    bump = (inside * weights) @ inside.T
-    core = bump + rest * jnp.eye(len(inside), dtype=U.dtype)
+def _diagonalised(basis: jax.Array, core: jax.Array) -> tuple[jax.Array, ...]:
+    values, turn, condition = graded_eigh(core)
+    core = jnp.diag(values) + tangent_only(turn.T @ core @ turn)
+    return reorthonormalised(basis @ turn), core, condition
+
+
+@jax.jit
+@precise
+def split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[jax.Array, ...]:
+    """Q and a diagonal C for rest I + U W U', and the condition number to warn of.
+
+    `weights` is the symmetric W, or its diagonal.
+    """
+
+    def weighted(matrix: jax.Array) -> jax.Array:
+        return matrix * weights[None, :] if weights.ndim == 1 else matrix @ weights
+
+    (basis, _, kept), _ = conditioned_bases(U.T, Scalar(1.0))
+    identity = jnp.eye(len(kept), dtype=U.dtype)
+    strength = stop_gradient(jnp.abs(weights).reshape(len(weights), -1).sum(axis=1))
+    # Along the singular vectors, a long factor leaves the entries of the short ones alone.
+    columns = stop_gradient(basis.T @ U) * jnp.sqrt(strength)[None, :]
+    order = jnp.argsort(-jnp.max(jnp.abs(columns), axis=0))
+    turn, singular, _ = jnp.linalg.svd(columns[:, order], full_matrices=False)
+    live = jnp.where(jnp.all(strength > 0), kept, singular > RANK_CUTOFF * epsilon(U) * singular[0])
+    inside = turn.T @ (basis.T @ U)
+    clean = jnp.where(live[:, None], inside, 0)
+    core = stop_gradient(weighted(clean) @ clean.T + rest * identity)
+    values, vectors, semidefinite = scaled_eigh(core, stop_gradient(clean**2 @ strength + rest))
+    if weights.ndim == 1:
+        values = jnp.maximum(values, jnp.where(jnp.all(weights >= 0), stop_gradient(rest), 0))
+    # An indefinite core is kept as it is, for the checks to find.
+    core = jnp.where(semidefinite, jnp.diag(values), vectors.T @ core @ vectors)
+    basis, inside = basis @ (turn @ vectors), vectors.T @ inside
+    bump = weighted(inside) @ inside.T
+    core += tangent_only(bump + rest * identity)
     # Dependent columns can move apart. Their span does not follow that, so the basis tilts for it.
-    tilt = stop_gradient((inside * weights).T) @ jnp.linalg.pinv(
-        stop_gradient(bump), hermitian=True
-    )
+    tilt = stop_gradient(weighted(inside).T) @ jnp.linalg.pinv(stop_gradient(bump), hermitian=True)
     basis += tangent_only((U - basis @ inside) @ tilt)
-    return basis, (core + core.T) / 2, _unless_full(basis, rest)
+    return reorthonormalised(basis), (core + core.T) / 2, root_condition(values)
 
 
 class _ScaledPower(Preconditioner):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power
+from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.operators.arrays import epsilon, precise, safe_norm
 from implicit_norms.operators.checks import is_concrete, require, require_count
@@ -102,25 +102,26 @@ class _KrylovPower(Preconditioner):
         return None
 
     def _apply(self, matrix: jax.Array) -> jax.Array:
-        result, error = _krylov_apply(self, matrix)
+        result, error, hidden = _krylov_apply(self, matrix)
         converged = error <= 3 * max(epsilon(matrix), epsilon(self._base._program.dtype)) ** 0.5
         require(
             converged,
             f"The matrix-free preconditioner did not converge in {self._base._iterations} "
             "products. Raise max_iterations, damp it, or check that it is positive definite.",
         )
+        warn_if_hidden(hidden, "the matrix-free preconditioner")
         return jnp.where(converged[None, :], result, jnp.nan)
 
 
 @jax.jit
 @precise
-def _krylov_apply(power: _KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _krylov_apply(power: _KrylovPower, matrix: jax.Array) -> tuple[jax.Array, ...]:
     product, iterations = power._base._product, power._base._iterations
 
-    def column(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def column(vector: jax.Array) -> tuple[jax.Array, ...]:
         if power._is_inverse:
-            return conjugate_gradients(product, vector, iterations)
+            return *conjugate_gradients(product, vector, iterations), jnp.bool_(False)
         return lanczos_power(product, vector, power._exponent, iterations)
 
-    results, errors = jax.lax.map(column, matrix.T)
-    return results.T, errors
+    results, errors, hidden = jax.lax.map(column, matrix.T)
+    return results.T, errors, hidden

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from implicit_norms.geometry.spectral import matrix_power
+from implicit_norms.geometry.spectral import graded_power, pseudo_solve, warn_if_unresolved
 from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
 from implicit_norms.operators.checks import (
     is_collecting,
@@ -192,30 +192,17 @@ class Dense(Preconditioner):
 
     def _power(self, exponent: Any) -> Preconditioner:
         if is_concrete(exponent) and exponent == -1:
-            return self._replace(matrix=_inverse(self.matrix))
-        return self._replace(matrix=matrix_power(self.matrix, exponent))
+            identity = jnp.eye(len(self.matrix), dtype=self.matrix.dtype)
+            return self._replace(matrix=pseudo_solve(self.matrix, identity))
+        matrix, condition = graded_power(self.matrix, exponent)
+        warn_if_unresolved(condition, "the preconditioner")
+        return self._replace(matrix=matrix)
 
     def _factor(self) -> None:
         return None
 
     def _diagonal_estimate(self, dtype: Any) -> jax.Array:
         return jnp.diag(self.matrix).astype(dtype)
-
-
-@jax.jit
-@precise
-def _inverse(matrix: jax.Array) -> jax.Array:
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    # With a unit diagonal, the accuracy does not depend on the units of the features.
-    scale = safe_power(jax.lax.stop_gradient(jnp.diag(matrix)), -0.5)
-    outer = jnp.outer(scale, scale)
-    spectrum = jnp.linalg.eigvalsh(jax.lax.stop_gradient(matrix) * outer)
-    definite = spectrum[0] > 4 * epsilon(matrix) * spectrum[-1]
-
-    def by_cholesky(matrix: jax.Array) -> jax.Array:
-        return outer * jax.scipy.linalg.solve(matrix * outer, identity, assume_a="pos")
-
-    return jax.lax.cond(definite, by_cholesky, lambda m: matrix_power(m, -1.0), matrix)
 
 
 def require_definite(matrix: jax.Array, scale: Any = 0.0) -> None:

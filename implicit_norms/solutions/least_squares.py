@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 
-from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.bases import escaping, span_bases
 from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
 from implicit_norms.geometry.spectral import in_eigenbasis, tangent_only
 from implicit_norms.operators.arrays import (
@@ -32,12 +32,16 @@ class SolutionStatus(NamedTuple):
 
 
 class _Reduced(NamedTuple):
-    """The problem in coordinates c, where w = w0 + basis c and PGD is plain GD."""
+    """The problem in coordinates c, where w = w0 + basis c and PGD is plain GD.
+
+    `lift` takes c and, for weights that are smooth where the rank changes, the α with
+    basis c = P X'α.
+    """
 
     features: jax.Array
     residual: jax.Array
     kept: jax.Array
-    lift: Callable[[jax.Array], Any]
+    lift: Callable[..., Any]
 
 
 def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
@@ -47,9 +51,16 @@ def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
     P = as_preconditioner(preconditioner)
     require_fits(P, columns)
     start, restore = columns.matrix(starting_point(X, rows, targets, w0), "X", rows.dtype)
-    basis, _, kept = span_bases(rows, P)
+    bases = span_bases(rows, P)
     residual = targets.astype(rows.dtype).reshape(len(rows), -1) - rows @ start
-    return _Reduced(rows @ basis, residual, kept, lambda c: restore(start + basis @ c))
+
+    def lift(coordinates: jax.Array, duals: jax.Array | None = None) -> Any:
+        weights = start + bases.basis @ coordinates
+        if duals is not None:
+            weights += escaping(rows, P, bases, duals, coordinates)
+        return restore(weights)
+
+    return _Reduced(rows @ bases.basis, residual, bases.kept, lift)
 
 
 @precise
@@ -134,14 +145,18 @@ def _filtered(reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *whe
     """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
     features, residual, kept, lift = reduced
     n = len(features)
-    _, singular, Vt = jnp.linalg.svd(stop_gradient(features), full_matrices=False)
+    U, singular, Vt = jnp.linalg.svd(stop_gradient(features), full_matrices=False)
     eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
     rotated = features @ Vt.T
     hessian, gradient = rotated.T @ rotated / n, rotated.T @ residual / n
+    along = U.T @ residual / n
+    beyond = residual / n - U @ along if n > len(kept) else jnp.zeros_like(residual)
 
     def weights(*scalars: jax.Array) -> Any:
         response = in_eigenbasis(lambda x: spectral_filter(x, *scalars), eigenvalues, hessian)
-        return lift(Vt.T @ (response @ gradient))
+        # This is read only if the rank falls short, and then the last eigenvalue is 0.
+        gains = jnp.diag(response)[:, None]
+        return lift(Vt.T @ (response @ gradient), U @ (gains * along) + gains[-1] * beyond)
 
     arrays = jnp.broadcast_arrays(*(value.astype(features.dtype) for value in when))
     for _ in arrays[0].shape:

@@ -14,7 +14,7 @@ from implicit_norms.geometry.preconditioners import (
     as_preconditioner,
     require_fits,
 )
-from implicit_norms.geometry.spectral import matrix_power, tangent_only
+from implicit_norms.geometry.spectral import graded_power, tangent_only
 from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
 from implicit_norms.operators.flatten import as_rows, is_array_like, ravel, starting_point
 from implicit_norms.operators.labels import as_signs
@@ -67,7 +67,7 @@ def max_margin_solution(X: Any, y: Any, preconditioner: Any = None) -> MaxMargin
     """
     rows, signs = labelled_rows(X, y)
     P = as_preconditioner(preconditioner)
-    require_fits(P, rows.shape[1])
+    require_fits(P, as_rows(X)[1])
     solution = solve_max_margin(rows, signs, P)
     if is_array_like(X):
         return solution
@@ -138,7 +138,7 @@ def _dense_factor(matrix: Array) -> Array:
     """Cholesky's, whose accuracy does not depend on the features' units, if P is definite."""
     lower = jnp.linalg.cholesky(matrix)
     definite = jnp.all(jnp.diag(lower) ** 2 > 16 * epsilon(matrix) * jnp.diag(matrix))
-    return lax.cond(definite, lambda: lower, lambda: matrix_power(matrix, 0.5))
+    return lax.cond(definite, lambda: lower, lambda: graded_power(matrix, 0.5)[0])
 
 
 @jax.custom_batching.sequential_vmap

@@ -108,7 +108,7 @@ def as_transformation(optimizer: Any, name: str = "optimizer") -> Transformation
 def check_rate(learning_rate: Any, name: str = "learning_rate") -> None:
     if callable(learning_rate):
         return
-    if jnp.ndim(learning_rate):
+    if isinstance(learning_rate, list | tuple) or jnp.ndim(learning_rate):
         raise ValueError(f"{name} must be a scalar or a schedule. For several, use vmap or sweep.")
     require_finite(learning_rate, name)
     require_nonnegative(learning_rate, name)

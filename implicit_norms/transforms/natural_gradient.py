@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.geometry.covariance import inverse_covariance
-from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power
+from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
 from implicit_norms.operators.arrays import epsilon, precise
 from implicit_norms.operators.checks import (
     is_concrete,
@@ -47,12 +47,12 @@ class NaturalGradientState(NamedTuple):
 @precise
 def _solve(
     J: Jacobian, gradient: jax.Array, damping: Any, power: Any, n: int, inverse: bool, steps: int
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     def product(vector: jax.Array) -> jax.Array:
         return J.transposed(J.times(vector)) / n + jnp.asarray(damping, J.dtype) * vector
 
     if inverse:
-        return conjugate_gradients(product, gradient, steps)
+        return *conjugate_gradients(product, gradient, steps), jnp.bool_(False)
     return lanczos_power(product, gradient, -jnp.asarray(power, J.dtype), steps)
 
 
@@ -153,7 +153,8 @@ def natural_gradient(
         if not isinstance(fisher, Model):
             return fisher.apply(gradient)
         J = Jacobian(fisher, inputs, None, loss)
-        direction, error = _solve(J, gradient, damping, power, n, inverse, max_iterations)
+        direction, error, hidden = _solve(J, gradient, damping, power, n, inverse, max_iterations)
+        warn_if_hidden(hidden, "the damped Fisher matrix")
         converged = error <= 3 * epsilon(gradient) ** 0.5
         require(
             converged,

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from implicit_norms.geometry.bases import RANK_CUTOFF
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.geometry.sets import BasisSpan, Span
-from implicit_norms.geometry.spectral import first_tangent_only, in_eigenbasis, matrix_power
+from implicit_norms.geometry.spectral import first_tangent_only, in_eigenbasis, pseudo_solve
 from implicit_norms.operators.arrays import epsilon, precise, safe_power
 from implicit_norms.operators.checks import namespace, require, require_nonnegative
 from implicit_norms.operators.flatten import ravel
@@ -94,7 +94,7 @@ def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Tra
             jnp.zeros_like(gradient)
         )
         ridge = jnp.asarray(damping, gradient.dtype) * jnp.eye(gradient.size, dtype=gradient.dtype)
-        direction = matrix_power(hessian.astype(gradient.dtype) + ridge, -1.0) @ gradient
+        direction = pseudo_solve(hessian.astype(gradient.dtype) + ridge, gradient[:, None])[:, 0]
         step = lift(-rate_at(learning_rate, state.step, gradient.dtype) * direction)
         return step, NewtonState(optax.safe_increment(state.step))
 

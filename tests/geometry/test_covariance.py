@@ -51,4 +51,10 @@ def test_derivatives_in_rows_damping_and_power(x64):
     def apply(X, damping, power):
         return inorm.inverse_covariance(X, damping=damping, power=power).apply(gaussian(1, 4))
 
-    assert_derivatives(apply, gaussian(0, 9, 4), 0.3, 0.8)
+    # At power 0 only the derivative in the power is not zero.
+    assert_derivatives(jax.vmap(apply, (None, None, 0)), gaussian(0, 9, 4), 0.3, [0.8, 0.0])
+
+
+def test_derivatives_hold_at_dependent_rows(x64):
+    X, v = gaussian(0, 3, 6), gaussian(1, 6)
+    assert_derivatives(lambda X: inorm.inverse_covariance(X, damping=0.3).apply(v), X - X.mean(0))

@@ -26,7 +26,8 @@ FORMS = {
         lambda: inorm.LowRank.from_subspace(Q, [1.0, 2.0, 3.0], 9.0),
         Q * [1, 2, 3] @ Q.T + 9 * (np.eye(D) - Q @ Q.T),
     ),
-    "matrix-free": (lambda: inorm.MatrixFree(lambda v: MATRIX @ v, D), MATRIX),
+    # A copy, since JAX may keep the float32 form of an array that an earlier trace closed over.
+    "matrix-free": (lambda: inorm.MatrixFree(lambda v: MATRIX.copy() @ v, D), MATRIX),
 }
 
 
@@ -147,3 +148,52 @@ def test_a_second_derivative_of_a_root_is_refused_not_wrong():
 def test_roots_have_no_hidden_ridge():
     root = inorm.Dense(np.diag([1.0, 1e-8])).power(-0.5)
     np.testing.assert_allclose(root.apply([1.0, 1.0]), [1, 10_000], rtol=1e-6)
+
+
+@pytest.mark.parametrize("exponent", [-0.5, 0.5])
+def test_a_dense_power_keeps_features_in_small_units(exponent):
+    units = np.where(np.arange(40) % 4 == 3, 1e4, 1)  # LAPACK changes its method above 25 rows
+    matrix, v = definite(2, 40) * np.outer(units, units), gaussian(0, 40) * (units == 1)
+    powered = inorm.Dense(matrix).power(exponent).apply(v)
+    assert relative_error(powered, dense_power(matrix, exponent) @ v) < 1e-5
+
+
+def test_a_singular_matrix_keeps_features_in_small_units():
+    factors = U * np.where(np.arange(D) == 3, 1e4, 1)[:, None]
+    root, inverse = np.linalg.pinv(factors), inorm.Dense(factors @ factors.T).inverse()
+    assert relative_error(inverse.to_dense(), root.T @ root) < 1e-5
+
+
+@pytest.mark.parametrize("weights, base", [(1.0, 1.0), (WEIGHTS, 0.7), (WEIGHTS, DIAGONAL)])
+def test_a_long_factor_does_not_hide_the_short_ones(weights, base):
+    factors, v = U * [1, 1e4, 1], gaussian(0, D)
+    solved = np.linalg.solve(base * np.eye(D) + factors * weights @ factors.T, v)
+    P = inorm.LowRank(factors, weights, base)
+    assert relative_error(P.solve(v), solved) < 1e-5
+    assert P.norm(v) == pytest.approx(np.sqrt(v @ solved), rel=1e-5)
+
+
+def test_a_dense_core_keeps_its_small_eigenvalues():
+    core, v = MATRIX[:3, :3] * np.outer([1, 1e4, 1], [1, 1e4, 1]), gaussian(0, D)
+    expected = Q @ np.linalg.solve(core, v @ Q) + (v - Q @ (v @ Q)) / 2
+    assert relative_error(inorm.LowRank.from_subspace(Q, core, 2.0).solve(v), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "weights, base", [([-1.0, -1, -1], 1.0), ([5.0, -1, 0], 1.0), ([2.0, 0, 3], 0.0)]
+)
+def test_a_singular_low_rank_does_not_invert_its_rounding(weights, base):
+    factors, v = Q if base else U, gaussian(0, D)
+    inverse = np.linalg.pinv(base * np.eye(D) + factors * weights @ factors.T, rcond=1e-10)
+    assert relative_error(inorm.LowRank(factors, weights, base).solve(v), inverse @ v) < 1e-5
+
+
+def test_eigenvalues_beyond_the_precision_are_warned_of():
+    units = np.geomspace(1, 1e7, D)
+    for make in (
+        lambda: inorm.Dense(MATRIX * np.outer(units, units)).power(-0.5),
+        lambda: inorm.LowRank(U * [1, 1e7, 1]),
+        lambda: inorm.MatrixFree(lambda v: units**2 * v, D).power(-0.5).apply(np.ones(D)),
+    ):
+        with pytest.warns(inorm.PrecisionWarning, match="eigenvalues.*float64"):
+            make()

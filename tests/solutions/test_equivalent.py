@@ -140,3 +140,12 @@ def test_derivatives_match_finite_differences(x64, case):
 
     expected = (reference(1e-6) - reference(-1e-6)) / 2e-6
     assert distance(jax.jit(jax.jacfwd(ours))(jnp.zeros(())), expected) < 1e-6
+
+
+def test_a_solution_far_outside_the_span_keeps_its_norm():
+    w, X, _ = interpolant(0)
+    inside = np.linalg.pinv(X) @ X @ w
+    w = inside + 1e3 * (w - inside)
+    solved = equivalent_preconditioner(w, X, X @ w).solve(inside)
+    # P⁻¹ = I - ŵŵ' + ν̂ν̂', on ν itself.
+    assert distance(solved, 2 * inside - w * (w @ inside) / (w @ w)) < 1e-3

@@ -109,6 +109,16 @@ def test_derivatives_hold_at_repeated_singular_values(solve, x64):
     assert_derivatives(lambda y: weights(np.eye(6)[[0, 1, 1]], y, 0.4, np.eye(6)), np.zeros(3))
 
 
+@pytest.mark.parametrize("n, d", [(3, 6), (6, 3)])
+def test_the_iterate_is_smooth_where_dependent_rows_part(n, d, x64):
+    X = gaussian(0, 2, d)[np.arange(n) % 2] * np.arange(1, n + 1)[:, None]
+    y, P = gaussian(1, n), definite(2, d)
+    expected = [descend(X + t * gaussian(3, n, d), y, 0.01, 5, P=P)[-1] for t in (1e-6, -1e-6)]
+    iterate = lambda t: inorm.pgd_iterate(X + t * gaussian(3, n, d), y, 0.01, 5, P)
+    slope = jax.jit(jax.jacrev(iterate))(0.0)
+    assert relative_error(slope, (expected[0] - expected[1]) / 2e-6) < 1e-6
+
+
 def test_bad_input_is_named_or_flagged():
     X = gaussian(0, 3, 5)
     with pytest.raises(ValueError, match=r"y must have shape \(3,\)"):

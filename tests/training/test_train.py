@@ -114,6 +114,19 @@ def test_hypergradients_in_the_step_size_preconditioner_and_data(x64):
     assert_derivatives(test_losses, 0.3, np.zeros(12), X)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [inorm.newton(0.5, damping=0.3), inorm.full_matrix_adagrad(0.1, eps=0.1)]
+)
+def test_in_a_chain_a_dense_method_has_derivatives_that_part_duplicate_rows(optimizer, x64):
+    def final(rows):
+        problem = inorm.LinearProblem(rows, gaussian(3, 3))
+        return inorm.train(problem, optax.chain(optimizer), steps=2, record=1).params
+
+    rows, direction = X[[0, 1, 1], :4], gaussian(4, 3, 4)
+    moved = jax.jit(lambda t: jax.jvp(final, (rows + t * direction,), (direction,)))
+    assert relative_error(moved(0.0)[1], (moved(1e-6)[0] - moved(-1e-6)[0]) / 2e-6) < 1e-5
+
+
 def test_vmap_over_problems_and_step_sizes():
     def final(rows, rate):
         return inorm.train(inorm.LinearProblem(rows, Y), inorm.pgd(rate), steps=200)

@@ -55,6 +55,30 @@ def test_newton(span, x64):
     assert relative_error(final(optimizer, 5, "logistic"), w) < 1e-10
 
 
+def test_newton_keeps_the_curvature_of_features_in_small_units():
+    rows, y = gaussian(0, 20, 5) * [1, 1, 1e4, 1, 1], gaussian(1, 20)
+    zero, repeated = rows * [1, 0, 1, 1, 1], rows[:, [0, 0, 2, 3, 4]]
+    step = jax.jit(
+        lambda X, damping: final(inorm.newton(1.0, damping=damping), 1, X=X, y=y, w0=np.zeros(5))
+    )
+    for features, damping in ((rows, 0.1), (rows, 0.0), (zero, 0.0), (repeated, 0.0)):
+        stacked = np.vstack([features, np.sqrt(20 * damping) * np.eye(5)])
+        expected = np.linalg.lstsq(stacked, np.append(y, np.zeros(5)), rcond=1e-10)[0]
+        assert relative_error(step(features, damping), expected) < 1e-5
+
+
+def test_newton_leaves_out_flat_and_concave_directions_lane_by_lane():
+    turn = np.linalg.qr(gaussian(0, 3, 3))[0]
+
+    def step(curvatures):
+        loss = lambda w: (w @ turn) ** 2 @ curvatures / 2 - w @ turn.sum(axis=1)
+        return optax_loop(inorm.newton(1.0, damping=0.0), loss, np.zeros(3), 1)[0]
+
+    steps = jax.jit(jax.vmap(step))(np.array([[1, 2, 4], [1, 0, 4], [1, -2, 4], [1, np.nan, 4]]))
+    assert relative_error(steps[:3] @ turn, [[1, 0.5, 0.25], [1, 0, 0.25], [1, 0, 0.25]]) < 1e-5
+    assert np.isnan(steps[3]).all()
+
+
 @pytest.mark.parametrize("span", [False, True])
 @pytest.mark.parametrize("adam", [False, True])
 def test_full_matrix_methods(adam, span, x64):
