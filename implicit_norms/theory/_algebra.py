@@ -7,11 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from implicit_norms.geometry.bases import conditioned_bases
-from implicit_norms.geometry.low_rank import LowRank, from_parts
+from implicit_norms.geometry.low_rank import LowRank, from_parts, split_spectrum
 from implicit_norms.geometry.matrix_free import MatrixFree
 from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner, Scalar
-from implicit_norms.geometry.spectral import tangent_only
 from implicit_norms.operators.arrays import epsilon
 from implicit_norms.operators.flatten import Columns
 
@@ -111,14 +109,8 @@ def low_rank(known: Parts, columns: Columns) -> LowRank:
         floor = jnp.where(largest > 0, largest, jnp.linalg.norm(core) + 1) * epsilon(base)
         scale, rest = jnp.sqrt(jnp.where(base > 0, base, floor)), jnp.ones((), base.dtype)
         factors = factors / scale[:, None]
-    basis = conditioned_bases(factors.T, Scalar(1.0))[0].basis
-    inside = basis.T @ factors
-    bump = inside @ core @ inside.T
-    # Dependent factors can move apart. Their span does not follow that, so the basis tilts for it.
-    tilt = stop_gradient(core @ inside.T) @ jnp.linalg.pinv(stop_gradient(bump), hermitian=True)
-    basis += tangent_only((factors - basis @ inside) @ tilt)
-    core = bump + rest * jnp.eye(len(inside), dtype=bump.dtype)
-    return from_parts(basis, (core + core.T) / 2, rest, columns)._replace(_scale=scale)
+    basis, core, _ = split_spectrum(factors, core, rest)
+    return from_parts(basis, core, rest, columns)._replace(_scale=scale)
 
 
 def pseudo_inverse(features: Array, kept: Array) -> Array:

@@ -14,9 +14,8 @@ from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
 from implicit_norms.theory._population import as_operator, nonnegative
 
 
-def _squared_lengths(rows: Array, preconditioner: Any) -> Array:
+def _squared_lengths(rows: Array, P: Preconditioner) -> Array:
     """x'Px for each row."""
-    P = as_operator(preconditioner, "preconditioner", rows.shape[1])
     return jnp.sum(rows.T * P._apply(rows.T), axis=0)
 
 
@@ -41,9 +40,10 @@ def vc_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
     >>> float(theory.vc_bound([[3.0, 0.0], [0.0, 4.0]], 0.25))
     1.25
     """
-    rows, _ = as_rows(X)
+    rows, columns = as_rows(X)
+    P = as_operator(preconditioner, "preconditioner", columns)
     radius = nonnegative(radius, "radius", rows.dtype, scalar=False)
-    return radius * safe_power(jnp.sum(_squared_lengths(rows, preconditioner)), 0.5)
+    return radius * safe_power(jnp.sum(_squared_lengths(rows, P)), 0.5)
 
 
 def rademacher_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
@@ -56,8 +56,7 @@ def rademacher_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
     >>> float(theory.rademacher_bound([[3.0, 0.0], [0.0, 4.0]], 1.0))
     5.0
     """
-    rows, _ = as_rows(X)
-    return 2 * vc_bound(rows, radius, preconditioner) / len(rows)
+    return 2 * vc_bound(X, radius, preconditioner) / len(as_rows(X)[0])
 
 
 @precise
@@ -77,7 +76,7 @@ def margin_bound(
     0.304
     """
     rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", rows.shape[1])
+    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
     margin = nonnegative(margin, "margin", rows.dtype, scalar=False)
     delta = nonnegative(delta, "delta", rows.dtype)
     valid = (margin > 0) & (delta > 0) & (delta < 1)
@@ -99,7 +98,7 @@ class _Separable(NamedTuple):
 
 def _separable(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Separable:
     rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", rows.shape[1])
+    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
     solution = solve_max_margin(rows, signs, P)
     require(solution.separable, "The data is not separable, so it has no margin to converge to.")
     margin = jnp.where(solution.separable, solution.margin, jnp.nan)

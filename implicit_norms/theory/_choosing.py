@@ -7,9 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.bases import RANK_CUTOFF, span_bases
+from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
-from implicit_norms.geometry.spectral import first_tangent_only
+from implicit_norms.geometry.spectral import (
+    first_tangent_only,
+    graded_eigh,
+    root_condition,
+    warn_if_unresolved,
+)
 from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_power, working_dtype
 from implicit_norms.operators.checks import require, require_choice
 from implicit_norms.operators.flatten import as_rows
@@ -208,12 +214,30 @@ def _eigen(covariance: Preconditioner, d: int, dtype: Any) -> tuple[Array, Array
     if is_diagonal(covariance):
         return diagonal(covariance, d, dtype), None
     matrix = dense(covariance, d, dtype)
-    s, U = jnp.linalg.eigh(lax.stop_gradient(matrix))
+    fixed = lax.stop_gradient(matrix)
+    if isinstance(covariance, LowRank):
+        s, U, condition = _eigen_by_root(lax.stop_gradient(covariance), d, dtype)
+    else:
+        s, U, condition = graded_eigh(fixed)
+    warn_if_unresolved(condition, "covariance")
+    s = jnp.maximum(s, 0)
     change = first_tangent_only(U.T @ matrix @ U)
-    rounding = 8 * epsilon(s) * s[-1]
+    # An eigenvalue is rounded relative to the entries that it is made of, and to Σ's root.
+    size = jnp.sum(jnp.abs(U) * (jnp.abs(fixed) @ jnp.abs(U)), axis=0)
+    size = jnp.minimum(size + jnp.sqrt(s) * jnp.sqrt(s[-1]), s[-1])
+    rounding = 8 * epsilon(s) * jnp.maximum(size[None, :], size[:, None])
     gaps = s[None, :] - s[:, None]
     turn = safe_divide(change, jnp.where(jnp.abs(gaps) > rounding, gaps, 0))
-    return jnp.where(s <= rounding, 0, s + jnp.diag(change)), U + U @ turn
+    return jnp.where(s == 0, 0, s + jnp.diag(change)), U + U @ turn
+
+
+def _eigen_by_root(covariance: LowRank, d: int, dtype: Any) -> tuple[Array, Array, Array]:
+    """As a dense matrix, a long factor would round the other eigenvalues away."""
+    U, singular, _ = jnp.linalg.svd(covariance._factor().times(jnp.eye(d, dtype=dtype)))
+    lost = singular <= RANK_CUTOFF * epsilon(singular) * singular[0]
+    s = jnp.where(lost, 0, singular**2)[::-1]
+    stored = jnp.append(jnp.diag(covariance._core), covariance._rest).astype(dtype)
+    return s, U[:, ::-1], jnp.maximum(root_condition(s), root_condition(stored))
 
 
 @precise

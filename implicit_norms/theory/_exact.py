@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from implicit_norms.geometry.bases import Bases, span_bases
+from implicit_norms.geometry.bases import Bases, escaping, span_bases
+from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.geometry.spectral import in_eigenbasis, tangent_only
 from implicit_norms.operators.arrays import precise, safe_divide
 from implicit_norms.operators.checks import namespace, require
@@ -88,8 +89,8 @@ def excess_risk(
     rows, columns = as_rows(X)
     population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
     kind, when = _estimator(rows.dtype, learning_rate, steps, time, ridge)
-    bases = span_bases(rows, as_operator(preconditioner, "preconditioner", rows.shape[1]))
-    return _curve(rows, bases, population, kind, when)
+    P = as_operator(preconditioner, "preconditioner", columns)
+    return _curve(rows, P, span_bases(rows, P), population, kind, when)
 
 
 @precise
@@ -119,8 +120,8 @@ def best_stopping_time(
     if learning_rate is not None:
         rate = nonnegative(learning_rate, "learning_rate", rows.dtype)
         require(rate > 0, "learning_rate must be positive.")
-    bases = span_bases(rows, as_operator(preconditioner, "preconditioner", rows.shape[1]))
-    return _best_stop(rows, bases, population, rate)
+    P = as_operator(preconditioner, "preconditioner", columns)
+    return _best_stop(rows, P, span_bases(rows, P), population, rate)
 
 
 def _estimator(
@@ -160,7 +161,9 @@ def _progress(kind: str, when: tuple[Array, ...], eigenvalues: Array) -> Array:
     return jnp.where(forever, limit, eigenvalues * descent_filter(eigenvalues, when[0], length))
 
 
-def _modes(rows: Array, bases: Bases, population: Population, rotate: bool) -> _Modes:
+def _modes(
+    rows: Array, P: Preconditioner, bases: Bases, population: Population, rotate: bool
+) -> _Modes:
     (n, d), (basis, _, kept) = rows.shape, bases
     features = rows @ basis
     inverse = pseudo_inverse(features, kept)
@@ -168,7 +171,8 @@ def _modes(rows: Array, bases: Bases, population: Population, rotate: bool) -> _
     if rotate:
         _, singular, Vt = jnp.linalg.svd(lax.stop_gradient(features), full_matrices=False)
         eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
-        basis, features, inverse = basis @ Vt.T, features @ Vt.T, Vt @ inverse
+        features, inverse = features @ Vt.T, Vt @ inverse
+        basis = basis @ Vt.T + escaping(rows, P, bases, inverse.T, Vt.T)
     reader = rows.T @ inverse.T
     weighted, expected = population.covariance._apply(basis), population.times_prior(reader)
     return _Modes(
@@ -224,9 +228,14 @@ def _risk_at(modes: _Modes, population: Population, kind: str, when: tuple[Array
 @functools.partial(jax.jit, static_argnames="kind")
 @precise
 def _curve(
-    rows: Array, bases: Bases, population: Population, kind: str, when: tuple[Array, ...]
+    rows: Array,
+    P: Preconditioner,
+    bases: Bases,
+    population: Population,
+    kind: str,
+    when: tuple[Array, ...],
 ) -> Risk:
-    modes = _modes(rows, bases, population, rotate=kind != "limit")
+    modes = _modes(rows, P, bases, population, rotate=kind != "limit")
     if kind == "limit":
         return _risk(modes, population, jnp.ones_like(modes.eigenvalues))
     point = jax.checkpoint(lambda when: _risk_at(modes, population, kind, when))
@@ -236,8 +245,10 @@ def _curve(
 
 @jax.jit
 @precise
-def _best_stop(rows: Array, bases: Bases, population: Population, rate: Array | None) -> Optimum:
-    modes = _modes(rows, bases, population, rotate=True)
+def _best_stop(
+    rows: Array, P: Preconditioner, bases: Bases, population: Population, rate: Array | None
+) -> Optimum:
+    modes = _modes(rows, P, bases, population, rotate=True)
     fixed, known, fixed_rate = lax.stop_gradient((modes, population, rate))
     kind, settings = ("time", ()) if rate is None else ("steps", (rate,))
 

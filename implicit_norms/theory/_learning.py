@@ -14,7 +14,7 @@ from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
 from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_power
 from implicit_norms.operators.checks import require, require_choice, require_count
-from implicit_norms.operators.flatten import as_rows, as_targets
+from implicit_norms.operators.flatten import Columns, as_rows, as_targets
 from implicit_norms.theory._algebra import product_diagonal, pseudo_inverse
 from implicit_norms.theory._population import Population, as_population
 
@@ -96,7 +96,7 @@ def learn_preconditioner(
     if objective == "validation":
         if y is None or validation is None or any(described):
             raise ValueError('objective="validation" takes y and validation, and no population.')
-        data = _validation_data(rows, y, validation)
+        data = _validation_data(rows, columns, y, validation)
     else:
         if not all(described[:2]) or y is not None or validation is not None:
             raise ValueError(
@@ -115,8 +115,15 @@ def learn_preconditioner(
     )
 
 
-def _validation_data(rows: Array, y: Any, validation: tuple[Any, Any]) -> tuple[Array, ...]:
-    inputs, _ = as_rows(validation[0], "The validation X")
+def _validation_data(
+    rows: Array, columns: Columns, y: Any, validation: tuple[Any, Any]
+) -> tuple[Array, ...]:
+    inputs, given = as_rows(validation[0], "The validation X")
+    if given.leaves and columns.leaves and given.leaves != columns.leaves:
+        raise ValueError(
+            f"The validation X has the leaves {dict(given.leaves)}, but X has "
+            f"{dict(columns.leaves)}. They need the same names, shapes and order."
+        )
     targets, held_out = as_targets(y, len(rows)), as_targets(validation[1], len(inputs))
     if inputs.shape[1] != rows.shape[1] or held_out.shape[1:] != targets.shape[1:]:
         raise ValueError(

@@ -66,7 +66,7 @@ class Population(NamedTuple):
         return self.teacher * self.covariance._apply(self.teacher[:, None])[:, 0]
 
 
-def as_operator(value: Any, name: str, d: int | None = None) -> Preconditioner:
+def as_operator(value: Any, name: str, columns: Columns | None = None) -> Preconditioner:
     """`as_preconditioner`, with errors that name the argument."""
     try:
         operator = as_preconditioner(value)
@@ -76,8 +76,14 @@ def as_operator(value: Any, name: str, d: int | None = None) -> Preconditioner:
         raise type(error)(
             f"{name} must be a valid matrix, like a preconditioner. {error}"
         ) from None
-    if d is not None and operator.size not in (None, d):
-        raise ValueError(f"{name} has size {operator.size}, but there are {d} features.")
+    if columns is not None and operator.size not in (None, columns.size):
+        raise ValueError(f"{name} has size {operator.size}, but there are {columns.size} features.")
+    leaves = operator._columns.leaves
+    if columns is not None and columns.leaves and leaves and leaves != columns.leaves:
+        raise ValueError(
+            f"{name} has the leaves {dict(leaves)}, but the features have {dict(columns.leaves)}. "
+            "They need the same names, shapes and order."
+        )
     if is_diagonal(operator) and not is_concrete(operator):
         # No check can raise here, so a negative entry marks its lane instead.
         return jax.tree.map(lambda values: jnp.where(values < 0, jnp.nan, values), operator)
@@ -107,8 +113,8 @@ def as_population(
         require_finite(teacher, "teacher")
         teacher = matrix[:, 0]
     return Population(
-        as_operator(covariance, "covariance", columns.size),
-        None if prior is None else as_operator(prior, "prior", columns.size),
+        as_operator(covariance, "covariance", columns),
+        None if prior is None else as_operator(prior, "prior", columns),
         teacher,
         nonnegative(noise_variance, "noise_variance", dtype),
     )
@@ -120,14 +126,18 @@ def population_without_data(
     """The population, and d as its arguments reveal it."""
     covariance = as_operator(covariance, "covariance")
     prior = None if prior is None else as_operator(prior, "prior")
-    if teacher is not None:
-        teacher = ravel(as_float(teacher, "teacher") if is_array_like(teacher) else teacher)[0]
-    sizes = [operator.size for operator in (covariance, P, prior) if operator is not None]
-    d = next(filter(None, [*sizes, None if teacher is None else teacher.size]), None)
+    known = [operator._columns for operator in (covariance, P, prior) if operator is not None]
+    if is_array_like(teacher):
+        teacher = as_float(teacher, "teacher").ravel()
+        known.append(Columns(teacher.size))
+    elif teacher is not None:
+        known.append(Columns(ravel(teacher)[0].size))
+    d = next(filter(None, [columns.size for columns in known]), None)
     if d is None:
         raise ValueError("Scalars do not say what d is. Pass a vector, as in covariance=ones(d).")
-    as_operator(P, "preconditioner", d)
+    columns = next((item for item in known if item.leaves and item.size == d), Columns(d))
+    as_operator(P, "preconditioner", columns)
     # A scalar identity has no precision of its own to impose.
     typed = [x for x in jax.tree.leaves((covariance, P, prior, teacher)) if jnp.ndim(x)]
     dtype = working_dtype(typed)
-    return as_population(Columns(d), dtype, covariance, prior, teacher, noise_variance), d
+    return as_population(columns, dtype, covariance, prior, teacher, noise_variance), d

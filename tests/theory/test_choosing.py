@@ -179,3 +179,17 @@ def test_bad_input_is_named():
         theory.interpolated_preconditioner(S, 0.5, kind="geometrik")
     with pytest.raises(ValueError, match="singular"):
         theory.optimal_preconditioner(X, covariance=np.arange(D), prior=1.0, noise_variance=1.0)
+
+
+@pytest.mark.parametrize("form", ["dense", "low rank"])
+def test_one_huge_variance_does_not_hide_the_others(form):
+    units, factors = np.where(np.arange(D) == 3, 1e4, 1), X[:2].T * [1e4, 1]
+    matrix = COVARIANCE * np.outer(units, units)
+    if form == "low rank":
+        matrix = np.eye(D) + factors @ factors.T
+    s = np.linalg.eigvalsh(matrix)
+    expected = brentq(
+        lambda r: limit(N, s, s ** (1 + r))[0] - limit(N, s**0, s ** (1 + r))[0], -1, 0
+    )
+    covariance = matrix if form == "dense" else inorm.LowRank(factors)
+    assert theory.transition_exponent(N, covariance=covariance) == pytest.approx(expected, rel=1e-3)

@@ -123,6 +123,14 @@ def test_derivatives_match_finite_differences_at_repeated_singular_values(x64, n
     assert float(jax.jit(jax.grad(ours))(0.0)) == pytest.approx(slope(reference), rel=1e-6)
 
 
+def test_the_risk_of_early_stopping_is_smooth_where_dependent_rows_part(x64):
+    settings, progress = ESTIMATORS["time"]
+    moved = lambda t: X - X.mean(0) + t * X[::-1] ** 2
+    ours = lambda t: theory.excess_risk(moved(t), P, **settings, **KNOWN).total
+    reference = lambda t: risk(moved(t), estimator(moved(t), P, progress), **KNOWN).sum()
+    assert float(jax.jit(jax.grad(ours))(0.0)) == pytest.approx(slope(reference), rel=1e-6)
+
+
 def best_time(metric, noise_variance):
     def total(time):
         A = estimator(X, metric, lambda x: 1 - np.exp(-time * x))
