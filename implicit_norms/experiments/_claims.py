@@ -103,7 +103,7 @@ def _rows(config: Config, claim: Settings, key: str, result: xr.Dataset) -> Iter
 
 def judge(config: Config, result: xr.Dataset) -> list[Verdict]:
     """One verdict for each claim, or for each of the cases that it lists."""
-    verdicts = []
+    verdicts: list[Verdict] = []
     for index, given in enumerate(config.claims, 1):
         key = f"claims[{index}]"
         verdicts += _rows(config, read_table(given, key, _FIELDS), key, result)
@@ -114,7 +114,7 @@ def _rehearsal(_: int, config: Config) -> xr.Dataset:
     """A dataset with the shape that the sweep will have."""
     training = config.training
     tables = (config.data, *config.optimizers.values())
-    coords = {
+    coords: Settings = {
         "optimizer": list(config.optimizers),
         "seed": as_seeds(training["seeds"]),
         **{a: sorted({v for t in tables for v in t.axes.get(a, ())}) for a in config.grid},

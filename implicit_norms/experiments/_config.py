@@ -12,6 +12,7 @@ from implicit_norms.experiments._fields import (
     choice,
     fail,
     integer,
+    number,
     one_or_several,
     read_selector,
     read_table,
@@ -31,7 +32,7 @@ _TOP = {
     "title": Field(text, None),
     "description": Field(text, ""),
     "data": Field(table),
-    "features": Field(table, {"kind": "raw"}),
+    "features": Field(table, {}),
     "network": Field(table, None),
     "training": Field(table),
     "grid": Field(table, {}),
@@ -65,6 +66,7 @@ _TRAINING = {
     "record": Field(one_or_several(integer(3), integer(0)), 50),
     "spacing": Field(choice(("log", "linear")), "log"),
     "select_by": Field(choice(("train_loss", "validation_loss")), "train_loss"),
+    "diverges_above": Field(number(above=1), None),
     "compare": Field(several(text), ()),
     "route": Field(choice(("auto", "general")), "auto"),
     "float64": Field(boolean, False),
@@ -163,6 +165,8 @@ def _read_data(given: Settings, grid: Settings) -> Tunable:
 
 
 def _read_features(given: Settings) -> Settings:
+    if given.keys() <= _FEATURES["raw"].keys():
+        given = {"kind": "raw", **given}
     kind = read_selector(given, "features", "kind", _FEATURES, ())
     return read_table(given, "features", {"kind": Field(text), **_FEATURES[kind]})
 
@@ -221,7 +225,8 @@ def read_config(given: Settings, content: str, name: str) -> Config:
     data, features = _read_data(top["data"], grid), _read_features(top["features"])
     training = read_table(top["training"], "training", _TRAINING)
     usual = ("train_loss", "test_loss") if data.fixed["test"] else ("train_loss",)
-    metrics = tuple(dict.fromkeys([*(training["metrics"] or usual), training["select_by"]]))
+    needed = [training["select_by"], *["train_loss"] * bool(training["diverges_above"])]
+    metrics = tuple(dict.fromkeys([*(training["metrics"] or usual), *needed]))
     optimizers = _read_optimizers(top["optimizers"], grid)
     axes = list(dict.fromkeys(a for part in (data, *optimizers.values()) for a in part.axes))
     for axis in grid:

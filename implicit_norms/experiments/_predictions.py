@@ -33,7 +33,7 @@ def is_predictable(optimizer: Tunable) -> bool:
 def _risks(problem: Any, settings: Settings, names: Collection[str], steps: Any) -> Settings:
     P = build_preconditioner(problem, settings)
     path = {}
-    if settings["kind"] != "solution":
+    if "learning_rate" in settings:
         path = {"learning_rate": settings["learning_rate"], "steps": steps}
 
     @functools.cache
@@ -73,13 +73,16 @@ def predictions(
         if names and is_predictable(optimizer):
             compiled = jax.jit(functools.partial(at, optimizer.fixed))
             axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
+            if all(name.startswith(("limit", "asymptotic")) for name in names):
+                axes.pop("learning_rate", None)
             for values in itertools.product(*axes.values()):
                 runs.append((compiled, label, dict(zip(axes, values, strict=True))))
     x64 = bool(jax.config.read("jax_enable_x64"))
 
     def predict(run: Any) -> Settings:
         compiled, label, point = run
-        own = ({axis: point[axis] for axis in table.axes} for table in (data, optimizers[label]))
+        tables = data, optimizers[label]
+        own = ({axis: point[axis] for axis in point if axis in table.axes} for table in tables)
         with jax.enable_x64(x64):  # a setting of the calling thread
             return jax.device_get(compiled(np.uint32(point["seed"]), *own))
 

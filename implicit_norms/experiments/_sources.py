@@ -174,6 +174,8 @@ class _File(Source):
         inputs = jnp.where(jnp.isnan(inputs), means, inputs)
         if data["standardize"]:
             inputs = datasets.standardize(inputs, inputs[train])
+            if set(targets) != {-1, 1}:  # centred columns cannot fit a mean
+                y -= y[train].mean()
         return Sample(inputs, y, y)
 
 

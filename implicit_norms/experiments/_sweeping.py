@@ -63,18 +63,20 @@ def _sweep_case(config: Config, checkpoint: Path | None, **options: Any) -> xr.D
         weights = None
         if "equivalent_to" in leader:
             weights = _weights(config, leader["equivalent_to"], done)
-        done.append(
-            sweep(
-                problem_factory(config, weights),
-                {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
-                grid=stage.grid or None,
-                metrics=_metrics.for_sweep(training["metrics"], leader),
-                keep_params=draws_weights or followed,
-                checkpoint=checkpoint and checkpoint / f"stage-{index}",
-                **{name: training[name] for name in _PASSED},
-                **options,
-            )
+        part = sweep(
+            problem_factory(config, weights),
+            {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
+            grid=stage.grid or None,
+            metrics=_metrics.for_sweep(training["metrics"], leader),
+            keep_params=draws_weights or followed,
+            checkpoint=checkpoint and checkpoint / f"stage-{index}",
+            **{name: training[name] for name in _PASSED},
+            **options,
         )
+        if training["diverges_above"]:
+            ceiling = training["diverges_above"] * part["train_loss"].sel(step=0, drop=True)
+            part["diverged"] |= part["train_loss"].max("step") > ceiling
+        done.append(part)
     result = done[0]
     if len(done) > 1:
         result = joined(done, "optimizer").sel(optimizer=list(config.optimizers))

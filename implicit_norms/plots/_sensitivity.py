@@ -83,6 +83,9 @@ def sensitivity(
             ax.plot(lost, np.ones(len(lost)), "x", color=line.get_color(), mew=1.8, transform=place)
             rows += 1
     if rows:
+        # A value at which every run diverged has no point on a line, and must still be in view.
+        ax.update_datalim(np.column_stack([x, np.ones(len(x))]), updatey=False)
+        ax.autoscale(axis="x")
         handles.append(Line2D([], [], color="0.3", marker="x", mew=1.8, linestyle=""))
         labels.append("one seed or more diverged")
     if not numeric:

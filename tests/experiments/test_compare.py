@@ -120,5 +120,7 @@ def test_a_config_fills_gaps_from_the_training_rows_alone():
     np.testing.assert_allclose(
         sample.inputs[:, 0], np.nan_to_num(drawn, nan=np.nanmean(drawn[:5])), 1e-6
     )
+    centred = source.draw(jax.random.key(0), data | {"standardize": True}).clean
+    np.testing.assert_allclose(centred, sample.clean - np.mean(sample.clean[:5]), atol=1e-6)
     with pytest.raises(ConfigError, match="data.path: absent.csv: no such file"):
         source.resolve(given | sizes | {"path": "absent.csv"})

@@ -167,3 +167,14 @@ def test_the_resnet_has_twenty_layers_and_two_shortcuts():
     weights = [leaf for leaf in jax.tree.leaves(shapes) if leaf.ndim == 4 and leaf.shape[2] > 1]
     assert sorted(leaf.shape[0] for leaf in weights) == [1] * 2 + [3] * 19
     assert 0.265e6 < sum(leaf.size for leaf in jax.tree.leaves(shapes)) < 0.275e6  # 0.27M
+
+
+def test_a_run_that_overshoots_and_recovers_can_count_as_diverged():
+    text = """
+        data = { source = "points", inputs = [[1]], targets = [1], train = 1 }
+        training = { steps = 50, seeds = 1, diverges_above = 10 }
+        optimizers = [{ kind = "adagrad", learning_rate = [4, 4.2] }]"""
+    # The first step is the learning rate, and multiplies the loss by (rate - 1)²: 9 and 10.24.
+    result = sweep_config(parse_config(text, "name")).squeeze()
+    assert result["diverged"].values.tolist() == [False, True]
+    assert result["train_loss"].isel(step=-1).max() < 1e-6

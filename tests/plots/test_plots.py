@@ -60,6 +60,11 @@ def test_sensitivity_marks_divergence_and_skips_cells_that_did_not_run(result):
     assert "diverged" in labels[-1] and ax.get_ylim()[1] < 3 and ax.get_xscale() == "log"
 
 
+def test_a_value_at_which_every_run_diverged_stays_in_view(result):
+    lost = result.assign(diverged=result["diverged"] | (result["learning_rate"] == RATES[-1]))
+    assert draw(plots.sensitivity, lost)[0].get_xlim()[1] > RATES[-1]
+
+
 def test_sensitivity_tunes_the_other_axes(result):
     both = xr.concat([result, result.assign(test_loss=2 * result["test_loss"])], "kind")
     ax, _ = draw(plots.sensitivity, both.assign_coords(kind=["a", "b"]), axis="kind")
