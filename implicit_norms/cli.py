@@ -63,7 +63,7 @@ _data_option = click.option(
 
 
 def _out_option(default: str) -> Any:
-    text = f"Folder for the result.  [default: {default}]"
+    text = f"Folder for the result.  [default: {default}, or {default}-quick]"
     return click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help=text)
 
 
@@ -85,7 +85,7 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
     from implicit_norms.experiments._run import check_output, compute, publish
     from implicit_norms.experiments._summary import summarize
 
-    out = Path("results", Path(config).stem) if out is None else out
+    out = Path("results", Path(config).stem + "-quick" * quick) if out is None else out
     with _plain_messages():
         _keep_compiled_programs()
         checked = load_config(config, quick=quick, folder=data)
@@ -115,7 +115,7 @@ def reproduce(out: Path | None, **options: Any) -> None:
     """
     from implicit_norms.experiments import _output, _report, _reproduce
 
-    out = Path("results", "reproduce") if out is None else out
+    out = Path("results", "reproduce" + "-quick" * options["quick"]) if out is None else out
     with _plain_messages():
         _keep_compiled_programs()
         rows = _reproduce.reproduce(out, tell=lambda line: click.echo(line, err=True), **options)

@@ -47,13 +47,14 @@ class Verdict(NamedTuple):
 
 def _described(name: str, value: xr.DataArray) -> str:
     """Medians over seeds, with what they are listed along."""
+    lost = f" [{int(value.isnull().sum())} of {value.size} diverged]" * bool(value.isnull().any())
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
     numbers = value.values.astype(float).ravel()
     shown = ", ".join(f"{number:.3g}" for number in numbers)
     if len(numbers) > _LISTED_VALUES:
         shown = f"{numbers.min():.3g} to {numbers.max():.3g}"
     along = " and ".join(str(dim) for dim in value.dims if value.sizes[dim] > 1)
-    return f"{name} {shown}{f' (by {along})' * bool(along)}".replace("_", " ")
+    return f"{name} {shown}{f' (by {along})' * bool(along)}{lost}".replace("_", " ")
 
 
 def _judge(claim: Settings, key: str, scope: Scope) -> tuple[str, str]:
@@ -61,7 +62,7 @@ def _judge(claim: Settings, key: str, scope: Scope) -> tuple[str, str]:
         expression = text(expression, f"{key}.{place}")
         try:
             return scope.evaluate(expression)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             fail(f"{key}.{place}", str(error).split("\n")[0])
 
     def holds(check: str, place: str) -> bool:
@@ -78,7 +79,8 @@ def _judge(claim: Settings, key: str, scope: Scope) -> tuple[str, str]:
     mended = correction is not None and holds(correction["check"], "corrected.check")
     if holds(claim["check"], "check"):
         return measured, "holds"
-    if mended:
+    # A diverged run refutes nothing, so it cannot support a correction.
+    if mended and all(np.isfinite(value).all() for value in scope.values.values()):
         return f"{measured}. Corrected: {correction['claim']}", "corrected"
     return measured, "fails"
 
@@ -94,9 +96,13 @@ def _rows(config: Config, claim: Settings, key: str, result: xr.Dataset) -> Iter
             if case in config.absent:
                 raise AbsentCase(config.absent[case])
             part = result if case is None else result.sel({CASE: case}, drop=True)
-            scope = Scope(part, config.tuned, config.training["select_by"], config.absent)
+            axes = {name: optimizer.axes for name, optimizer in config.optimizers.items()}
+            missing = config.absent | dict.fromkeys(config.dropped, "")
+            scope = Scope(part, axes, config.tuned, config.training["select_by"], missing)
             outcome = _judge(claim, key, scope)
         except AbsentCase as reason:
+            if not str(reason):  # the case is not part of a quick run
+                continue
             outcome = str(reason), "skipped"
         yield Verdict(claim["claim"] + f" ({case})" * (case is not None), claim["paper"], *outcome)
 
@@ -104,6 +110,8 @@ def _rows(config: Config, claim: Settings, key: str, result: xr.Dataset) -> Iter
 def judge(config: Config, result: xr.Dataset) -> list[Verdict]:
     """One verdict for each claim, or for each of the cases that it lists."""
     verdicts: list[Verdict] = []
+    # So that `diff` runs upwards, however the config lists an axis.
+    result = result.sortby([axis for axis in config.grid if config.claims])
     for index, given in enumerate(config.claims, 1):
         key = f"claims[{index}]"
         verdicts += _rows(config, read_table(given, key, _FIELDS), key, result)

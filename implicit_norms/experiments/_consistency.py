@@ -123,7 +123,10 @@ def _follows_theory(config: Config) -> bool:
 
 def _check_selections(config: Config, figure: Settings, key: str) -> None:
     cases = config.cases.values() or [config]
-    tables = [table for case in cases for table in (case.data, *case.optimizers.values())]
+    drawn = [name for group in figure["optimizers"] for name in group] or config.optimizers
+    tables = [
+        table for case in cases for table in (case.data, *map(case.optimizers.__getitem__, drawn))
+    ]
     for name in ("where", "each"):
         for axis, wanted in figure[name].items():
             if name == "each" and axis in (CASE, *config.data.axes):

@@ -61,9 +61,10 @@ class AbsentCase(Exception):
 
 @dataclasses.dataclass
 class Scope:
-    """A result, how its `tuned` axes are chosen, and the values named so far."""
+    """A result, the axes that each optimizer has, how `tuned` ones are chosen, and named values."""
 
     result: xr.Dataset
+    own_axes: Mapping[str, Collection[str]]
     tuned: Collection[str]
     by: str
     absent: Mapping[Any, str]
@@ -135,10 +136,11 @@ class Scope:
             chosen[keyword.arg] = _selection(keyword.value)
         step = chosen.pop("step")
         for axis, wanted in chosen.items():
-            if wanted is None:  # every value at which this optimizer ran
-                ran = runs["ran"].any([dim for dim in runs["ran"].dims if dim != axis])
-                wanted = runs[axis].values[ran.values].tolist()
-            runs = self._select(runs, axis, wanted)
+            if axis in self.tuned and axis not in self.own_axes[optimizer]:
+                raise ValueError(f"{show(optimizer)} has no axis {axis}")
+            ran = runs["ran"].any([dim for dim in runs["ran"].dims if dim != axis])
+            runs = runs.isel({axis: ran.values})
+            runs = runs if wanted is None else self._select(runs, axis, wanted)
         best = select_best(runs, self.by, over=[axis for axis in self.tuned if axis not in chosen])
         values = best[name].where(~best["diverged"]).reset_coords(drop=True).astype(float)
         return values if step is None else self._select(values, "step", step)
@@ -152,7 +154,8 @@ class Scope:
                 raise ValueError(
                     f"no {axis} is {show(value)}; {suggest(value, [*map(str, present)])}"
                 )
-        return data.sel({axis: wanted}, drop=True)
+        ordered = [v for v in present if v in wanted] if isinstance(wanted, list) else wanted
+        return data.sel({axis: ordered}, drop=True)
 
 
 def _selection(node: ast.expr) -> Any:

@@ -1,6 +1,7 @@
 """Renders the figures of a config as PNG images."""
 
 import io
+import os
 import textwrap
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from implicit_norms.experiments._config import CASE, Config
 from implicit_norms.experiments._fields import Settings
 from implicit_norms.experiments._output import SIGNATURE
 from implicit_norms.experiments._predictions import PREDICTED
-from implicit_norms.experiments._problem import problem_factory
+from implicit_norms.experiments._problem import precision, problem_factory
 from implicit_norms.experiments._summary import conditions
 from implicit_norms.plots import _style
 from implicit_norms.sweeps.selection import select_best
@@ -88,8 +89,10 @@ def _panel(config: Config, part: xr.Dataset, settings: Settings, index: int, ax:
         plots.sensitivity(part, metric, axis=axis, by=by, ax=ax)
     if settings["overlay"] or settings.get("predicted"):
         overlay = settings["overlay"][index] if settings["overlay"] else PREDICTED
-        label = overlay.partition("_")[0] if len(settings["metric"]) > 1 else overlay
-        plots.predicted(part.rename({overlay: label}), label, axis=axis, by=by, ax=ax)
+        # The panels share one entry of the legend.
+        label = os.path.commonprefix(settings["overlay"]).rpartition("_")[0] or "overlay"
+        label = overlay if len(settings["metric"]) == 1 else label
+        plots.predicted(part.assign({label: part[overlay]}), label, axis=axis, by=by, ax=ax)
     if axis == CASE:
         ax.set_xlabel(_style.literal(config.case_label))
     if metric in settings["log"] or metric in settings["linear"]:
@@ -164,7 +167,8 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Settings) -> Figu
 def _render(config: Config, result: xr.Dataset, settings: Settings) -> Image:
     if settings["kind"] == "boundaries":
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
-        _boundaries(config, result, figure.add_subplot())
+        with precision(config):
+            _boundaries(config, result, figure.add_subplot())
     else:
         figure = _draw_panels(config, result, settings)
     title = settings["title"] or _usual_title(config, settings)

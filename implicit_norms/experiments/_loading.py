@@ -111,6 +111,8 @@ def parse_config(
         fail("cases", f"none can run: {next(iter(absent.values()))}")
     first = next(iter(present.values())) if cases else _read(sized(top), content, name, folder)
     for label, other in present.items():
+        if list(other.optimizers) != list(first.optimizers):
+            fail("cases", f"{show(label)} renames an optimizer; give each optimizer a name")
         if set(other.grid) != set(first.grid):
             fail("cases", f"{show(label)} has the axes {[*other.grid]}, the first {[*first.grid]}")
     config = dataclasses.replace(first, cases=present, absent=absent, dropped=dropped, quick=quick)

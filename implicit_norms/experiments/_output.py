@@ -1,7 +1,6 @@
 """Replaces the files of a result together, and never a file that is the user's own."""
 
 import contextlib
-import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -90,9 +89,3 @@ def staged(out: Path) -> Iterator[Path]:
         backup.mkdir()
         yield new
         _swap(out, new, backup)
-
-
-def versions() -> dict[str, str]:
-    wanted = ("implicit-norms", "jax", "optax", "neural-tangents")
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in wanted}
-    return {name: package.version for name, package in found.items() if package}

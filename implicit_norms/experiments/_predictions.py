@@ -27,7 +27,9 @@ def is_predictable(optimizer: Tunable) -> bool:
     """Whether the optimizer is plain GD or PGD, or their limit, whose risks have closed forms."""
     settings = {**optimizer.fixed, **optimizer.axes}
     plain = all(settings.get(name) in (None, ()) for name in _CHANGES_THE_PATH)
-    return settings["kind"] in ("sgd", "pgd", "solution") and plain
+    return (
+        settings["kind"] in ("sgd", "pgd", "solution") and plain and "equivalent_to" not in settings
+    )
 
 
 def _risks(problem: Any, settings: Settings, names: Collection[str], steps: Any) -> Settings:

@@ -63,6 +63,11 @@ def _features(config: Config, start: Any, inputs: jax.Array, train: slice) -> ja
     return ntk.analytic_features(network.kernel, inputs[train], batch_size=batch_size)(inputs)
 
 
+def precision(config: Config) -> Any:
+    """The context to draw a config's problems in: a key gives other data in float64."""
+    return jax.enable_x64(config.training["float64"] or bool(jax.config.read("jax_enable_x64")))
+
+
 def problem_factory(config: Config, weights: Any = None) -> Callable[..., Problem]:
     """Returns the function from a seed's key, and the data's axes, to its problem.
 

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import importlib.metadata
 import re
 from collections.abc import Iterable
 from html import escape
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from implicit_norms.experiments._claims import VERDICTS, Verdict
 from implicit_norms.experiments._config import Config
 from implicit_norms.experiments._figures import Image
-from implicit_norms.experiments._output import CLAIMS, REPORT, SIGNATURE, versions
+from implicit_norms.experiments._output import CLAIMS, REPORT, SIGNATURE
 from implicit_norms.experiments._summary import Summary
 
 _QUARTILES = re.compile(r" (\[[-+.e\d]+, [-+.e\d]+\])$")
@@ -42,6 +43,12 @@ fails as printed; it is corrected if it fails and the stated correction holds; a
 if its data is absent. Measured values are medians over seeds."""
 
 
+def _versions() -> dict[str, str]:
+    wanted = ("implicit-norms", "jax", "optax", "neural-tangents")
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in wanted}
+    return {name: package.version for name, package in found.items() if package}
+
+
 def _row(cells: Iterable[str], tag: str) -> str:
     # Quartiles go under their median, which keeps the table within the page.
     cells = (_QUARTILES.sub(r" <small>\1</small>", escape(cell)) for cell in cells)
@@ -71,7 +78,7 @@ def _claims(verdicts: list[Verdict]) -> list[str]:
 
 
 def _page(title: str, quick: bool, body: list[str]) -> str:
-    software = ", ".join(f"{name} {version}" for name, version in versions().items())
+    software = ", ".join(f"{name} {version}" for name, version in _versions().items())
     lines = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         f'<meta name="generator" content="{SIGNATURE}">',

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from implicit_norms.experiments._claims import Verdict, claims_csv
-from implicit_norms.experiments._config import Config
 from implicit_norms.experiments._fields import ConfigError, show, suggest
 from implicit_norms.experiments._files import bundled_configs
 from implicit_norms.experiments._loading import load_config
@@ -14,18 +13,13 @@ from implicit_norms.experiments._report import Section, render_index
 from implicit_norms.experiments._run import check_output, compute, finished, publish
 
 
-def _configs(only: Collection[str], quick: bool, data: Path | None) -> dict[str, Config]:
-    bundled = bundled_configs()
+def _chosen(names: Collection[str], only: Collection[str]) -> list[str]:
     for prefix in only:
-        if not any(name.startswith(prefix) for name in bundled):
+        if not any(name.startswith(prefix) for name in names):
             raise ConfigError(
-                f"--only: no name starts with {show(prefix)}; {suggest(prefix, bundled)}"
+                f"--only: no name starts with {show(prefix)}; {suggest(prefix, names)}"
             )
-    return {
-        name: load_config(path, quick=quick, folder=data)
-        for name, path in bundled.items()
-        if not only or name.startswith(tuple(only))
-    }
+    return [name for name in names if not only or name.startswith(tuple(only))]
 
 
 def reproduce(
@@ -39,18 +33,26 @@ def reproduce(
 ) -> list[tuple[str, Verdict]]:
     """Writes a folder for each experiment, then report.html and claims.csv, into `out`.
 
-    An experiment that has finished there, with the same settings, is not run again.
+    An experiment that has finished there, with the same settings and code, is not run again. It
+    is part of the report even if `only` does not name it.
     """
-    configs = _configs(only, quick, data)
+    bundled = bundled_configs()
+    chosen = _chosen(bundled, only)
+    configs = {
+        name: load_config(path, quick=quick, folder=data)
+        for name, path in bundled.items()
+        if name in chosen or (out / name).exists()
+    }
     check_folder(out, [REPORT, CLAIMS])
     for name, config in configs.items():
         check_output(config, out / name)
     sections = []
     for number, (name, config) in enumerate(configs.items(), 1):
-        start, stored = time.monotonic(), finished(config, out / name)
+        start, stored = time.monotonic(), finished(config, out / name, device)
+        if stored is None and name not in chosen:
+            continue
         result = compute(config, out / name, device=device) if stored is None else stored
-        images, verdicts = publish(config, result, out / name)
-        sections.append(Section(name, config, images, verdicts))
+        sections.append(Section(name, config, *publish(config, result, out / name)))
         cost = f"{time.monotonic() - start:.0f} s" if stored is None else "kept from an earlier run"
         tell(f"[{number}/{len(configs)}] {name}: {cost}")
     rows = [(section.name, verdict) for section in sections for verdict in section.verdicts]

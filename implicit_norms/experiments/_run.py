@@ -9,7 +9,8 @@ from pathlib import Path
 import xarray as xr
 
 from implicit_norms.experiments._claims import Verdict, claims_csv, judge
-from implicit_norms.experiments._config import Config
+from implicit_norms.experiments._config import CASE, Config
+from implicit_norms.experiments._fields import ConfigError
 from implicit_norms.experiments._figures import Image, figure_names, render_figures
 from implicit_norms.experiments._loading import load_config
 from implicit_norms.experiments._output import (
@@ -19,13 +20,13 @@ from implicit_norms.experiments._output import (
     SIGNATURE,
     check_folder,
     staged,
-    versions,
 )
 from implicit_norms.experiments._report import render_report
 from implicit_norms.experiments._summary import summarize
 from implicit_norms.experiments._sweeping import Progress, sweep_config
+from implicit_norms.sweeps.checkpoints import source_code
 from implicit_norms.sweeps.placement import choose_devices
-from implicit_norms.sweeps.storage import load_results, save_results
+from implicit_norms.sweeps.storage import load_results, provenance, save_results
 
 
 def _settings_key(config: Config) -> str:
@@ -44,18 +45,34 @@ def _checkpoint(config: Config, out: Path) -> Path:
     return out / f".checkpoint-{_settings_key(config)}"
 
 
-def check_output(config: Config, out: Path) -> None:
-    check_folder(out, [RESULTS, REPORT, *figure_names(config), *[CLAIMS] * bool(config.claims)])
-
-
-def finished(config: Config, out: Path) -> xr.Dataset | None:
-    """The result in `out`, if these settings and this release made it."""
+def _stored(out: Path) -> xr.Dataset | None:
     try:
-        result = load_results(out / RESULTS)
-    except (FileNotFoundError, ValueError):
+        return load_results(out / RESULTS)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    made_by = result.attrs.get("settings_key"), result.attrs.get("implicit_norms_version")
-    return result if made_by == (_settings_key(config), versions().get("implicit-norms")) else None
+
+
+def check_output(config: Config, out: Path) -> None:
+    """Raises ConfigError if writing into `out` would lose a user's file, or a fuller result."""
+    check_folder(out, [RESULTS, REPORT, *figure_names(config), *[CLAIMS] * bool(config.claims)])
+    if (stored := _stored(out)) is None:
+        return
+    if config.quick and not stored.attrs.get("quick"):
+        raise ConfigError(f"--out: {out} holds a full-size result; name another folder for --quick")
+    for case in config.absent:
+        if CASE in stored.dims and case in stored[CASE].values.tolist():
+            raise ConfigError(f"--out: {out} holds the case {case}; pass --data, or another folder")
+
+
+def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None:
+    """The result in `out`, if these settings, this code and this kind of device made it."""
+    stored = _stored(out)
+    wanted = {
+        "settings_key": _settings_key(config),
+        "source_key": source_code(),
+        **provenance(choose_devices(device)[0]),
+    }
+    return stored if stored is not None and wanted.items() <= stored.attrs.items() else None
 
 
 def compute(
@@ -81,6 +98,7 @@ def publish(config: Config, result: xr.Dataset, out: Path) -> tuple[list[Image],
         config=config.text,
         quick=int(config.quick),
         settings_key=_settings_key(config),
+        source_key=source_code(),
         generator=SIGNATURE,
         figures=" ".join(images),
     )

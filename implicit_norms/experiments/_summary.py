@@ -61,14 +61,14 @@ def summarize(config: Config, result: xr.Dataset) -> Summary:
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
             finals = own[list(training["metrics"])].isel(step=-1).where(~own["diverged"])
             # An axis that an optimizer lacks repeats its runs; count each once.
-            runs = runs.isel({axis: 0 for axis in tuned if axis not in optimizer.axes})
-            ran = runs["ran"].broadcast_like(runs["diverged"])
+            flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
+            ran = flags["ran"]
             rows.append(
                 [label] * bool(data_axes)
                 + [name]
                 + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
                 + [_spread(finals[metric].values) for metric in training["metrics"]]
-                + [f"{int((runs['diverged'] & ran).sum())}/{int(ran.sum())}"]
+                + [f"{int((flags['diverged'] & ran).sum())}/{int(ran.sum())}"]
                 + [str(runs["route"].values.flat[0])]
             )
     header = ["data"] * bool(data_axes) + ["optimizer", *tuned, *training["metrics"]]

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import xarray as xr
 
 from implicit_norms.experiments import _metrics, _predictions
 from implicit_norms.experiments._config import CASE, Config
 from implicit_norms.experiments._optimizers import optimizer_factory
-from implicit_norms.experiments._problem import problem_factory
+from implicit_norms.experiments._problem import precision, problem_factory
 from implicit_norms.operators.checks import require
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
@@ -107,7 +106,7 @@ def sweep_config(
 
     def run(index: int, case: Config) -> xr.Dataset:
         folder = checkpoint and checkpoint / f"case-{index}"
-        with jax.enable_x64(case.training["float64"] or bool(jax.config.read("jax_enable_x64"))):
+        with precision(case):
             return _sweep_case(case, folder, progress=progress, **options)
 
     return over_cases(config, run)

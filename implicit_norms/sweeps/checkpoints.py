@@ -33,7 +33,7 @@ def _short(*parts: Any) -> str:
 
 
 @functools.cache
-def _source_code() -> str:
+def source_code() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
@@ -49,7 +49,7 @@ class Checkpoint:
         self.folder = Path(folder)
         if self.folder.is_file():
             raise ValueError(f"checkpoint must be a folder, but {folder} is a file.")
-        self._environment = _short(provenance(device), _source_code())
+        self._environment = _short(provenance(device), source_code())
         self._programs: dict[str, str] = {}
         self._verified: set[tuple[str, ...]] = set()
         self._settings_key = _short(settings)

@@ -59,7 +59,8 @@ SGD = TEST[0, :, :, 1, -1]
     ],
 )
 def test_expressions_against_numpy(result, expression, expected):
-    found = Scope(result, ["learning_rate"], "train_loss", {}).evaluate(expression)
+    axes = dict.fromkeys(COORDS["optimizer"], ["learning_rate"])
+    found = Scope(result, axes, ["learning_rate"], "train_loss", {}).evaluate(expression)
     np.testing.assert_allclose(found, expected)
 
 
@@ -80,11 +81,21 @@ def test_the_verdict_follows_from_the_result(result, check, correction, verdict)
     assert ("less so" in row.measured) == (verdict == "corrected")
 
 
+def test_a_diverged_run_is_counted_and_earns_no_correction(result):
+    value = 'test_loss("adam", learning_rate=9, noise=1)'
+    text = claim(value=value, more="corrected = { claim = 'less so', check = '1 > 0' }")
+    (row,) = judge(parse_config(text, "name"), result)
+    assert (row.measured, row.verdict) == ("a nan [1 of 3 diverged]", "fails")
+
+
 @pytest.mark.parametrize(
     "text, message",
     [
         (claim("a"), r"claims\[1\].check: must be a comparison"),
         (claim("a > b"), 'b is unknown; the nearest is "'),
+        (claim("-(a > 0)"), "check: "),
+        (claim(value='test_loss("sgd", learning_rate=9)'), "no learning_rate is 9"),
+        (claim(value='test_loss("adam", learning_rate=1)').replace("[1, 9]", "9"), "has no axis"),
         (claim("a >"), "is not an expression"),
         (claim("a and a > 0"), "joins comparisons"),
         (claim("a.values > 0"), "not allowed"),

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import implicit_norms as inorm
 from implicit_norms.cli import main
-from implicit_norms.experiments import ConfigError, _reproduce, _run
+from implicit_norms.experiments import ConfigError, _figures, _reproduce, _run
 from implicit_norms.experiments._loading import parse_config
 from implicit_norms.experiments._networks import build_resnet20
 from implicit_norms.experiments._problem import problem_factory
@@ -80,7 +80,10 @@ def test_reproduce_judges_each_case_and_resumes(bundled, tmp_path, monkeypatch):
         patch.setattr(_run, "sweep_config", lambda *_, **__: pytest.fail("it ran again"))
         bundled.write_text(CASES.replace("0.35", str((wide + narrow) / 2)))
         assert [row["verdict"] for row in reproduce(out)] == ["holds", "fails", "skipped"]
-    quick = reproduce(out, "--quick")
+        patch.setattr(_run, "source_code", lambda: "edited")
+        assert _run.finished(parse_config(CASES, "tiny"), out / "tiny", None) is None
+    assert "holds a full-size result" in reproduce(out, "--quick")
+    quick = reproduce(tmp_path / "quick", "--quick")
     assert [row["verdict"] for row in quick] == ["fails", "skipped"]
     assert quick[0]["measured"] == f"length {descent([[1, 0], [2, 2]], 1):.3g}"
 
@@ -103,6 +106,7 @@ def test_reproduce_refuses_before_any_work(bundled, tmp_path):
         ('cases = ["wide", "mushroom"]', 'cases = ["wde"]', 'quick.cases: .* nearest is "wide"'),
         ("each.learning_rate = [0.1, 0.2]", "where.case = 'wde'", 'where.case: "wde" is not among'),
         ("each.learning_rate = [0.1, 0.2]", "each.learning_rate = [3]", "3.0 is not among"),
+        ('name = "narrow"', 'name = "narrow", optimizers.kind = "adam"', "renames an optimizer"),
         ('kind = "sgd"', 'kind = "pgd", preconditioner = "population"', "synthetic data"),
     ],
 )
@@ -178,3 +182,18 @@ def test_a_run_that_overshoots_and_recovers_can_count_as_diverged():
     result = sweep_config(parse_config(text, "name")).squeeze()
     assert result["diverged"].values.tolist() == [False, True]
     assert result["train_loss"].isel(step=-1).max() < 1e-6
+
+
+def test_boundaries_are_drawn_over_the_rows_that_were_trained_on(monkeypatch):
+    text = """
+        data = { source = "relative_margin", train = 5, test = 2 }
+        training = { steps = 1, seeds = 1, float64 = true }
+        optimizers = [{ kind = "sgd", learning_rate = 1 }]
+        figures = [{ kind = "boundaries" }]"""
+    config, drawn = parse_config(text, "name"), []
+    monkeypatch.setattr(
+        _figures.plots, "decision_boundaries", lambda *given, ax: drawn.extend(given)
+    )
+    assert list(_figures.render_figures(config, sweep_config(config))) == ["boundaries.png"]
+    X, y, lines = drawn
+    np.testing.assert_allclose(lines["sgd"], np.asarray(y) @ np.asarray(X) / 5)
