@@ -112,12 +112,17 @@ def _levels_to_caller() -> int:
     return level
 
 
+@jax.jit  # as one cached call, it costs a sweep less to trace
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.all(jnp.isfinite(array))
+
+
 def require_finite(tree: Any, name: str) -> None:
     if not (is_concrete(tree) or is_collecting()):
         return
     for leaf in jax.tree.leaves(tree):
         if not is_concrete(leaf):
-            require(jnp.isfinite(leaf), f"{name} has NaN or infinite values.")
+            require(_all_finite(leaf), f"{name} has NaN or infinite values.")
         elif not (finite := np.isfinite(np.asarray(leaf))).all():
             first = np.argwhere(~finite)[0].tolist()
             raise ValueError(

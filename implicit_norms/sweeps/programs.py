@@ -42,8 +42,8 @@ class Checks:
 
     def report(self, passed: list[Any], context: Callable[[int], str]) -> None:
         """`context` describes the first index, along the leading axis, at which a check failed."""
-        for flags, (message, fatal) in zip(passed, self._messages, strict=True):
-            if not np.all(flags) and message not in self._warned:
+        for flags, (message, fatal) in zip(map(np.asarray, passed), self._messages, strict=True):
+            if not flags.all() and message not in self._warned:
                 self._warned.update([] if fatal else [message])
                 first = int(np.argwhere(~np.atleast_1d(flags))[0, 0])
                 require(False, f"{context(first)}: {message}", fatal=fatal)
