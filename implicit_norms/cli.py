@@ -116,6 +116,8 @@ def reproduce(out: Path | None, **options: Any) -> None:
     from implicit_norms.experiments import _output, _report, _reproduce
 
     out = Path("results", "reproduce" + "-quick" * options["quick"]) if out is None else out
+    if options["quick"]:  # its time goes into compiling, not running
+        jax.config.update("jax_disable_most_optimizations", True)
     with _plain_messages():
         _keep_compiled_programs()
         rows = _reproduce.reproduce(out, tell=lambda line: click.echo(line, err=True), **options)

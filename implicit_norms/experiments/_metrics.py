@@ -36,7 +36,13 @@ def _misspecification(view: View) -> Reading:
     return lambda *_: value
 
 
+def _max_margin(problem: Any) -> jax.Array:
+    solution = problem._extras["max_margin"]
+    return jnp.where(solution.separable, solution.weights, 0)
+
+
 _SHARED = {
+    "max_margin_angle": metrics.angle(_max_margin),
     "parameter_distance": _parameter_distance,
     "function_distance": _function_distance,
     "excess_risk": _excess_risk,
@@ -45,7 +51,7 @@ _SHARED = {
 }
 # These depend on the optimizer's preconditioner, so each optimizer needs a sweep of its own.
 OWN = ("solution_distance", "solution_angle")
-NAMES = (*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES)
+NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES]))
 
 
 def _own(optimizer: Settings) -> Settings:

@@ -119,7 +119,9 @@ def limit(problem: Any, preconditioner: Any) -> Any:
 
 
 def _max_margin(problem: Any, preconditioner: Any) -> Any:
-    solution = max_margin_solution(problem.X, problem.y, preconditioner)
+    solution = getattr(problem, "_extras", {}).get("max_margin")
+    if solution is None or preconditioner is not None:
+        solution = max_margin_solution(problem.X, problem.y, preconditioner)
     require(
         solution.separable,
         "The maximum margin needs separable training data, and these are not. Use more features, "

@@ -19,6 +19,7 @@ from implicit_norms.operators.model import count_entries
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
+from implicit_norms.solutions.max_margin import max_margin_solution
 
 
 def _rows(data: Settings) -> dict[str, slice]:
@@ -74,6 +75,9 @@ def problem_factory(config: Config, weights: Any = None) -> Callable[..., Proble
     `weights` is a DataArray over seed and parameter. Each problem carries its seed's row.
     """
     apply = build_network(config.network).apply if config.network else None
+    # Solved with the data, it is compiled and run once, not once for each optimizer.
+    metrics, classifies = config.training["metrics"], config.training["loss"] != "squared"
+    shares_margin = "max_margin_angle" in metrics or (classifies and "solution_angle" in metrics)
 
     def build(key: jax.Array, data: Settings) -> Problem:
         (sample, start), rows = _draw(config, key, data), _rows(data)
@@ -95,6 +99,8 @@ def problem_factory(config: Config, weights: Any = None) -> Callable[..., Proble
         if weights is not None:
             row = jnp.argmax(jax.random.key_data(key)[-1] == weights["seed"].values)
             carried["weights"] = jnp.asarray(weights.values)[row]
+        if shares_margin:
+            carried["max_margin"] = max_margin_solution(x, y)
         return LinearProblem(x, y, loss, **splits, **extras)._replace(_extras=carried)
 
     return with_axes(build, config.data)

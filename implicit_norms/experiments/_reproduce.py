@@ -1,8 +1,11 @@
 """Runs every bundled experiment, and gathers their verdicts in one report."""
 
+import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+
+import xarray as xr
 
 from implicit_norms.experiments._claims import Verdict, claims_csv
 from implicit_norms.experiments._fields import ConfigError, show, suggest
@@ -11,6 +14,7 @@ from implicit_norms.experiments._loading import load_config
 from implicit_norms.experiments._output import CLAIMS, REPORT, check_folder, staged
 from implicit_norms.experiments._report import Section, render_index
 from implicit_norms.experiments._run import check_output, compute, finished, publish
+from implicit_norms.sweeps.placement import Placement, one_blas_thread, thread_pool
 
 
 def _chosen(names: Collection[str], only: Collection[str]) -> list[str]:
@@ -46,15 +50,31 @@ def reproduce(
     check_folder(out, [REPORT, CLAIMS])
     for name, config in configs.items():
         check_output(config, out / name)
-    sections = []
-    for number, (name, config) in enumerate(configs.items(), 1):
-        start, stored = time.monotonic(), finished(config, out / name, device)
-        if stored is None and name not in chosen:
-            continue
-        result = compute(config, out / name, device=device) if stored is None else stored
-        sections.append(Section(name, config, *publish(config, result, out / name)))
-        cost = f"{time.monotonic() - start:.0f} s" if stored is None else "kept from an earlier run"
-        tell(f"[{number}/{len(configs)}] {name}: {cost}")
+    stored = {name: finished(config, out / name, device) for name, config in configs.items()}
+    names = [name for name in configs if name in chosen or stored[name] is not None]
+    stopped, start, sections = threading.Event(), time.monotonic(), []
+
+    def stop_if_asked(*_: int) -> None:
+        if stopped.is_set():
+            raise KeyboardInterrupt
+
+    def result_of(name: str) -> xr.Dataset:
+        kept = stored[name]
+        return compute(configs[name], out / name, stop_if_asked, device) if kept is None else kept
+
+    # With two at a time, one runs while the other is traced. An accelerator's memory holds one.
+    together = 2 if Placement.of(device, None).on_cpu else 1
+    with one_blas_thread(True), thread_pool(together) as pool:
+        try:
+            for name, result in zip(names, pool.map(result_of, names), strict=True):
+                config = configs[name]
+                sections.append(Section(name, config, *publish(config, result, out / name)))
+                note = "" if stored[name] is None else " (kept from an earlier run)"
+                tell(
+                    f"[{len(sections)}/{len(names)}, {time.monotonic() - start:.0f} s] {name}{note}"
+                )
+        finally:
+            stopped.set()
     rows = [(section.name, verdict) for section in sections for verdict in section.verdicts]
     with staged(out) as folder:
         (folder / CLAIMS).write_text(claims_csv(rows), encoding="utf-8")

@@ -81,7 +81,8 @@ def compute(
     """Sweeps a checked config, with a checkpoint in `out`."""
     devices, checkpoint = choose_devices(device), _checkpoint(config, out)
     try:
-        return sweep_config(config, progress, checkpoint, devices=devices)
+        # A quick run is over sooner than a checkpoint would repay.
+        return sweep_config(config, progress, None if config.quick else checkpoint, devices=devices)
     except (ValueError, MemoryError):
         if not any(checkpoint.rglob("*.npz")):  # a refused run leaves nothing behind
             shutil.rmtree(checkpoint, ignore_errors=True)
