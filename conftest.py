@@ -1,9 +1,13 @@
 """Shared test set-up. Tests run in float32 unless they ask for the `x64` fixture."""
 
+import importlib.metadata
 import os
 
-# The suite is dominated by compiling small programs, which this makes quicker.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The suite is dominated by compiling small programs, which these flags make quicker.
+flags = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later versions lack this one
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 # Test processes share the cores, and waiting BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The command line would otherwise fill the cache in the home folder.
