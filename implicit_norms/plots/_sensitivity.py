@@ -92,6 +92,8 @@ def sensitivity(
         ax.set_xticks(x, [_style.literal(value) for value in result[axis].values])
     elif x[0] > 0 and x[-1] >= 10 * x[0]:
         ax.set_xscale("log")
+    elif x[0] == 0 and len(x) > 2 and np.median(x) < x[-1] / 10:
+        ax.set_xscale("symlog", linthresh=x[1], linscale=0.5)
     ax.set_xlabel(_style.words(axis))
     _style.scale_y(ax, result, metric, _style.quartiles(finals["final"].values.swapaxes(0, 1)))
     ax.set_ylabel(f"final {ax.get_ylabel()}")
