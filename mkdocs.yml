@@ -37,7 +37,7 @@ plugins:
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
 
 nav:
-  - index.md
+  - Overview: index.md
   - geometry.md
   - optax.md
   - margins.md

@@ -124,7 +124,7 @@ def reproduce(out: Path | None, **options: Any) -> None:
     for name, row in rows:
         if row.verdict != "holds":
             click.echo(f"{row.verdict:<9}  {name}: {row.claim}")
-    click.echo(f"\nVerdicts: {_report.tally(row for _, row in rows)}.")
+    click.echo(f"\nIn all, {_report.tally(row for _, row in rows)}.")
     if options["quick"]:
         click.echo(_report.QUICK_CAVEAT)
     click.echo(f"Report: {out / _output.REPORT}")

@@ -119,15 +119,15 @@ class Section(NamedTuple):
 
 def tally(verdicts: Iterable[Verdict]) -> str:
     counts = collections.Counter(row.verdict for row in verdicts)
-    return ", ".join(f"{counts[name]} {name}" for name in VERDICTS if counts[name]) or "no claims"
+    return ", ".join(f"{name}: {counts[name]}" for name in VERDICTS if counts[name]) or "no claims"
 
 
 def render_index(sections: list[Section], quick: bool) -> str:
     """Returns one page with the claims and figures of every experiment."""
     body = [
         *_paragraphs(_INTRODUCTION),
-        f"<p>Verdicts: {tally(row for section in sections for row in section.verdicts)}. "
-        f'They are also in <a href="{CLAIMS}">{CLAIMS}</a>.</p>',
+        f"<p>In all, {tally(row for section in sections for row in section.verdicts)}. "
+        f'The verdicts are also in <a href="{CLAIMS}">{CLAIMS}</a>.</p>',
         '<table class="contents">',
         *(
             f'<tr><td><a href="#{name}">{escape(config.title)}</a></td>'

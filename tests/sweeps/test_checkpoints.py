@@ -144,13 +144,13 @@ def test_a_route_that_fell_back_resumes_too(tmp_path, computed):
 
 
 def test_a_folder_of_format_1_resumes_under_other_software(tmp_path, computed, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_source_code", lambda: "a later release")
+    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
     folder = shutil.copytree(Path(__file__).with_name("checkpoint_format_1"), tmp_path / "old")
     assert json.loads((folder / "sweep.json").read_text())["format_version"] == 1
     result = run(folder)
     assert len(computed) < 6  # about one chunk a job, to compare
     expected = descend(gaussian(2, 4, 6), gaussian(9, 4), 0.2, 8)[-1]
     assert relative_error(result.params.sel(optimizer="pgd", seed=2, rate=0.2), expected) < 1e-5
-    monkeypatch.setattr(checkpoints, "_source_code", lambda: "another release")
+    monkeypatch.setattr(checkpoints, "source_code", lambda: "another release")
     with pytest.raises(ValueError, match="'switch' does not reproduce it"):
         run(folder, at=6)
