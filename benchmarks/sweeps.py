@@ -19,6 +19,7 @@ from timing import in_new_process, machine, peak_gigabytes, timed
 from workloads import WORKLOADS, Workload, by_library
 
 Row = dict[str, Any]
+_OPTAX = ("vmap", "lax.map")
 
 
 def _is_cubic(workload: Workload) -> bool:
@@ -63,8 +64,11 @@ def time_library(workload: Workload) -> Row:
 def comparison(workloads: list[Workload], gflops: float) -> Iterator[Row]:
     for workload in workloads:
         estimates = in_new_process(check_and_estimate, workload)
-        better = min(("vmap", "lax.map"), key=estimates.get)
-        peer = in_new_process(time_peer, workload, better)
+        # Short runs are noisy, so they rule out only a peer that is far behind.
+        limit = 1.5 * min(estimates[name] for name in _OPTAX)
+        close = [name for name in _OPTAX if estimates[name] <= limit]
+        peers = {name: in_new_process(time_peer, workload, name) for name in close}
+        better, peer = min(peers.items(), key=lambda pair: pair[1]["warm"])
         ours = in_new_process(time_library, workload)
         yield {
             "workload": workload.name,
