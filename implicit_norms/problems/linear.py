@@ -134,7 +134,9 @@ class LinearProblem(Problem):
     @precise
     def predict(self, params: Any, X: Any) -> jax.Array:
         """X w for a matrix X: shape (m,) or (m, k)."""
-        return jnp.matmul(X, self._weights(params).reshape(-1, *self.y.shape[1:]))
+        if self.y.ndim == 1:  # with w on the left, the lanes of a vmap need no transposing
+            return jnp.inner(self._weights(params)[:, 0], jnp.asarray(X))
+        return jnp.matmul(X, self._weights(params))
 
 
 def _in_type(array: jax.Array, dtype: Any) -> jax.Array:

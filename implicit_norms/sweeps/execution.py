@@ -88,7 +88,7 @@ class Execution:
             tasks, stored = self._tasks(jobs, chunks), []
             if (checkpoint := self.checkpoint) is not None:
                 stored = [t for t in tasks if checkpoint.has(t.job, chunks[t.chunk], t.lanes)]
-            with one_blas_thread(len(tasks) >= self.settings.placement.workers):
+            with one_blas_thread(self.settings.placement.is_filled_by(len(tasks))):
                 # Stored chunks go first, so that another sweep's folder is refused unchanged.
                 restored = set(self._run_tasks(stored, source, chunks, runners, restore=True))
                 missing = [task for task in tasks if task not in restored]

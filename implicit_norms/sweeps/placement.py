@@ -20,6 +20,11 @@ _DEFAULT_BUDGET = 2 * 2**30
 _LIVE_ARRAYS = 6
 
 
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 16)
+
+
 def choose_devices(devices: Any) -> tuple[Any, ...]:
     """This process's devices: those given, those of a named platform, or JAX's default ones."""
     if devices is None:
@@ -71,8 +76,11 @@ class Placement:
     def workers(self) -> int:
         if not self.on_cpu:
             return 2 * len(self.devices)  # one prepares a chunk while the device runs another
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, 16)
+        # The spare ones keep the cores busy while others are in Python.
+        return _cores() + _cores() // 2
+
+    def is_filled_by(self, tasks: int) -> bool:
+        return tasks >= (_cores() if self.on_cpu else self.workers)
 
     @property
     def largest_array(self) -> float:
