@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 
 from implicit_norms.geometry.bases import RANK_CUTOFF
 from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.geometry.secular import svd_with_row
 from implicit_norms.geometry.sets import BasisSpan, Span
 from implicit_norms.geometry.spectral import first_tangent_only, in_eigenbasis, pseudo_solve
 from implicit_norms.operators.arrays import epsilon, precise, safe_power
@@ -103,10 +104,15 @@ def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Tra
 
 
 class FullMatrixState(NamedTuple):
-    """`root`'root is the sum of gradient outer products. Storing a root keeps twice the digits."""
+    """`root`'root is the sum of gradient outer products. Storing a root keeps twice the digits.
+
+    `root` equals diag(`singular`) `axes`, and carries the derivatives that those two lack.
+    """
 
     step: jax.Array
     root: jax.Array
+    singular: jax.Array
+    axes: jax.Array
     mean: jax.Array
 
 
@@ -120,43 +126,44 @@ def _full_matrix(
     @precise
     def init(params: Any) -> FullMatrixState:
         zero = jnp.zeros_like(_coordinates(params, span)[0])
-        return FullMatrixState(jnp.zeros((), jnp.int32), jnp.diag(zero), zero)
+        axes = jnp.eye(zero.size, dtype=zero.dtype)
+        return FullMatrixState(jnp.zeros((), jnp.int32), jnp.diag(zero), zero, axes, zero)
 
     @precise
     def update(updates: Any, state: FullMatrixState, params: Any, **extra: Any) -> Any:
         gradient, lift = _coordinates(updates, span)
         count, dtype = optax.safe_increment(state.step), gradient.dtype
+        rate = rate_at(learning_rate, state.step, dtype)
         if decays is None:
-            rows, mean, direction = jnp.vstack([state.root, gradient]), gradient, gradient
-            correction = jnp.ones((), dtype)
+            fading = correction = jnp.ones((), dtype)
+            row = mean = direction = gradient
         else:
             b1, b2, age = (jnp.asarray(value, dtype) for value in (*decays, count))
-            rows = jnp.vstack([safe_power(b2, 0.5) * state.root, jnp.sqrt(1 - b2) * gradient])
+            fading, row = safe_power(b2, 0.5), jnp.sqrt(1 - b2) * gradient
             mean = b1 * state.mean + (1 - b1) * gradient
             direction, correction = mean / (1 - b1**age), 1 - b2**age
-        root, direction = _whiten(rows, direction, correction, jnp.asarray(eps, dtype))
-        step = lift(-rate_at(learning_rate, state.step, dtype) * direction)
-        return step, FullMatrixState(count, root, mean)
+        U, singular, axes = svd_with_row(fading * state.singular, state.axes, row)
+        # What lies below the cut is rounding, which a small eps would blow up to a full step.
+        singular = jnp.where(singular > RANK_CUTOFF * epsilon(row) * singular[0], singular, 0)
+        change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
+        state = FullMatrixState(count, singular[:, None] * axes + change, singular, axes, mean)
+        return lift(-rate * _whiten(state, direction, correction, jnp.asarray(eps, dtype))), state
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)
     return transformation(init, update, description)
 
 
 def _whiten(
-    rows: jax.Array, direction: jax.Array, correction: jax.Array, eps: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A square root of G = rows'rows, and (G / correction + eps I)^-½ direction."""
-    U, singular, Vt = jnp.linalg.svd(stop_gradient(rows), full_matrices=False)
-    # What lies below the cut is rounding, which a small eps would blow up to a full step.
-    singular = jnp.where(singular > RANK_CUTOFF * epsilon(rows) * singular[0], singular, 0)
-    root = singular[:, None] * Vt + first_tangent_only(U.T @ rows)
-    rotated = root @ Vt.T
+    state: FullMatrixState, direction: jax.Array, correction: jax.Array, eps: jax.Array
+) -> jax.Array:
+    """(root'root / correction + eps I)^-½ direction."""
+    rotated = state.root @ state.axes.T
     scaling = in_eigenbasis(
-        lambda x: safe_power(x / correction + eps, -0.5), singular**2, rotated.T @ rotated
+        lambda x: safe_power(x / correction + eps, -0.5), state.singular**2, rotated.T @ rotated
     )
-    components = Vt @ direction
-    components -= stop_gradient(jnp.where(singular > 0, 0, components))
-    return root, Vt.T @ (scaling @ components)
+    components = state.axes @ direction
+    components -= stop_gradient(jnp.where(state.singular > 0, 0, components))
+    return state.axes.T @ (scaling @ components)
 
 
 def full_matrix_adagrad(
