@@ -29,6 +29,7 @@ class Collected:
     trace: Any
     passed: list[Any] = dataclasses.field(default_factory=list)
     messages: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
+    finite: dict[int, Any] = dataclasses.field(default_factory=dict)  # arrays checked, by identity
 
 
 _collector: contextvars.ContextVar[Collected | None] = contextvars.ContextVar(
@@ -114,6 +115,10 @@ def _levels_to_caller() -> int:
 
 @jax.jit  # as one cached call, it costs a sweep less to trace
 def _all_finite(array: jax.Array) -> jax.Array:
+    if array.ndim == 2 and array.dtype in (np.float32, np.float64):
+        # A product is quicker than a test of each entry, and so small a factor cannot overflow.
+        factors = jnp.full(array.shape[1], 2.0**-40, array.dtype)
+        array = jnp.dot(array, factors, precision="highest")
     return jnp.all(jnp.isfinite(array))
 
 
@@ -122,7 +127,9 @@ def require_finite(tree: Any, name: str) -> None:
         return
     for leaf in jax.tree.leaves(tree):
         if not is_concrete(leaf):
-            require(_all_finite(leaf), f"{name} has NaN or infinite values.")
+            if (collected := _collector.get()) and id(leaf) not in collected.finite:
+                collected.finite[id(leaf)] = leaf
+                require(_all_finite(leaf), f"{name} has NaN or infinite values.")
         elif not (finite := np.isfinite(np.asarray(leaf))).all():
             first = np.argwhere(~finite)[0].tolist()
             raise ValueError(

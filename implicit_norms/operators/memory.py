@@ -1,5 +1,6 @@
 """Refuses arrays that cannot fit, and sizes batches that do."""
 
+import functools
 import numbers
 import os
 from pathlib import Path
@@ -16,6 +17,11 @@ def memory_limit(on_host: bool = False) -> float:
     statistics = None if on_host else jax.local_devices()[0].memory_stats()
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
+    return _host_memory()
+
+
+@functools.cache
+def _host_memory() -> float:
     try:
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     except (AttributeError, OSError, ValueError):

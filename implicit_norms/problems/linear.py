@@ -81,7 +81,8 @@ class LinearProblem(Problem):
         )
         if working_dtype(self.w0) != dtype:
             self.w0 = jax.tree.map(lambda leaf: _in_type(leaf, dtype), self.w0)
-        self._columns.matrix(self.w0, "X")
+        if w0 is not None:
+            self._columns.matrix(self.w0, "X")
         self.unlabeled = None if unlabeled is None else self._rows(unlabeled, "unlabeled")
         self._set_population(X, teacher, covariance, noise_variance)
 

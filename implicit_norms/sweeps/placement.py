@@ -18,6 +18,7 @@ from implicit_norms.operators.checks import require, require_choice
 _DEFAULT_BUDGET = 2 * 2**30
 # A program's working set is taken to be this many times its largest array.
 _LIVE_ARRAYS = 6
+_idle_pools: dict[tuple[int, int], list[Executor]] = {}
 
 
 def _cores() -> int:
@@ -106,13 +107,18 @@ class Placement:
 
 @contextlib.contextmanager
 def thread_pool(workers: int) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(workers)
+    """A pool for one user at a time. It is kept, since new threads slow a short sweep down."""
+    idle = _idle_pools.setdefault((os.getpid(), workers), [])  # a fork inherits no threads
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = ThreadPoolExecutor(workers)
     try:
         yield pool
     except BaseException:
         pool.shutdown(wait=False, cancel_futures=True)
         raise
-    pool.shutdown()
+    idle.append(pool)
 
 
 @functools.cache

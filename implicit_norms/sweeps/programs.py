@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from implicit_norms.operators.checks import collecting, require
+from implicit_norms.operators.random_bits import with_fused_draws
 from implicit_norms.operators.staging import content_hash, digest, propagate, summarise
 
 _KEPT_PROGRAMS = 128
@@ -88,8 +89,9 @@ class Program:
         key = (digest(jaxpr), device, jax.config.read("jax_enable_x64"))
         with _cache_lock:
             if key not in _compiled or _has_failed(_compiled[key][0]):
+                tuned = with_fused_draws(jaxpr) if device.platform == "cpu" else jaxpr
                 lowered = jax.jit(
-                    lambda constants, inputs: jax.core.eval_jaxpr(jaxpr, constants, *inputs),
+                    lambda constants, inputs: jax.core.eval_jaxpr(tuned, constants, *inputs),
                     in_shardings=sharding,
                     out_shardings=sharding,
                 ).lower(jax.device_put(self._consts, device), self._examples)

@@ -42,9 +42,7 @@ def _split(problem: Problem, name: str) -> Split:
 
 
 def _loss(name: str, view: View) -> Reading:
-    split = _split(view.problem, name)
-    outputs = view.outputs(split)
-    return lambda *at: view.problem._loss.value(outputs(*at), split.y)
+    return view.loss(_split(view.problem, name))
 
 
 def _accuracy(name: str, view: View) -> Reading:

@@ -20,7 +20,7 @@ from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training.loop import Objective, run_loop
 from implicit_norms.training.metrics import Metric, has_diverged, is_built_in, measurer
 from implicit_norms.training.spectral import eigenbasis, response
-from implicit_norms.training.views import ProjectedView, ReducedView, View
+from implicit_norms.training.views import EigenView, ProjectedView, ReducedView, View
 from implicit_norms.transforms.base import (
     Covariant,
     InSpan,
@@ -142,7 +142,7 @@ def _solve(
     request: Request,
 ) -> Outcome:
     basis, features, valid = eigenbasis(problem.X, P)
-    reduced = ReducedView(problem, basis, features)
+    reduced = EigenView(problem, basis, features)
     view = reduced if span is None else ProjectedView(reduced, span)
     measure = measurer(dict(request.metrics), view)
     residual = problem.y - problem._outputs(problem.w0, problem._train)

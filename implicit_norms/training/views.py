@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.geometry.sets import Span
-from implicit_norms.operators.arrays import precise
+from implicit_norms.operators.arrays import precise, safe_divide, safe_norm
 from implicit_norms.operators.flatten import Columns, cast_like
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
@@ -32,6 +32,10 @@ class View:
     def outputs(self, split: Split) -> Reading:
         """Work that all steps share is done here, outside the loop."""
         return lambda variables, step: self.problem._outputs(self.params(variables, step), split)
+
+    def loss(self, split: Split) -> Reading:
+        outputs = self.outputs(split)
+        return lambda *at: self.problem._loss.value(outputs(*at), split.y)
 
 
 class ReducedView(View):
@@ -66,6 +70,29 @@ class ReducedView(View):
         return lambda variables, step: self.reduced._outputs(variables, small)
 
 
+class EigenView(ReducedView):
+    """A squared loss on orthogonal features, so that the training loss is a sum over modes."""
+
+    @precise
+    def loss(self, split: Split) -> Reading:
+        if not self._is_training(split):
+            return super().loss(split)
+        features, y = self.reduced.X, split.y
+        residual = (y - self.problem._outputs(self.problem.w0, split)).reshape(len(y), -1)
+        lengths = safe_norm(features, axis=0)
+        modes = safe_divide(features, lengths[None, :])
+        targets = modes.T @ residual
+        unreachable = jnp.sum((residual - modes @ targets) ** 2)
+        ones = jnp.ones(targets.size, targets.dtype)
+
+        def read(variables: jax.Array, step: jax.Array) -> jax.Array:
+            errors = lengths[:, None] * variables.reshape(targets.shape) - targets
+            # On a CPU this product is several times quicker than a sum.
+            return (errors.ravel() ** 2 @ ones + unreachable) / (2 * len(y))
+
+        return read
+
+
 class ProjectedView(View):
     """Another view, projected from step 1 on onto a span that keeps the training predictions."""
 
@@ -79,3 +106,6 @@ class ProjectedView(View):
 
     def outputs(self, split: Split) -> Reading:
         return self.inner.outputs(split) if self._is_training(split) else super().outputs(split)
+
+    def loss(self, split: Split) -> Reading:
+        return self.inner.loss(split) if self._is_training(split) else super().loss(split)

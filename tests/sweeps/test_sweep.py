@@ -175,6 +175,27 @@ def test_the_program_grows_with_neither_the_data_nor_the_steps():
     assert long.memory_analysis().temp_size_in_bytes <= small.memory_analysis().temp_size_in_bytes
 
 
+def test_a_large_draw_is_the_one_that_jax_makes():
+    def wide(key):
+        return inorm.LinearProblem(jax.random.normal(key, (6, 500)), Y)
+
+    result = inorm.sweep(wide, {"gd": inorm.pgd(1.0)}, steps=1, seeds=2, keep_params=True)
+    for seed in range(2):
+        rows = np.float64(wide(jax.random.key(seed)).X)
+        np.testing.assert_allclose(result.params[0, seed], Y @ rows / 6, atol=1e-5)
+
+
+def test_traced_data_may_be_huge_but_not_infinite():
+    def with_entries(key, size):
+        rows = jnp.full((6, 10), 3e38) + jax.random.uniform(key)
+        return inorm.LinearProblem(rows.at[2, :2].set(jnp.stack([size, -size])), Y)
+
+    call = lambda size: inorm.sweep(with_entries, {"sgd": optax.sgd(0.0)}, {"size": size}, steps=1)
+    assert call([3e38]).ran.all()
+    with pytest.raises(ValueError, match="size=inf: X has NaN or infinite"):
+        call([np.inf])
+
+
 def test_checks_on_traced_values_still_raise_and_warn():
     def spoiled(key):
         rows = jax.random.normal(key, (6, 10))
