@@ -8,7 +8,9 @@ python=${PYTHON:-.venv/bin/python}
 export JAX_PLATFORMS=$platform,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false
 "$python" -c 'import jax, sys; print(jax.devices()); sys.exit(jax.default_backend() == "cpu" and "JAX finds no accelerator.")'
 status=0
-XLA_FLAGS=${XLA_FLAGS:-} "$python" -m pytest -q tests/{geometry,solutions,transforms,training,ntk,theory} \
+# The tests would otherwise turn the compiler's optimisations off.
+XLA_FLAGS=${XLA_FLAGS:-} JAX_DISABLE_MOST_OPTIMIZATIONS=0 \
+  "$python" -m pytest -q tests/{geometry,solutions,transforms,training,ntk,theory} \
   tests/sweeps/test_{routes,sweep}.py || status=$?
 "$python" benchmarks/sweeps.py --fill "${FILL:-8}" --tables peers memory steps \
   --out "results/benchmarks-$platform.json"

@@ -1,6 +1,7 @@
 """The `implicit-norms` command."""
 
 import contextlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -37,6 +38,14 @@ def _keep_compiled_programs() -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", os.path.join(home, "implicit-norms", "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _compile_quickly() -> None:
+    """Trades the speed of programs for that of compiling them. Call it before JAX first runs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    # This halves the time on a CPU. Later versions lack the flag, and an unknown flag is fatal.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -117,7 +126,7 @@ def reproduce(out: Path | None, **options: Any) -> None:
 
     out = Path("results", "reproduce" + "-quick" * options["quick"]) if out is None else out
     if options["quick"]:  # its time goes into compiling, not running
-        jax.config.update("jax_disable_most_optimizations", True)
+        _compile_quickly()
     with _plain_messages():
         _keep_compiled_programs()
         rows = _reproduce.reproduce(out, tell=lambda line: click.echo(line, err=True), **options)

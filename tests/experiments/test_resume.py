@@ -54,5 +54,6 @@ def test_compiled_programs_are_kept_between_processes(config, tmp_path):
     command = [sys.executable, "-c", "from implicit_norms.cli import main; main()", "run", config]
     environment = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k}
     environment |= {"XDG_CACHE_HOME": str(tmp_path), "XLA_FLAGS": ""}
+    del environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]
     subprocess.run([*command, "--out", tmp_path / "out"], check=True, env=environment)
     assert any((tmp_path / "implicit-norms" / "jax").iterdir())
