@@ -52,16 +52,31 @@ def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     return origins, side * reinterpret(far, poles.dtype)
 
 
+def _sum_and_remainder(large: jax.Array, small: jax.Array) -> tuple[jax.Array, jax.Array]:
+    total = large + small
+    return total, small - (total - large)
+
+
+def _turn(rotation: jax.Array, Vt: jax.Array, remainder: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """rotation' Vt. Most rows barely turn, so compensated sums keep rounding from adding up."""
+    stays = (jnp.diag(rotation) > 0.9).astype(Vt.dtype)
+    change = (rotation.T - jnp.diag(stays)) @ Vt + stays[:, None] * remainder
+    Vt, remainder = _sum_and_remainder(stays[:, None] * Vt, change)
+    towards_orthogonal = (jnp.eye(len(Vt), dtype=Vt.dtype) - Vt @ Vt.T) @ Vt / 2  # a Newton step
+    return _sum_and_remainder(Vt, towards_orthogonal + remainder)
+
+
 @jax.jit
 @precise
 def svd_with_row(
-    singular: jax.Array, Vt: jax.Array, row: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    singular: jax.Array, Vt: jax.Array, remainder: jax.Array, row: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The thin SVD of diag(singular) Vt with `row` beneath it. It has no derivatives.
 
-    `singular` is falling, and Vt is square and orthogonal.
+    `singular` is falling, and Vt is square and orthogonal. `remainder` is what rounding has left
+    out of Vt, at first zero; the new one is returned last.
     """
-    singular, Vt, row = jax.lax.stop_gradient((singular, Vt, row))
+    singular, Vt, remainder, row = jax.lax.stop_gradient((singular, Vt, remainder, row))
     z, info = Vt @ row, jnp.finfo(row.dtype)
     largest = jnp.maximum(singular[0], jnp.max(jnp.abs(z)))
     scale = reinterpret(_as_integers(largest) >> info.nmant << info.nmant, z.dtype)  # a power of 2
@@ -79,9 +94,7 @@ def svd_with_row(
     exact = jnp.sqrt(jnp.prod(ratios, axis=1)) * jnp.sqrt(-jnp.diag(distances))
     vectors = jnp.where(z < 0, -exact, exact)[:, None] * (offsets[None, :] / distances)
     lengths, values = jnp.linalg.norm(vectors, axis=0), jnp.sqrt(origins + offsets)
+    lengths = jnp.where(jnp.diag(vectors) < 0, -lengths, lengths)  # no axis is reversed
     rotation = vectors / lengths[None, :]
     U = jnp.vstack([jnp.sqrt(poles)[:, None] * rotation, -offsets / lengths]) / values[None, :]
-    Vt = rotation.T @ Vt
-    # One Newton step towards orthogonality keeps rounding from adding up over many rows.
-    Vt += (own.astype(z.dtype) - Vt @ Vt.T) @ Vt / 2
-    return U, values / _UNIT * scale, Vt
+    return U, values / _UNIT * scale, *_turn(rotation, Vt, remainder)

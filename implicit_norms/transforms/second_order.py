@@ -107,12 +107,14 @@ class FullMatrixState(NamedTuple):
     """`root`'root is the sum of gradient outer products. Storing a root keeps twice the digits.
 
     `root` equals diag(`singular`) `axes`, and carries the derivatives that those two lack.
+    `remainder` is what rounding has left out of `axes`.
     """
 
     step: jax.Array
     root: jax.Array
     singular: jax.Array
     axes: jax.Array
+    remainder: jax.Array
     mean: jax.Array
 
 
@@ -127,7 +129,8 @@ def _full_matrix(
     def init(params: Any) -> FullMatrixState:
         zero = jnp.zeros_like(_coordinates(params, span)[0])
         axes = jnp.eye(zero.size, dtype=zero.dtype)
-        return FullMatrixState(jnp.zeros((), jnp.int32), jnp.diag(zero), zero, axes, zero)
+        root, remainder = jnp.zeros_like(axes), jnp.zeros_like(axes)
+        return FullMatrixState(jnp.zeros((), jnp.int32), root, zero, axes, remainder, zero)
 
     @precise
     def update(updates: Any, state: FullMatrixState, params: Any, **extra: Any) -> Any:
@@ -142,11 +145,14 @@ def _full_matrix(
             fading, row = safe_power(b2, 0.5), jnp.sqrt(1 - b2) * gradient
             mean = b1 * state.mean + (1 - b1) * gradient
             direction, correction = mean / (1 - b1**age), 1 - b2**age
-        U, singular, axes = svd_with_row(fading * state.singular, state.axes, row)
+        U, singular, axes, remainder = svd_with_row(
+            fading * state.singular, state.axes, state.remainder, row
+        )
         # What lies below the cut is rounding, which a small eps would blow up to a full step.
         singular = jnp.where(singular > RANK_CUTOFF * epsilon(row) * singular[0], singular, 0)
         change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
-        state = FullMatrixState(count, singular[:, None] * axes + change, singular, axes, mean)
+        root = singular[:, None] * axes + change
+        state = FullMatrixState(count, root, singular, axes, remainder, mean)
         return lift(-rate * _whiten(state, direction, correction, jnp.asarray(eps, dtype))), state
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)

@@ -159,7 +159,7 @@ def test_an_equivalent_preconditioner_follows_each_seeds_own_solution():
     follower, leader = (
         inorm.select_best(result)
         .isel(step=-1)[["norm", "outside_span"]]
-        .to_array()
+        .to_dataarray()
         .transpose("optimizer", ...)
     )
     assert leader.min() > 0.05

@@ -30,7 +30,8 @@ def test_it_is_the_svd_with_ties_zeros_and_any_scale(n, dtype, x64):
                 Vt = np.linalg.qr(rng.normal(size=(n, n)))[0] if turned else np.eye(n)
                 row = (scale * 10 ** rng.uniform(-4, 4) * z @ Vt).astype(dtype)
                 matrix = np.vstack([singular[:, None] * Vt, row])
-                U, values, Wt = map(np.float64, svd_with_row(singular, Vt.astype(dtype), row))
+                found = svd_with_row(singular, Vt.astype(dtype), np.zeros((n, n), dtype), row)
+                U, values, Wt, _ = map(np.float64, found)
                 expected, rounding = np.linalg.svd(matrix)[1], (n + 4) * eps
                 assert np.abs(values - expected).max() <= rounding * expected[0]
                 assert np.abs(U * values @ Wt - matrix).max() <= rounding * expected[0]
@@ -39,5 +40,6 @@ def test_it_is_the_svd_with_ties_zeros_and_any_scale(n, dtype, x64):
 
 def test_a_row_that_is_not_finite_shows():
     for bad in np.nan, np.inf:
-        _, values, Vt = svd_with_row(np.ones(3), np.eye(3), np.array([1, bad, 0]))
+        row = np.array([1, bad, 0])
+        _, values, Vt, _ = svd_with_row(np.ones(3), np.eye(3), np.zeros((3, 3)), row)
         assert not np.isfinite(values).any() and not np.isfinite(Vt).any()

@@ -108,14 +108,15 @@ def test_full_matrix_adagrad_ends_at_the_minimum_norm_solution_in_float32(eps):
 
 
 def test_full_matrix_adagrad_keeps_small_directions_over_many_float32_steps():
-    turn = np.linalg.qr(gaussian(0, 8, 8))[0]
-    stream = gaussian(1, 20_000, 8) * np.geomspace(1, 1e-4, 8) @ turn
     optimizer = inorm.full_matrix_adagrad(1.0, eps=0.0)
     step = lambda state, g: optimizer.update(g, state)[::-1]
-    _, updates = jax.lax.scan(step, optimizer.init(jnp.zeros(8)), jnp.asarray(stream))
-    _, singular, Vt = np.linalg.svd(stream, full_matrices=False)
-    # The gradients themselves are rounded to about 1e-3 of their smallest component.
-    assert relative_error(updates[-1], -(Vt @ stream[-1] / singular) @ Vt) < 5e-3
+    run = jax.jit(lambda stream: jax.lax.scan(step, optimizer.init(jnp.zeros(8)), stream)[1][-1])
+    for seed in range(0, 12, 2):
+        turn = np.linalg.qr(gaussian(seed, 8, 8))[0]
+        stream = gaussian(seed + 1, 20_000, 8) * np.geomspace(1, 1e-4, 8) @ turn
+        _, singular, Vt = np.linalg.svd(stream, full_matrices=False)
+        # The gradients themselves are rounded to about 1e-3 of their smallest component.
+        assert relative_error(run(stream), -(Vt @ stream[-1] / singular) @ Vt) < 5e-3
 
 
 def test_a_huge_dense_method_is_refused_before_it_allocates():
