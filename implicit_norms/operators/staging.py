@@ -20,9 +20,12 @@ _FACTORISATIONS = {
     "eigh",
     "geqp3",
     "geqrf",
+    "hessenberg",
     "householder_product",
     "lu",
+    "ormqr",
     "qr",
+    "schur",
     "svd",
     "triangular_solve",
 }
@@ -96,15 +99,18 @@ class Summary(NamedTuple):
     batched_factorisation: bool
 
 
+def is_batched_factorisation(eqn: Any) -> bool:
+    return eqn.primitive.name in _FACTORISATIONS and math.prod(eqn.invars[0].aval.shape[:-2]) > 1
+
+
 def summarise(jaxpr: Any) -> Summary:
     if jaxpr not in _summaries:
         parts = [Summary(0, False)]
         for eqn in jaxpr.eqns:
             arrays = [var.aval for var in eqn.outvars if hasattr(var.aval, "dtype")]
             largest = max((array.size * array.dtype.itemsize for array in arrays), default=0)
-            factorises = eqn.primitive.name in _FACTORISATIONS
-            batched = factorises and math.prod(eqn.invars[0].aval.shape[:-2]) > 1
-            parts += [Summary(largest, batched), *map(summarise, core.jaxprs_in_params(eqn.params))]
+            parts.append(Summary(largest, is_batched_factorisation(eqn)))
+            parts += map(summarise, core.jaxprs_in_params(eqn.params))
         _summaries[jaxpr] = Summary(*map(max, zip(*parts, strict=True)))
     return _summaries[jaxpr]
 

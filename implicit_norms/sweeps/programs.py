@@ -5,7 +5,6 @@ function closes over become arguments, so a program does not grow with its data.
 """
 
 import collections
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -17,12 +16,11 @@ import numpy as np
 from implicit_norms.operators.checks import collecting, require
 from implicit_norms.operators.random_bits import with_fused_draws
 from implicit_norms.operators.staging import content_hash, digest, propagate, summarise
+from implicit_norms.operators.unbatching import without_batched_factorisations
 
 _KEPT_PROGRAMS = 128
 _compiled: collections.OrderedDict[Any, tuple[Future[Any], Any]] = collections.OrderedDict()
 _cache_lock = threading.Lock()
-# On a CPU, two batched LAPACK calls at once can each wait for the other's threads for ever.
-_lapack_lock = threading.Lock()
 
 
 class Checks:
@@ -80,16 +78,15 @@ class Program:
             device: (self._executable(device, pool), jax.device_put(self._consts, device))
             for device in self._devices
         }
-        on_cpu = self._devices[0].platform == "cpu"
-        exclusive = on_cpu and summarise(self._jaxpr).batched_factorisation
-        self._lock: Any = _lapack_lock if exclusive else contextlib.nullcontext()
 
     def _executable(self, device: Any, pool: Executor) -> Future[Any]:
         jaxpr, sharding = self._jaxpr, jax.sharding.make_single_device_sharding(device)
         key = (digest(jaxpr), device, jax.config.read("jax_enable_x64"))
         with _cache_lock:
             if key not in _compiled or _has_failed(_compiled[key][0]):
-                tuned = with_fused_draws(jaxpr) if device.platform == "cpu" else jaxpr
+                tuned = jaxpr
+                if device.platform == "cpu":
+                    tuned = without_batched_factorisations(with_fused_draws(jaxpr))
                 lowered = jax.jit(
                     lambda constants, inputs: jax.core.eval_jaxpr(tuned, constants, *inputs),
                     in_shardings=sharding,
@@ -106,8 +103,7 @@ class Program:
         """Run to completion. Safe to call from several threads."""
         compiling, constants = self._on[device]
         executable = compiling.result()
-        with self._lock:
-            outputs = jax.block_until_ready(executable(constants, jax.tree.leaves(args)))
+        outputs = jax.block_until_ready(executable(constants, jax.tree.leaves(args)))
         return jax.tree.unflatten(self._structure, outputs)
 
 
