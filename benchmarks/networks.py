@@ -20,7 +20,7 @@ import numpy as np
 import optax
 
 import implicit_norms as inorm
-from implicit_norms.problems.datasets import load_dataset, standardize
+from implicit_norms.data.datasets import load_dataset, standardize
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:

@@ -1,6 +1,11 @@
 """See, choose and predict the norm that an optimizer minimises."""
 
+import importlib
+from types import ModuleType
+
 from implicit_norms import ntk, theory
+from implicit_norms.core.checks import PrecisionWarning
+from implicit_norms.data.tables import read_table
 from implicit_norms.diagnostics.diagnosis import diagnose
 from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
@@ -13,11 +18,10 @@ from implicit_norms.geometry.preconditioners import (
     as_preconditioner,
 )
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
-from implicit_norms.operators.checks import PrecisionWarning
+from implicit_norms.losses.base import Loss
 from implicit_norms.problems import synthetic, teachers
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
-from implicit_norms.problems.tables import read_table
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
 from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
 from implicit_norms.solutions.max_margin import max_margin_solution
@@ -40,6 +44,7 @@ __all__ = [
     "Dense",
     "Diagonal",
     "LinearProblem",
+    "Loss",
     "LowRank",
     "MatrixFree",
     "ModelProblem",
@@ -85,3 +90,12 @@ __all__ = [
     "theory",
     "train",
 ]
+
+# These bring in matplotlib, pandas or scikit-learn, so they are loaded on first use.
+_LAZY_MODULES = ("experiments", "plots")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,8 +58,8 @@ def compare(
     TABLE is CSV, TSV, xlsx, Parquet, npz or svmlight; how it is written is told from its content,
     unless an option says. Writes report.html, scores.csv, summary.csv and model.json.
     """
+    from implicit_norms.data.tables.reading import Dialect, parse, parse_like
     from implicit_norms.experiments import _compare
-    from implicit_norms.problems.tables._reading import Dialect, parse, parse_like
 
     out = Path("results", table.name.split(".")[0]) if out is None else out
     _compare.check_output(out)
@@ -83,8 +83,8 @@ def predict(folder: Path, table: Path, **dialect: Any) -> None:
     """
     import numpy as np
 
+    from implicit_norms.data.tables.reading import Dialect, parse_like
     from implicit_norms.experiments._saved import as_csv, load
-    from implicit_norms.problems.tables._reading import Dialect, parse_like
 
     saved = load(folder)
     parsed = parse_like(table, saved.columns, Dialect(**dialect))

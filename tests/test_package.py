@@ -18,8 +18,9 @@ from tests.oracles import definite, gaussian
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("operators", "geometry", "solutions", "transforms", "ntk", "problems", "theory"),
-    *("training", "sweeps", "plots", "diagnostics", "experiments", "_table_commands", "cli"),
+    *("core", "tracing", "linalg", "losses", "models", "geometry", "solutions", "transforms"),
+    *("ntk", "problems", "data", "theory", "routes", "training", "sweeps", "plots", "estimators"),
+    *("diagnostics", "reports", "comparison", "experiments", "_table_commands", "cli", "operators"),
 ]
 
 

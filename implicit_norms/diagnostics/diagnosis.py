@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from implicit_norms.core.checks import require_choice, require_finite
+from implicit_norms.core.flatten import Columns, as_rows, as_targets, is_array_like
+from implicit_norms.core.labels import as_signs
 from implicit_norms.diagnostics._estimators import CUTOFF, Estimators, choose, errors
 from implicit_norms.diagnostics._findings import Diagnosis, Score
 from implicit_norms.geometry.preconditioners import Preconditioner
-from implicit_norms.operators.checks import require_choice, require_finite
-from implicit_norms.operators.flatten import Columns, as_rows, as_targets, is_array_like
-from implicit_norms.operators.labels import as_signs
 from implicit_norms.solutions.equivalent import equivalent_preconditioner
 
 _LOSSES = ("squared", "logistic", "exponential", "squared_hinge")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from implicit_norms.data.tables.reading import Parsed
 from implicit_norms.diagnostics._comparison import Comparison, cross_validate
 from implicit_norms.diagnostics._estimators import class_numbers
 from implicit_norms.diagnostics._methods import MARGINS, MIN_NORM, Task
 from implicit_norms.experiments import _saved
 from implicit_norms.experiments._compare_report import render, summary_rows
 from implicit_norms.experiments._output import REPORT, check_folder
-from implicit_norms.problems.tables._reading import Parsed
 
 _MAX_ROWS, _MAX_CLASSES, _MIN_ROWS = {"raw": 1000, "ntk": 400}, 50, 10
 _SCORES = ("method", "repeat", "fold", "error", "setting")

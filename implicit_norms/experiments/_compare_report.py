@@ -17,7 +17,7 @@ from implicit_norms.diagnostics._findings import interval
 from implicit_norms.diagnostics._methods import ADAPTIVE_STEPS, BASELINE, INNER_FOLDS, MIN_NORM
 from implicit_norms.experiments._report import _STYLE
 from implicit_norms.experiments._saved import SIGNATURE, Saved
-from implicit_norms.plots._style import line_style, literal
+from implicit_norms.plots.style import line_style, literal
 
 _LISTS = "li { overflow-wrap: anywhere; }"
 _METHOD = (

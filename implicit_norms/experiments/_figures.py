@@ -18,7 +18,7 @@ from implicit_norms.experiments._output import SIGNATURE
 from implicit_norms.experiments._predictions import PREDICTED
 from implicit_norms.experiments._problem import precision, problem_factory
 from implicit_norms.experiments._summary import conditions
-from implicit_norms.plots import _style
+from implicit_norms.plots import style
 from implicit_norms.sweeps.selection import select_best
 
 _MOST_COLUMNS = 3
@@ -51,7 +51,7 @@ def _lines(config: Config, result: xr.Dataset, settings: Settings) -> xr.Dataset
     if not settings["each"]:
         styles = [(c, d if grouped else c) for c, g in enumerate(groups) for d in range(len(g))]
         chosen = result.sel(optimizer=[name for group in groups for name in group])
-        return _style.with_styles(chosen, styles)
+        return style.with_styles(chosen, styles)
     ((axis, values),) = settings["each"].items()
     lines, styles, split, whole = {}, [], 0, 0
     for name in (name for group in groups for name in group):
@@ -67,7 +67,7 @@ def _lines(config: Config, result: xr.Dataset, settings: Settings) -> xr.Dataset
             styles.append((colour, split))
         split += 1
     joined = xr.concat(list(lines.values()), "optimizer", data_vars="all")
-    return _style.with_styles(joined.assign_coords(optimizer=list(lines)), styles)
+    return style.with_styles(joined.assign_coords(optimizer=list(lines)), styles)
 
 
 def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
@@ -94,7 +94,7 @@ def _panel(config: Config, part: xr.Dataset, settings: Settings, index: int, ax:
         label = overlay if len(settings["metric"]) == 1 else label
         plots.predicted(part.assign({label: part[overlay]}), label, axis=axis, by=by, ax=ax)
     if axis == CASE:
-        ax.set_xlabel(_style.literal(config.case_label))
+        ax.set_xlabel(style.literal(config.case_label))
     if metric in settings["log"] or metric in settings["linear"]:
         ax.set_yscale("log" if metric in settings["log"] else "linear")
         ax.autoscale(axis="y")
@@ -112,7 +112,7 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
         labels = [" ".join(text.get_text().split()) for text in legend.get_texts()]
         if any(label.endswith("diverged)") for label in labels):
             ax.set_title("diverged runs left out", loc="right", fontsize="x-small", color="0.3")
-        shown = [*map(_style.literal, names), *labels[len(names) :]]
+        shown = [*map(style.literal, names), *labels[len(names) :]]
         entries = entries | dict(zip(shown, legend.legend_handles, strict=True))
         title = legend.get_title().get_text()
         legend.remove()
@@ -157,7 +157,7 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Settings) -> Figu
     figure = Figure(figsize=size, layout="constrained")
     for number in range(count):
         (label, part), ax = parts[number // metrics], figure.add_subplot(rows, columns, number + 1)
-        ax.set_title(_style.words(label), loc="left", fontsize="medium")
+        ax.set_title(style.words(label), loc="left", fontsize="medium")
         _panel(config, part, settings, number % metrics, ax)
     if count > 1:
         _share_legend(figure, result["optimizer"].values.tolist())
@@ -172,7 +172,7 @@ def _render(config: Config, result: xr.Dataset, settings: Settings) -> Image:
     else:
         figure = _draw_panels(config, result, settings)
     title = settings["title"] or _usual_title(config, settings)
-    figure.suptitle(_style.literal(textwrap.fill(title, int(9.5 * figure.get_figwidth()))))
+    figure.suptitle(style.literal(textwrap.fill(title, int(9.5 * figure.get_figwidth()))))
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": SIGNATURE})
     return Image(title, buffer.getvalue())

@@ -37,7 +37,7 @@ def _misspecification(view: View) -> Reading:
 
 
 def _max_margin(problem: Any) -> jax.Array:
-    solution = problem._extras["max_margin"]
+    solution = problem.extras["max_margin"]
     return jnp.where(solution.separable, solution.weights, 0)
 
 
@@ -57,7 +57,7 @@ NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES
 def _own(optimizer: Settings) -> Settings:
     def solution(problem: Any) -> jax.Array:
         if "equivalent_to" in optimizer:
-            return problem._extras["weights"]
+            return problem.extras["weights"]
         return limit(problem, build_preconditioner(problem, optimizer))
 
     def distance(view: View) -> Reading:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import optax
 
+from implicit_norms.core.checks import require
 from implicit_norms.experiments import _preconditioners
 from implicit_norms.experiments._axes import Tunable, split_axes, with_axes
 from implicit_norms.experiments._fields import (
@@ -25,7 +26,6 @@ from implicit_norms.experiments._fields import (
 from implicit_norms.experiments._preconditioners import POWER, build_preconditioner, rows
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.sets import data_span, norm_ball
-from implicit_norms.operators.checks import require
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import max_margin_solution
@@ -119,7 +119,7 @@ def limit(problem: Any, preconditioner: Any) -> Any:
 
 
 def _max_margin(problem: Any, preconditioner: Any) -> Any:
-    solution = getattr(problem, "_extras", {}).get("max_margin")
+    solution = problem.extras.get("max_margin")
     if solution is None or preconditioner is not None:
         solution = max_margin_solution(problem.X, problem.y, preconditioner)
     require(

@@ -27,7 +27,7 @@ def rows(problem: Any, name: str) -> Any:
 
 def population(problem: Any, *, averaged: bool = True) -> Settings:
     """The keywords of `theory`. `averaged` takes the source's prior, if it has one."""
-    prior = problem._extras.get("prior") if averaged else None
+    prior = problem.extras.get("prior") if averaged else None
     target = {"teacher": problem.teacher} if prior is None else {"prior": prior}
     return {"covariance": problem.covariance, "noise_variance": problem.noise_variance, **target}
 
@@ -39,7 +39,7 @@ def _sample(problem: Any, settings: Settings) -> Any:
 
 def _population(problem: Any, settings: Settings) -> Any:
     damping = settings["damping"]
-    damping = problem._extras["rkhs_damping"] if isinstance(damping, str) else damping
+    damping = problem.extras["rkhs_damping"] if isinstance(damping, str) else damping
     # Every source with a population has independent columns.
     return Diagonal((problem.covariance.values + damping) ** -settings["power"])
 
@@ -65,7 +65,7 @@ def _learned(problem: Any, settings: Settings) -> Any:
 
 
 def _equivalent(problem: Any, settings: Settings) -> Any:
-    w = problem._extras["weights"]
+    w = problem.extras["weights"]
     if problem.loss == "squared":
         # Its own predictions, since an optimizer fits y only approximately.
         return equivalent_preconditioner(w, problem.X, problem.predict(w, problem.X))
@@ -87,7 +87,7 @@ KINDS = {
     ),
     "additive": Kind(_ALPHA, _interpolated, True),
     "geometric": Kind(_ALPHA, _interpolated, True),
-    "prior": Kind({}, lambda p, _: theory.bias_optimal_preconditioner(p._extras["prior"]), True),
+    "prior": Kind({}, lambda p, _: theory.bias_optimal_preconditioner(p.extras["prior"]), True),
     "optimal": Kind({}, lambda p, _: theory.optimal_preconditioner(p.X, **population(p)), True),
     "learned": Kind(
         {

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms import ntk
+from implicit_norms.core.memory import require_memory
 from implicit_norms.experiments._axes import with_axes
 from implicit_norms.experiments._config import Config
 from implicit_norms.experiments._fields import Settings
 from implicit_norms.experiments._networks import BY_QUADRATURE, build_network
 from implicit_norms.experiments._sources import SPLITS, Sample
 from implicit_norms.experiments._teachers import teacher_targets
-from implicit_norms.operators.memory import require_memory
-from implicit_norms.operators.model import count_entries
+from implicit_norms.models.network import count_entries
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
@@ -101,6 +101,6 @@ def problem_factory(config: Config, weights: Any = None) -> Callable[..., Proble
             carried["weights"] = jnp.asarray(weights.values)[row]
         if shares_margin:
             carried["max_margin"] = max_margin_solution(x, y)
-        return LinearProblem(x, y, loss, **splits, **extras)._replace(_extras=carried)
+        return LinearProblem(x, y, loss, **splits, **extras)._replace(extras=carried)
 
     return with_axes(build, config.data)

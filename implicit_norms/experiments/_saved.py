@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from implicit_norms.data.tables.columns import Column, feature_names
 from implicit_norms.diagnostics._estimators import class_numbers
 from implicit_norms.diagnostics._model import Inputs, Model
-from implicit_norms.problems.tables._columns import Column, feature_names
 
 MODEL, SIGNATURE, FORMAT_VERSION = "model.json", "implicit-norms compare", 1
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")

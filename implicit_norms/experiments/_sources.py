@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.memory import require_memory
+from implicit_norms.data import datasets
+from implicit_norms.data.tables import read_table
 from implicit_norms.experiments._fields import (
     ConfigError,
     Field,
@@ -23,9 +26,6 @@ from implicit_norms.experiments._fields import (
     text,
 )
 from implicit_norms.experiments._synthetic import GENERATORS, Generator
-from implicit_norms.operators.memory import require_memory
-from implicit_norms.problems import datasets
-from implicit_norms.problems.tables import read_table
 
 SPLITS = ("train", "validation", "unlabeled", "test")
 

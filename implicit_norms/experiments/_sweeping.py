@@ -7,11 +7,11 @@ from typing import Any
 
 import xarray as xr
 
+from implicit_norms.core.checks import require
 from implicit_norms.experiments import _metrics, _predictions
 from implicit_norms.experiments._config import CASE, Config
 from implicit_norms.experiments._optimizers import optimizer_factory
 from implicit_norms.experiments._problem import precision, problem_factory
-from implicit_norms.operators.checks import require
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
 

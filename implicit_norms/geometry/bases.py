@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 
-from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
-from implicit_norms.geometry.spectral import tangent_only
-from implicit_norms.operators.arrays import (
+from implicit_norms.core.arrays import (
     any_lane,
     epsilon,
     precise,
@@ -17,7 +15,9 @@ from implicit_norms.operators.arrays import (
     safe_norm,
     safe_power,
 )
-from implicit_norms.operators.checks import require
+from implicit_norms.core.checks import require
+from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
+from implicit_norms.linalg.eigen import tangent_only
 
 # Singular values of unit rows below this many eps are rounding; a cut at 2 eps keeps noise.
 RANK_CUTOFF = 8
@@ -55,7 +55,7 @@ def escaping(
     that is smooth there moves into them by the part of P dX' `duals` outside the span.
     """
     basis, dual, duals, coordinates = stop_gradient((*bases[:2], duals, coordinates))
-    change = P._apply(X.T @ duals) - bases.basis @ coordinates
+    change = P.matmul(X.T @ duals) - bases.basis @ coordinates
     return tangent_only(jnp.where(jnp.all(bases.kept), 0, change - basis @ (dual.T @ change)))
 
 
@@ -110,7 +110,7 @@ def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, 
     units = safe_power(P._diagonal_estimate(X.dtype), 0.5)[:, None]
     Q, W, independent, condition = _orthonormal_rows(X * units.T)
     Q = jnp.where(units > 0, safe_divide(Q, units), X.T @ W)
-    PQ = P._apply(Q)
+    PQ = P.matmul(Q)
     eigenvalues, vectors = jnp.linalg.eigh(Q.T @ PQ)
     kept = eigenvalues > 4 * epsilon(X) * eigenvalues[-1]
     whiten = vectors * safe_power(jnp.where(kept, eigenvalues, 0), -0.5)[None, :]
@@ -126,7 +126,7 @@ def _hides_rows(P: Preconditioner, X: jax.Array) -> Any:
         return False
     weights = safe_divide(jnp.cos(jnp.arange(len(X), dtype=X.dtype)), safe_norm(X, axis=1))
     probe = (weights @ X)[:, None]
-    return safe_norm(P._solve(P._apply(probe)) - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
+    return safe_norm(P._solve(P.matmul(probe)) - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
 
 
 @jax.jit
@@ -136,7 +136,7 @@ def conditioned_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array
     # X'W spans the rows of every nearby X of the same rank, and Cholesky restores its
     # normalisation smoothly. This supplies the derivatives, of every order, and no value.
     moved_dual = dual + tangent_only(X.T @ W)
-    moved_basis = basis + tangent_only(P._apply(moved_dual))
+    moved_basis = basis + tangent_only(P.matmul(moved_dual))
     identity = jnp.eye(len(kept), dtype=X.dtype)
     lower = jnp.linalg.cholesky(identity + tangent_only(moved_dual.T @ moved_basis))
 

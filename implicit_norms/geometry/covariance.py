@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from implicit_norms.geometry.bases import conditioned_bases, escaping, warn_if_ill_conditioned
-from implicit_norms.geometry.low_rank import LowRank, from_parts, reorthonormalised
-from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.geometry.spectral import in_eigenbasis
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_power
-from implicit_norms.operators.checks import (
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.checks import (
     is_concrete,
     namespace,
     require,
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.operators.flatten import as_rows
+from implicit_norms.core.flatten import as_rows
+from implicit_norms.geometry.bases import conditioned_bases, escaping, warn_if_ill_conditioned
+from implicit_norms.geometry.low_rank import LowRank, from_parts, reorthonormalised
+from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.linalg.eigen import in_eigenbasis
 
 
 def inverse_covariance(

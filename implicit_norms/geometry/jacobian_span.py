@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.core.checks import require, require_count
+from implicit_norms.core.flatten import Columns
+from implicit_norms.core.memory import require_memory
 from implicit_norms.geometry.sets import Span
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
-from implicit_norms.operators.checks import require, require_count
-from implicit_norms.operators.flatten import Columns
-from implicit_norms.operators.jacobian import Jacobian
-from implicit_norms.operators.memory import require_memory
-from implicit_norms.operators.model import ApplyFn, Model, as_inputs, map_blocks, trainable_part
+from implicit_norms.models.jacobian import Jacobian
+from implicit_norms.models.network import ApplyFn, Model, as_inputs, map_blocks, trainable_part
 
 _KERNEL_COLUMNS_AT_ONCE = 32
 
@@ -60,17 +60,17 @@ def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) 
 class JacobianSpan(Span):
     """What `jacobian_span` returns: a `Span` that also reports its `residual`."""
 
-    _static: ClassVar[Any] = ("_columns", "_passes")
+    _static: ClassVar[Any] = ("columns", "_passes")
 
     def __init__(self, J: Jacobian, origin: Any, refinements: int) -> None:
-        self._columns, self._passes = Columns.of_tree(origin), 1 + refinements
+        self.columns, self._passes = Columns.of_tree(origin), 1 + refinements
         self._set_origin(origin)
         self._jacobian = J
         # Refinement converges to the exact projection whatever W is, and so do its derivatives.
         self._whitening, self.rank = _whiten(jax.lax.stop_gradient(J))
         require(jnp.isfinite(self._whitening), "The model's Jacobian has NaN or infinite values.")
 
-    def _project(self, displacement: jax.Array) -> jax.Array:
+    def project_displacement(self, displacement: jax.Array) -> jax.Array:
         J = self._jacobian
 
         def column(vector: jax.Array) -> jax.Array:
@@ -83,8 +83,8 @@ class JacobianSpan(Span):
 
         It is zero for an exact projection. If it is large, raise `refinements` or use float64.
         """
-        displacement, _ = self._displacement(w)
-        error = self._project(displacement) - displacement
+        displacement, _ = self.displacement_of(w)
+        error = self.project_displacement(displacement) - displacement
         times = jax.vmap(self._jacobian.times, 1)
         return safe_divide(safe_norm(times(error)), safe_norm(times(displacement)))
 

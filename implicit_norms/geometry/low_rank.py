@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.checks import is_concrete, namespace, require, require_finite
+from implicit_norms.core.flatten import Columns
 from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
 from implicit_norms.geometry.preconditioners import (
     Factor,
@@ -15,7 +18,7 @@ from implicit_norms.geometry.preconditioners import (
     checked_diagonal,
     require_definite,
 )
-from implicit_norms.geometry.spectral import (
+from implicit_norms.linalg.eigen import (
     graded_eigh,
     matrix_power,
     root_condition,
@@ -23,9 +26,6 @@ from implicit_norms.geometry.spectral import (
     tangent_only,
     warn_if_unresolved,
 )
-from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
-from implicit_norms.operators.checks import is_concrete, namespace, require, require_finite
-from implicit_norms.operators.flatten import Columns
 
 
 class LowRank(Preconditioner):
@@ -65,7 +65,7 @@ class LowRank(Preconditioner):
             positive = namespace(base).asarray(base) > 0
             require(positive, "A diagonal base must be positive in every entry.")
         dtype = working_dtype(U, weights, base)
-        self._columns = Columns(len(U))
+        self.columns = Columns(len(U))
         self._scale = jnp.sqrt(base).astype(dtype) if base.ndim else None
         rest = jnp.ones((), dtype) if base.ndim else base.astype(dtype)
         U = U.astype(dtype) if self._scale is None else U.astype(dtype) / self._scale[:, None]
@@ -118,7 +118,7 @@ class LowRank(Preconditioner):
         leftover = Q.T @ outside
         return rest * outside + Q @ (core @ (inside + leftover) - rest * leftover)
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         return self._scaled(self._unscaled_apply(self._scaled(matrix)))
 
     def _inner_power(self, exponent: Any) -> "LowRank":
@@ -141,7 +141,7 @@ class LowRank(Preconditioner):
 def from_parts(basis: jax.Array, core: jax.Array, rest: jax.Array, columns: Columns) -> LowRank:
     """`LowRank.from_subspace` without its checks."""
     parts = {"_basis": basis, "_core": core, "_rest": _unless_full(basis, rest), "_scale": None}
-    return object.__new__(LowRank)._replace(_columns=columns, **parts)
+    return object.__new__(LowRank)._replace(columns=columns, **parts)
 
 
 def _unless_full(basis: jax.Array, rest: jax.Array) -> jax.Array:
@@ -216,12 +216,12 @@ class _ScaledPower(Preconditioner):
     geometrically on it, each node is one Woodbury solve, and both tails sum in closed form.
     """
 
-    _static = ("_columns", "_exponent")
+    _static = ("columns", "_exponent")
 
     def __init__(self, base: LowRank, exponent: Any) -> None:
         if not is_concrete(exponent):
             raise ValueError("A power of a low rank beside a diagonal needs a concrete exponent.")
-        self._base, self._exponent, self._columns = base, float(exponent), base._columns
+        self._base, self._exponent, self.columns = base, float(exponent), base.columns
 
     def _power(self, exponent: Any) -> Preconditioner:
         return self._base._power(self._exponent * exponent)
@@ -229,11 +229,11 @@ class _ScaledPower(Preconditioner):
     def _factor(self) -> None:
         return None
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         base: Any = self._base if self._exponent >= 0 else self._base._power(-1.0)
         whole, fraction = divmod(abs(self._exponent), 1)
         for _ in range(int(whole)):
-            matrix = base._apply(matrix)
+            matrix = base.matmul(matrix)
         return _fractional_power(base, matrix, fraction) if fraction else matrix
 
 
@@ -251,7 +251,7 @@ def _fractional_power(P: LowRank, matrix: jax.Array, fraction: float) -> jax.Arr
     low = jnp.log(jnp.min(squares) * jnp.maximum(jnp.min(spectrum), eps)) + np.log(eps).item()
     high = jnp.log(jnp.max(squares) * jnp.max(spectrum)) - np.log(eps).item()
     nodes, spacing = jnp.linspace(low, high, 256 if eps < 1e-10 else 80, retstep=True)
-    image = P._apply(matrix)
+    image = P.matmul(matrix)
 
     def add_node(total: jax.Array, node: jax.Array) -> tuple[jax.Array, None]:
         shift = jnp.exp(node)

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
+from implicit_norms.core.arrays import epsilon, precise, safe_norm
+from implicit_norms.core.checks import is_concrete, require, require_count
+from implicit_norms.core.flatten import Columns, cast_like, is_array_like, ravel
 from implicit_norms.geometry.preconditioners import Preconditioner
-from implicit_norms.operators.arrays import epsilon, precise, safe_norm
-from implicit_norms.operators.checks import is_concrete, require, require_count
-from implicit_norms.operators.flatten import Columns, cast_like, is_array_like, ravel
+from implicit_norms.linalg.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class MatrixFree(Preconditioner):
     [1.0, 1.0, 1.0]
     """
 
-    _static = ("_columns", "_program", "_iterations")
+    _static = ("columns", "_program", "_iterations")
 
     @precise
     def __init__(
@@ -55,7 +55,7 @@ class MatrixFree(Preconditioner):
                 f"matvec must return {flat.size} entries, like its input, "
                 f"not {closed.out_avals[0].size}."
             )
-        self._columns = Columns(flat.size) if is_array_like(like) else Columns.of_tree(like)
+        self.columns = Columns(flat.size) if is_array_like(like) else Columns.of_tree(like)
         self._program = _Program(closed.jaxpr, flat.dtype)
         self._constants = [jnp.asarray(constant) for constant in closed.consts]
         self._iterations = require_count(max_iterations, "max_iterations", 1)
@@ -77,7 +77,7 @@ class MatrixFree(Preconditioner):
         (image,) = jax.core.eval_jaxpr(program.jaxpr, self._constants, vector.astype(program.dtype))
         return image.astype(vector.dtype)
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         return jax.vmap(self._product, 1, 1)(matrix)
 
     def _power(self, exponent: Any) -> Preconditioner:
@@ -88,10 +88,10 @@ class MatrixFree(Preconditioner):
 
 
 class _KrylovPower(Preconditioner):
-    _static = ("_columns", "_is_inverse")
+    _static = ("columns", "_is_inverse")
 
     def __init__(self, base: MatrixFree, exponent: Any) -> None:
-        self._base, self._columns = base, base._columns
+        self._base, self.columns = base, base.columns
         self._is_inverse = bool(is_concrete(exponent) and exponent == -1)
         self._exponent = None if self._is_inverse else exponent
 
@@ -101,7 +101,7 @@ class _KrylovPower(Preconditioner):
     def _factor(self) -> None:
         return None
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         result, error, hidden = _krylov_apply(self, matrix)
         converged = error <= 3 * max(epsilon(matrix), epsilon(self._base._program.dtype)) ** 0.5
         require(

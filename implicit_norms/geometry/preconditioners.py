@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from implicit_norms.geometry.spectral import graded_power, pseudo_solve, warn_if_unresolved
-from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_power, working_dtype
-from implicit_norms.operators.checks import (
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.checks import (
     is_collecting,
     is_concrete,
     namespace,
     require,
     require_finite,
 )
-from implicit_norms.operators.flatten import Columns, cast_like, is_array_like, ravel
-from implicit_norms.operators.pytrees import Node, trees_equal
+from implicit_norms.core.flatten import Columns, cast_like, is_array_like, ravel
+from implicit_norms.core.pytrees import Node, trees_equal
+from implicit_norms.linalg.eigen import graded_power, pseudo_solve, warn_if_unresolved
 
 Operator = Callable[[jax.Array], jax.Array]
 
@@ -42,22 +42,22 @@ class Preconditioner(Node, abc.ABC):
     5.0
     """
 
-    _static: ClassVar[Any] = ("_columns",)
-    _columns: Columns
+    _static: ClassVar[Any] = ("columns",)
+    columns: Columns
 
     @abc.abstractmethod
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         """P times a (d, k) matrix."""
 
     @abc.abstractmethod
     def _power(self, exponent: Any) -> "Preconditioner": ...
 
     def _solve(self, matrix: jax.Array) -> jax.Array:
-        return self._power(-1.0)._apply(matrix)
+        return self._power(-1.0).matmul(matrix)
 
     def _factor(self) -> Factor | None:
         """A cheap factor, if there is one: it halves the digits lost to P's conditioning."""
-        root = self._power(0.5)._apply
+        root = self._power(0.5).matmul
         return Factor(root, root)
 
     def _diagonal_estimate(self, dtype: Any) -> jax.Array:
@@ -67,17 +67,17 @@ class Preconditioner(Node, abc.ABC):
     @property
     def size(self) -> int | None:
         """d, or None for a multiple of the identity, which fits any size."""
-        return self._columns.size
+        return self.columns.size
 
     @precise
     def _act(self, operator: Operator, tree: Any) -> Any:
         tree = as_float(tree, "The vector") if _is_plain_data(tree) else tree
-        matrix, restore = self._columns.matrix(tree, "The preconditioner")
+        matrix, restore = self.columns.matrix(tree, "The preconditioner")
         return cast_like(restore(operator(matrix)), tree)
 
     def apply(self, v: Any) -> Any:
         """P v, shaped like v."""
-        return self._act(self._apply, v)
+        return self._act(self.matmul, v)
 
     def solve(self, v: Any) -> Any:
         """P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
@@ -86,7 +86,7 @@ class Preconditioner(Node, abc.ABC):
     @precise
     def norm(self, w: Any) -> jax.Array:
         """sqrt(w'P⁻¹w), summed over the outputs of a matrix. Its derivative at 0 is 0."""
-        matrix, _ = self._columns.matrix(w, "The preconditioner")
+        matrix, _ = self.columns.matrix(w, "The preconditioner")
         largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
         unit = matrix / jnp.where(largest > 0, largest, 1)
         return largest * safe_power(jnp.vdot(unit, self._solve(unit)), 0.5)
@@ -110,7 +110,7 @@ class Preconditioner(Node, abc.ABC):
         size = self.size or size
         if size is None:
             raise ValueError("A scalar preconditioner has no size: call to_dense(size).")
-        return self._apply(jnp.eye(size, dtype=working_dtype(self)))
+        return self.matmul(jnp.eye(size, dtype=working_dtype(self)))
 
 
 def _is_plain_data(value: Any) -> bool:
@@ -121,10 +121,10 @@ class Scalar(Preconditioner):
     """P = c I, for parameters of any shape."""
 
     def __init__(self, value: Any) -> None:
-        self._columns = Columns(None)
+        self.columns = Columns(None)
         self.value = checked_diagonal(as_float(value, "The preconditioner"))
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         return self.value.astype(matrix.dtype) * matrix
 
     def _power(self, exponent: Any) -> Preconditioner:
@@ -143,14 +143,14 @@ class Diagonal(Preconditioner):
     def __init__(self, values: Any) -> None:
         if is_array_like(values):
             flat = as_float(values, "The preconditioner")
-            self._columns = Columns(flat.size)
+            self.columns = Columns(flat.size)
         else:
             with jax.ensure_compile_time_eval():
                 flat = ravel(values)[0]
-            self._columns = Columns.of_tree(values)
+            self.columns = Columns.of_tree(values)
         self.values = checked_diagonal(flat)
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         return self.values.astype(matrix.dtype).reshape(-1, 1) * matrix
 
     def _power(self, exponent: Any) -> Preconditioner:
@@ -184,10 +184,10 @@ class Dense(Preconditioner):
                 f"A preconditioner matrix must be square, not {self.matrix.shape}. For an "
                 "elementwise scale shaped like the parameters, use inorm.Diagonal(scale)."
             )
-        self._columns = Columns(len(self.matrix))
+        self.columns = Columns(len(self.matrix))
         require_definite(self.matrix)
 
-    def _apply(self, matrix: jax.Array) -> jax.Array:
+    def matmul(self, matrix: jax.Array) -> jax.Array:
         return self.matrix.astype(matrix.dtype) @ matrix
 
     def _power(self, exponent: Any) -> Preconditioner:
@@ -262,7 +262,7 @@ def require_fits(preconditioner: Preconditioner, features: int | Columns, name: 
             f"The preconditioner has size {preconditioner.size}, but {name} has {columns.size} "
             "columns."
         )
-    leaves = preconditioner._columns.leaves
+    leaves = preconditioner.columns.leaves
     if leaves and columns.leaves and leaves != columns.leaves:
         raise ValueError(
             f"The preconditioner has the leaves {dict(leaves)}, but {name} has "

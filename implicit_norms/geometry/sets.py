@@ -6,30 +6,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.preconditioners import Scalar, as_preconditioner, require_fits
-from implicit_norms.operators.arrays import as_float, precise, safe_divide, safe_power
-from implicit_norms.operators.checks import require_finite, require_nonnegative
-from implicit_norms.operators.flatten import (
+from implicit_norms.core.arrays import as_float, precise, safe_divide, safe_power
+from implicit_norms.core.checks import require_finite, require_nonnegative
+from implicit_norms.core.flatten import (
     Columns,
     Restore,
     as_rows,
     cast_like,
     is_array_like,
 )
-from implicit_norms.operators.pytrees import Node
+from implicit_norms.core.pytrees import Node
+from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.preconditioners import Scalar, as_preconditioner, require_fits
 
 
 class ConvexSet(Node, abc.ABC):
     """A set around an origin. Subclasses project the displacement from it."""
 
-    _static = ("_columns",)
-    _columns: Columns
+    _static = ("columns",)
+    columns: Columns
     _name: str
     origin: Any
 
     @abc.abstractmethod
-    def _project(self, displacement: jax.Array) -> jax.Array:
+    def project_displacement(self, displacement: jax.Array) -> jax.Array:
         """The projection of a (d, k) displacement from the origin."""
 
     def _set_origin(self, origin: Any) -> None:
@@ -40,14 +40,14 @@ class ConvexSet(Node, abc.ABC):
         with jax.ensure_compile_time_eval():
             self.origin = jax.tree.map(jnp.array, origin)
         if origin is not None:
-            self._columns.matrix(self.origin, f"For this origin, {self._name.lower()}")
+            self.columns.matrix(self.origin, f"For this origin, {self._name.lower()}")
 
-    def _displacement(self, w: Any) -> tuple[jax.Array, Restore]:
+    def displacement_of(self, w: Any) -> tuple[jax.Array, Restore]:
         """w - origin as a matrix, and the way back from a displacement to parameters."""
-        matrix, restore = self._columns.matrix(w, self._name)
+        matrix, restore = self.columns.matrix(w, self._name)
         if self.origin is None:
             return matrix, restore
-        origin, _ = self._columns.matrix(self.origin, self._name, matrix.dtype)
+        origin, _ = self.columns.matrix(self.origin, self._name, matrix.dtype)
         if len(origin) != len(matrix) or origin.shape[1] not in (1, matrix.shape[1]):
             raise ValueError(
                 f"The origin has {origin.size} entries, but the parameters have {matrix.size}."
@@ -58,8 +58,8 @@ class ConvexSet(Node, abc.ABC):
     def project(self, w: Any) -> Any:
         """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
         w = as_float(w, "w") if is_array_like(w) and not isinstance(w, jax.Array) else w
-        displacement, restore = self._displacement(w)
-        return cast_like(restore(self._project(displacement)), w)
+        displacement, restore = self.displacement_of(w)
+        return cast_like(restore(self.project_displacement(displacement)), w)
 
 
 class Span(ConvexSet):
@@ -78,18 +78,18 @@ class Span(ConvexSet):
         """Whether it projects in a preconditioner's norm and not in the Euclidean one."""
         return False
 
-    def _project_dual(self, gradient: jax.Array) -> jax.Array:
+    def project_gradient(self, gradient: jax.Array) -> jax.Array:
         """The transposed projector, which keeps the part of a gradient that acts in the span."""
-        return self._project(gradient)
+        return self.project_displacement(gradient)
 
 
 class BasisSpan(Span):
     """A span with a stored basis. `_dual` is None when the projector is orthogonal."""
 
     def __init__(self, X: Any, preconditioner: Any, origin: Any) -> None:
-        rows, self._columns = as_rows(X)
+        rows, self.columns = as_rows(X)
         P = as_preconditioner(preconditioner)
-        require_fits(P, self._columns)
+        require_fits(P, self.columns)
         orthogonal = isinstance(P, Scalar)
         self._basis, dual, self._kept = span_bases(rows, None if orthogonal else P)
         self._dual = None if orthogonal else dual
@@ -104,11 +104,11 @@ class BasisSpan(Span):
         dual = self._basis if self._dual is None else self._dual
         return self._basis.astype(dtype), dual.astype(dtype)
 
-    def _project(self, displacement: jax.Array) -> jax.Array:
+    def project_displacement(self, displacement: jax.Array) -> jax.Array:
         basis, dual = self._pair(displacement.dtype)
         return basis @ (dual.T @ displacement)
 
-    def _project_dual(self, gradient: jax.Array) -> jax.Array:
+    def project_gradient(self, gradient: jax.Array) -> jax.Array:
         basis, dual = self._pair(gradient.dtype)
         return dual @ (basis.T @ gradient)
 
@@ -151,15 +151,15 @@ class Ball(ConvexSet):
         require_nonnegative(self.radius, "radius")
         self.preconditioner = as_preconditioner(preconditioner)
         self._inverse = self.preconditioner.inverse()
-        self._columns = self.preconditioner._columns
+        self.columns = self.preconditioner.columns
         self._set_origin(origin)
 
     def _length(self, displacement: jax.Array) -> jax.Array:
         largest = jax.lax.stop_gradient(jnp.max(jnp.abs(displacement)))
         unit = safe_divide(displacement, largest)
-        return largest * safe_power(jnp.vdot(unit, self._inverse._apply(unit)), 0.5)
+        return largest * safe_power(jnp.vdot(unit, self._inverse.matmul(unit)), 0.5)
 
-    def _project(self, displacement: jax.Array) -> jax.Array:
+    def project_displacement(self, displacement: jax.Array) -> jax.Array:
         length, radius = self._length(displacement), self.radius.astype(displacement.dtype)
         outside = length > radius
         scale = jnp.where(outside, radius, 1) / jnp.where(outside, length, 1)

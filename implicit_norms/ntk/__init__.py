@@ -6,10 +6,10 @@
 
 from typing import Any
 
-from implicit_norms.ntk._analytic import analytic_features
-from implicit_norms.ntk._empirical import empirical_features, empirical_kernel
-from implicit_norms.ntk._loader import load as _load
-from implicit_norms.ntk._measures import function_distance, misspecification, parameter_distance
+from implicit_norms.ntk.analytic import analytic_features
+from implicit_norms.ntk.empirical import empirical_features, empirical_kernel
+from implicit_norms.ntk.loader import load as _load
+from implicit_norms.ntk.measures import function_distance, misspecification, parameter_distance
 
 stax: Any
 

@@ -1,10 +1,10 @@
 """Figures of sweeps, risks and classifiers. Each function takes and returns matplotlib axes."""
 
-from implicit_norms.plots._boundaries import decision_boundaries
-from implicit_norms.plots._curves import curves
-from implicit_norms.plots._heatmap import heatmap
-from implicit_norms.plots._predicted import predicted
-from implicit_norms.plots._risk import bias_variance
-from implicit_norms.plots._sensitivity import sensitivity
+from implicit_norms.plots.boundaries import decision_boundaries
+from implicit_norms.plots.grid_sensitivity import sensitivity
+from implicit_norms.plots.heat_map import heatmap
+from implicit_norms.plots.predictions import predicted
+from implicit_norms.plots.risk import bias_variance
+from implicit_norms.plots.training_curves import curves
 
 __all__ = ["bias_variance", "curves", "decision_boundaries", "heatmap", "predicted", "sensitivity"]

@@ -1,12 +1,15 @@
 """What the training loop needs from a problem."""
 
 import abc
+import types
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from implicit_norms.operators.pytrees import Node
-from implicit_norms.problems.losses import LOSSES, Loss
+from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import PyTree
+from implicit_norms.losses.base import LOSSES, Loss
 
 
 class Split(NamedTuple):
@@ -28,6 +31,8 @@ class Problem(Node, abc.ABC):
     offset: jax.Array | None = None
     validation: Split | None = None
     test: Split | None = None
+    # Whatever else the maker of a problem hands to optimizer factories and metrics.
+    extras: Mapping[str, PyTree] = types.MappingProxyType({})
 
     @abc.abstractmethod
     def predict(self, params: Any, X: Any) -> jax.Array:
@@ -38,7 +43,7 @@ class Problem(Node, abc.ABC):
         return LOSSES[self.loss]
 
     @property
-    def _train(self) -> Split:
+    def training_split(self) -> Split:
         return Split(self.X, self.y, self.offset)
 
     def _outputs(self, params: Any, split: Split) -> jax.Array:
@@ -47,4 +52,4 @@ class Problem(Node, abc.ABC):
 
     def train_loss(self, params: Any) -> jax.Array:
         """The mean loss on the training examples, for use in your own loop."""
-        return self._loss.value(self._outputs(params, self._train), self.y)
+        return self._loss.value(self._outputs(params, self.training_split), self.y)

@@ -5,18 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
-from implicit_norms.operators.arrays import as_float, precise, working_dtype
-from implicit_norms.operators.checks import require_choice, require_finite, require_nonnegative
-from implicit_norms.operators.flatten import (
+from implicit_norms.core.arrays import as_float, precise, working_dtype
+from implicit_norms.core.checks import require_choice, require_finite, require_nonnegative
+from implicit_norms.core.flatten import (
     Columns,
     as_rows,
     as_targets,
     starting_point,
 )
-from implicit_norms.operators.labels import as_signs
+from implicit_norms.core.labels import as_signs
+from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.losses.base import LOSSES
 from implicit_norms.problems.base import Problem, Split
-from implicit_norms.problems.losses import LOSSES
 
 
 class LinearProblem(Problem):
@@ -42,7 +42,7 @@ class LinearProblem(Problem):
     ([1.0, -1.0], 1.0)
     """
 
-    _static = ("loss", "_columns")
+    _static = ("loss", "columns")
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class LinearProblem(Problem):
     ) -> None:
         require_choice(loss, LOSSES, "loss")
         self.loss = loss
-        rows, self._columns = as_rows(X)
+        rows, self.columns = as_rows(X)
         targets = as_targets(y, len(rows))
         dtype = working_dtype(rows, w0)
         self.X = _in_type(rows, dtype)
@@ -82,7 +82,7 @@ class LinearProblem(Problem):
         if working_dtype(self.w0) != dtype:
             self.w0 = jax.tree.map(lambda leaf: _in_type(leaf, dtype), self.w0)
         if w0 is not None:
-            self._columns.matrix(self.w0, "X")
+            self.columns.matrix(self.w0, "X")
         self.unlabeled = None if unlabeled is None else self._rows(unlabeled, "unlabeled")
         self._set_population(X, teacher, covariance, noise_variance)
 
@@ -90,11 +90,11 @@ class LinearProblem(Problem):
         if X is self.X:
             return X
         rows, columns = as_rows(X, name)
-        if columns.size != self._columns.size or (
-            columns.leaves and columns.leaves != self._columns.leaves
+        if columns.size != self.columns.size or (
+            columns.leaves and columns.leaves != self.columns.leaves
         ):
             raise ValueError(
-                f"{name} has {_shown(columns)}, but the training X has {_shown(self._columns)}."
+                f"{name} has {_shown(columns)}, but the training X has {_shown(self.columns)}."
             )
         return _in_type(rows, self.X.dtype)
 
@@ -123,21 +123,21 @@ class LinearProblem(Problem):
                 raise ValueError(str(error).replace("w0", "teacher")) from None
         if teacher is not None or covariance is not None:
             self.covariance = as_preconditioner(covariance)
-            require_fits(self.covariance, self._columns)
+            require_fits(self.covariance, self.columns)
         self.noise_variance = as_float(noise_variance, "noise_variance")
         require_finite(self.noise_variance, "noise_variance")
         require_nonnegative(self.noise_variance, "noise_variance")
 
-    def _weights(self, params: Any) -> jax.Array:
+    def weight_matrix(self, params: Any) -> jax.Array:
         """The parameters as a (d, k) matrix."""
-        return self._columns.matrix(params, "X", self.X.dtype)[0]
+        return self.columns.matrix(params, "X", self.X.dtype)[0]
 
     @precise
     def predict(self, params: Any, X: Any) -> jax.Array:
         """X w for a matrix X: shape (m,) or (m, k)."""
         if self.y.ndim == 1:  # with w on the left, the lanes of a vmap need no transposing
-            return jnp.inner(self._weights(params)[:, 0], jnp.asarray(X))
-        return jnp.matmul(X, self._weights(params))
+            return jnp.inner(self.weight_matrix(params)[:, 0], jnp.asarray(X))
+        return jnp.matmul(X, self.weight_matrix(params))
 
 
 def _in_type(array: jax.Array, dtype: Any) -> jax.Array:

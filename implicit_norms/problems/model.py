@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.operators.checks import namespace, require, require_choice, require_finite
-from implicit_norms.operators.flatten import as_targets
-from implicit_norms.operators.jacobian import Jacobian
-from implicit_norms.operators.labels import as_signs
-from implicit_norms.operators.memory import require_memory
-from implicit_norms.operators.model import (
+from implicit_norms.core.checks import namespace, require, require_choice, require_finite
+from implicit_norms.core.flatten import as_targets
+from implicit_norms.core.labels import as_signs
+from implicit_norms.core.memory import require_memory
+from implicit_norms.losses.base import LOSSES, Loss
+from implicit_norms.models.jacobian import Jacobian
+from implicit_norms.models.network import (
     ApplyFn,
     Model,
     as_inputs,
@@ -21,7 +22,6 @@ from implicit_norms.operators.model import (
 )
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.problems.losses import LOSSES, Loss
 
 _LOSSES = {
     **LOSSES,
@@ -124,7 +124,7 @@ class ModelProblem(Problem):
         """
         if self.loss == "softmax":
             raise ValueError("A LinearProblem has no softmax loss; use one-hot y and `squared`.")
-        splits = {"train": self._train, "validation": self.validation, "test": self.test}
+        splits = {"train": self.training_split, "validation": self.validation, "test": self.test}
         inputs = {name: split.X for name, split in splits.items() if split is not None}
         inputs |= {} if self.unlabeled is None else {"unlabeled": self.unlabeled}
         jacobians = {name: Jacobian(self._model, x, None) for name, x in inputs.items()}

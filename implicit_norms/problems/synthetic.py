@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from implicit_norms.core.arrays import as_float, precise
+from implicit_norms.core.checks import namespace, require, require_choice, require_count
 from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.operators.arrays import as_float, precise
-from implicit_norms.operators.checks import namespace, require, require_choice, require_count
 from implicit_norms.problems.linear import LinearProblem
 
 __all__ = [

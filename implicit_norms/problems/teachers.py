@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.operators.arrays import as_float, epsilon, precise, safe_divide, safe_norm
-from implicit_norms.operators.checks import (
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, safe_norm
+from implicit_norms.core.checks import (
     namespace,
     require,
     require_count,
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.operators.flatten import ravel
-from implicit_norms.operators.jacobian import Jacobian
-from implicit_norms.operators.memory import require_memory
-from implicit_norms.operators.model import ApplyFn, Model, as_inputs
+from implicit_norms.core.flatten import ravel
+from implicit_norms.core.memory import require_memory
+from implicit_norms.models.jacobian import Jacobian
+from implicit_norms.models.network import ApplyFn, Model, as_inputs
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.model import ModelProblem
 
@@ -161,7 +161,9 @@ def trained(
         (params, state), batch = carry, problem
         if batch_size is not None and key is not None:
             rows = jax.random.choice(jax.random.fold_in(key, index), len(problem.y), (batch_size,))
-            batch = problem._replace(**jax.tree.map(lambda x: x[rows], problem._train._asdict()))
+            batch = problem._replace(
+                **jax.tree.map(lambda x: x[rows], problem.training_split._asdict())
+            )
         value, grad = jax.value_and_grad(batch.train_loss)(params)
         extra = {"value": value, "grad": grad, "value_fn": batch.train_loss}
         updates, state = method.update(grad, state, params, **extra)

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm
-from implicit_norms.operators.checks import (
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
+from implicit_norms.core.checks import (
     is_concrete,
     require,
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.operators.flatten import Columns, as_rows, as_targets
+from implicit_norms.core.flatten import Columns, as_rows, as_targets
+from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.low_rank import LowRank
+from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
 
 
@@ -131,7 +131,7 @@ def _turning(w: Array, normal: Array, valid: Array, columns: Columns) -> LowRank
     # In this form the one negative weight is small, so nothing cancels however wide the angle.
     stretch = safe_divide(w, w @ normal) - normal / 2
     P = LowRank(jnp.stack([stretch, normal], axis=1), jnp.array([2, -0.5], w.dtype))
-    return P._replace(_core=jnp.where(valid, P._core, jnp.nan), _columns=columns)
+    return P._replace(_core=jnp.where(valid, P._core, jnp.nan), columns=columns)
 
 
 def _direction(v: Array) -> Array:

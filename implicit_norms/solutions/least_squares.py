@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 
-from implicit_norms.geometry.bases import escaping, span_bases
-from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
-from implicit_norms.geometry.spectral import in_eigenbasis, tangent_only
-from implicit_norms.operators.arrays import (
+from implicit_norms.core.arrays import (
     as_float,
     epsilon,
     precise,
@@ -19,8 +16,11 @@ from implicit_norms.operators.arrays import (
     safe_norm,
     working_dtype,
 )
-from implicit_norms.operators.checks import namespace, require, require_nonnegative
-from implicit_norms.operators.flatten import as_rows, as_targets, starting_point
+from implicit_norms.core.checks import namespace, require, require_nonnegative
+from implicit_norms.core.flatten import as_rows, as_targets, starting_point
+from implicit_norms.geometry.bases import escaping, span_bases
+from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
 
 
 class SolutionStatus(NamedTuple):

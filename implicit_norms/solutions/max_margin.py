@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.core.flatten import as_rows, is_array_like, ravel, starting_point
+from implicit_norms.core.labels import as_signs
 from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
 from implicit_norms.geometry.preconditioners import (
     Dense,
@@ -14,12 +17,9 @@ from implicit_norms.geometry.preconditioners import (
     as_preconditioner,
     require_fits,
 )
-from implicit_norms.geometry.spectral import graded_power, tangent_only
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
-from implicit_norms.operators.flatten import as_rows, is_array_like, ravel, starting_point
-from implicit_norms.operators.labels import as_signs
-from implicit_norms.solutions._active_set import INFEASIBLE, SOLVED
-from implicit_norms.solutions._least_distance import least_distance
+from implicit_norms.linalg.eigen import graded_power, tangent_only
+from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
+from implicit_norms.solutions.least_distance import least_distance
 
 
 class MaxMargin(NamedTuple):
@@ -128,7 +128,7 @@ def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator]:
         return Z @ basis, lambda u: basis @ u
     # Under a trace nothing has checked P, and a root would silently drop its negative part.
     probe = jnp.cos(jnp.arange(Z.shape[1], dtype=Z.dtype))[:, None]
-    image = P._apply(probe)
+    image = P.matmul(probe)
     valid = safe_norm(times(transposed(probe)) - image) <= epsilon(Z) ** (1 / 3) * safe_norm(image)
     return jnp.where(valid, transposed(Z.T).T, jnp.nan), times
 
@@ -159,7 +159,7 @@ def _with_derivatives(
     V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
 
     def combine(alpha: Array) -> Array:
-        return P._apply((alpha @ V)[:, None])[:, 0]
+        return P.matmul((alpha @ V)[:, None])[:, 0]
 
     def conditions(solution: tuple[Array, Array]) -> tuple[Array, Array]:
         w, alpha = solution

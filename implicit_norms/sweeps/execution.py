@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from implicit_norms.operators.staging import content_hash
 from implicit_norms.problems.base import Problem
 from implicit_norms.sweeps.checkpoints import Checkpoint
 from implicit_norms.sweeps.grid import Factory
@@ -20,6 +19,7 @@ from implicit_norms.sweeps.placement import one_blas_thread, thread_pool
 from implicit_norms.sweeps.plan import Block, Chunk
 from implicit_norms.sweeps.results import Results
 from implicit_norms.sweeps.sources import Instances, Source, make_source
+from implicit_norms.tracing.staging import content_hash
 
 
 class _Task(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from implicit_norms.operators.checks import require, require_choice
+from implicit_norms.core.checks import require, require_choice
 
 # xarray's `.sel` takes the first three for its own; the rest name parts of the result.
 RESERVED = (

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.operators.arrays import working_dtype
+from implicit_norms.core.arrays import working_dtype
 from implicit_norms.problems.base import Problem
 from implicit_norms.sweeps.grid import Axis, Factory, padded_chunks, positions, values_of
 from implicit_norms.sweeps.placement import Placement
-from implicit_norms.sweeps.programs import Checks, Program
 from implicit_norms.sweeps.sources import Instances, Source, over_instances
+from implicit_norms.tracing.programs import Checks, Program
 from implicit_norms.training.metrics import resolve
 from implicit_norms.training.routes import NEEDS, Outcome, Request, choose_route, take_route
 from implicit_norms.training.schedule import check_batch_size

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import threadpoolctl
 
-from implicit_norms.operators.checks import require, require_choice
+from implicit_norms.core.checks import require, require_choice
 
 _DEFAULT_BUDGET = 2 * 2**30
 # A program's working set is taken to be this many times its largest array.

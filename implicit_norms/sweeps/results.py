@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from implicit_norms.operators.checks import require
-from implicit_norms.operators.flatten import named_leaves
-from implicit_norms.operators.memory import require_memory
+from implicit_norms.core.checks import require
+from implicit_norms.core.flatten import named_leaves
+from implicit_norms.core.memory import require_memory
 from implicit_norms.sweeps.grid import RESERVED, Axis
 from implicit_norms.sweeps.hosts import from_all_hosts
 from implicit_norms.sweeps.jobs import Job, Settings

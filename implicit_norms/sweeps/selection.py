@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from implicit_norms.operators.checks import require, require_choice
+from implicit_norms.core.checks import require, require_choice
 
 if TYPE_CHECKING:
     import xarray

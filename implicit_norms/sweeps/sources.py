@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.operators.checks import require_finite
+from implicit_norms.core.checks import require_finite
 from implicit_norms.problems.base import Problem
 from implicit_norms.sweeps.grid import Factory
-from implicit_norms.sweeps.programs import Checks, Program
+from implicit_norms.tracing.programs import Checks, Program
 from implicit_norms.training.single import require_problem
 
 

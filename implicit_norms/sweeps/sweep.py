@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from implicit_norms.operators.checks import require, require_choice, require_count
+from implicit_norms.core.checks import require, require_choice, require_count
 from implicit_norms.problems.base import Problem
 from implicit_norms.sweeps.checkpoints import Checkpoint
 from implicit_norms.sweeps.execution import Execution

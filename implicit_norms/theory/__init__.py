@@ -1,14 +1,14 @@
 """Predict how a preconditioner will generalize, and choose or learn the best one."""
 
-from implicit_norms.theory._asymptotic import asymptotic_risk
-from implicit_norms.theory._bounds import (
+from implicit_norms.theory.asymptotic import asymptotic_risk
+from implicit_norms.theory.bounds import (
     exponential_margin_rate,
     margin_bound,
     rademacher_bound,
     squared_hinge_margin_rate,
     vc_bound,
 )
-from implicit_norms.theory._choosing import (
+from implicit_norms.theory.choosing import (
     best_interpolation,
     bias_optimal_preconditioner,
     interpolated_preconditioner,
@@ -16,10 +16,10 @@ from implicit_norms.theory._choosing import (
     transition_exponent,
     variance_optimal_preconditioner,
 )
-from implicit_norms.theory._exact import best_stopping_time, excess_risk
-from implicit_norms.theory._learning import Learned, learn_preconditioner
-from implicit_norms.theory._population import Optimum, Risk
-from implicit_norms.theory._rkhs import RKHSSchedule, rkhs_regression, rkhs_schedule
+from implicit_norms.theory.exact import best_stopping_time, excess_risk
+from implicit_norms.theory.learning import Learned, learn_preconditioner
+from implicit_norms.theory.population import Optimum, Risk
+from implicit_norms.theory.rkhs import RKHSSchedule, rkhs_regression, rkhs_schedule
 
 __all__ = [
     "Learned",

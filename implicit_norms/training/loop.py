@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from implicit_norms.operators.arrays import precise
-from implicit_norms.operators.flatten import cast_like
+from implicit_norms.core.arrays import precise
+from implicit_norms.core.flatten import cast_like
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training.schedule import epoch_order
@@ -51,11 +51,11 @@ def _value_and_grad(problem: Problem, params: Any, batch: Split, X_T: Any) -> tu
         return loss.value(outputs, batch.y), pull_back(loss.gradient(outputs, batch.y))[0]
     # The weights go on the left of both products: under vmap the lanes then stay the leading axis,
     # and the loop holds no transposes.
-    weights = problem._weights(params).T
+    weights = problem.weight_matrix(params).T
     outputs = (weights @ (batch.X.T if X_T is None else X_T)).T.reshape(batch.y.shape)
     outputs = outputs if batch.offset is None else outputs + batch.offset
     slopes = loss.gradient(outputs, batch.y).reshape(len(batch.y), -1)
-    _, restore = problem._columns.matrix(optax.tree.zeros_like(params), "X")
+    _, restore = problem.columns.matrix(optax.tree.zeros_like(params), "X")
     return loss.value(outputs, batch.y), cast_like(restore((slopes.T @ batch.X).T), params)
 
 
@@ -69,7 +69,7 @@ def _stepper(
 
     def step(index: jax.Array, carry: _Carry) -> _Carry:
         params, state, order = carry
-        batch = problem._train
+        batch = problem.training_split
         if batch_size is not None:
             epoch, position = jnp.divmod(index, examples // batch_size)
             order = jax.lax.cond(

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.arrays import precise, safe_divide, safe_norm, safe_power
+from implicit_norms.core.checks import require, require_choice
+from implicit_norms.core.flatten import is_array_like, ravel
+from implicit_norms.core.labels import as_signs
 from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
 from implicit_norms.geometry.sets import data_span
-from implicit_norms.operators.arrays import precise, safe_divide, safe_norm, safe_power
-from implicit_norms.operators.checks import require, require_choice
-from implicit_norms.operators.flatten import is_array_like, ravel
-from implicit_norms.operators.labels import as_signs
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.least_squares import min_norm_solution
@@ -35,7 +35,7 @@ class Metric:
 
 
 def _split(problem: Problem, name: str) -> Split:
-    split = problem._train if name == "train" else getattr(problem, name)
+    split = problem.training_split if name == "train" else getattr(problem, name)
     if split is None:
         raise ValueError(f"The {name} metrics need {name} data: give the problem {name}=(X, y).")
     return split
@@ -47,7 +47,7 @@ def _loss(name: str, view: View) -> Reading:
 
 def _accuracy(name: str, view: View) -> Reading:
     problem, split = view.problem, _split(view.problem, name)
-    labels = [part.y for part in (problem._train, problem.validation, problem.test) if part]
+    labels = [part.y for part in (problem.training_split, problem.validation, problem.test) if part]
     positive = as_signs(split.y, f"y, for {name}_accuracy", among=labels) > 0
     threshold: Any = 0
     if not problem._loss.signed_labels:
@@ -72,7 +72,7 @@ def _linear(view: View, name: str) -> tuple[LinearProblem, Reading]:
     problem = view.problem
     if not isinstance(problem, LinearProblem):
         raise ValueError(f"The metric {name} needs a LinearProblem.")
-    return problem, lambda *at: problem._weights(view.params(*at))
+    return problem, lambda *at: problem.weight_matrix(view.params(*at))
 
 
 def _population_risk(view: View) -> Reading:
@@ -80,12 +80,12 @@ def _population_risk(view: View) -> Reading:
     covariance = problem.covariance
     if problem.teacher is None or covariance is None:
         raise ValueError("population_risk needs a problem with teacher= (and covariance=).")
-    teacher = problem._weights(problem.teacher)
+    teacher = problem.weight_matrix(problem.teacher)
     noise = teacher.shape[1] * problem.noise_variance.astype(teacher.dtype)
 
     def read(*at: Any) -> jax.Array:
         error = weights(*at) - teacher
-        return jnp.sum(error * covariance._apply(error)) + noise
+        return jnp.sum(error * covariance.matmul(error)) + noise
 
     return read
 
@@ -100,7 +100,7 @@ def _outside_span(view: View) -> Reading:
 
     def read(*at: Any) -> jax.Array:
         w = weights(*at)
-        return safe_divide(safe_norm(w - span._project(w)), safe_norm(w))
+        return safe_divide(safe_norm(w - span.project_displacement(w)), safe_norm(w))
 
     return read
 
@@ -109,7 +109,7 @@ def _min_norm_distance(view: View) -> Reading:
     problem, weights = _linear(view, "min_norm_distance")
     targets = problem.y if problem.offset is None else problem.y - problem.offset
     solution = min_norm_solution(
-        problem.X, targets.reshape(len(targets), -1), w0=problem._weights(problem.w0)
+        problem.X, targets.reshape(len(targets), -1), w0=problem.weight_matrix(problem.w0)
     )
     return lambda *at: safe_norm(weights(*at) - solution)
 
@@ -140,14 +140,14 @@ def margin(preconditioner: Any = None) -> Metric:
 
     def prepare(view: View) -> Reading:
         problem, weights = _linear(view, "margin")
-        signs, outputs = _binary_labels(problem, "margin"), view.outputs(problem._train)
+        signs, outputs = _binary_labels(problem, "margin"), view.outputs(problem.training_split)
         P = as_preconditioner(_for_problem(preconditioner, problem))
-        require_fits(P, problem._columns)
+        require_fits(P, problem.columns)
         inverse = P.inverse()
 
         def read(*at: Any) -> jax.Array:
             w = weights(*at)
-            length = safe_power(jnp.sum(w * inverse._apply(w)), 0.5)
+            length = safe_power(jnp.sum(w * inverse.matmul(w)), 0.5)
             return safe_divide(jnp.min(signs * outputs(*at).ravel()), length)
 
         return read

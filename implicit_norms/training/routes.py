@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_norm
+from implicit_norms.core.checks import jit_with_checks
+from implicit_norms.core.flatten import Columns
 from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span, norm_ball
-from implicit_norms.operators.arrays import any_lane, epsilon, precise, safe_norm
-from implicit_norms.operators.checks import jit_with_checks
-from implicit_norms.operators.flatten import Columns
-from implicit_norms.operators.staging import depends_on_first
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.training.loop import Objective, run_loop
 from implicit_norms.training.metrics import Metric, has_diverged, is_built_in, measurer
 from implicit_norms.training.spectral import eigenbasis, response
@@ -78,7 +78,7 @@ def choose_route(
     method = description_of(optimizer)
     if not isinstance(problem, LinearProblem) or method is None or not _is_exact_type(problem):
         return "general"
-    if method.span is not None and not _acts_on_columns(method.span._columns, problem):
+    if method.span is not None and not _acts_on_columns(method.span.columns, problem):
         return "general"
     if isinstance(method, Covariant) and _is_reducible(method, problem):
         forced, full_batch = "general" not in allowed, request.batch_size is None
@@ -145,7 +145,7 @@ def _solve(
     reduced = EigenView(problem, basis, features)
     view = reduced if span is None else ProjectedView(reduced, span)
     measure = measurer(dict(request.metrics), view)
-    residual = problem.y - problem._outputs(problem.w0, problem._train)
+    residual = problem.y - problem._outputs(problem.w0, problem.training_split)
     eigenvalues = jnp.sum(features**2, axis=0) / len(features)
     descent = features.T @ residual / len(features)
 
@@ -172,16 +172,16 @@ def _is_exact_type(problem: LinearProblem) -> bool:
 def _acts_on_columns(columns: Columns, problem: LinearProblem) -> bool:
     """Whether an operator's rows are X's columns, in X's order and alike for every output."""
     if columns.size is None:
-        return not problem._columns.frozen
+        return not problem.columns.frozen
     whole = Columns.of_tree(problem.w0).leaves
-    in_order = (columns.leaves or whole) == (problem._columns.leaves or whole)
-    return columns.size == problem.X.shape[1] and in_order and not problem._columns.frozen
+    in_order = (columns.leaves or whole) == (problem.columns.leaves or whole)
+    return columns.size == problem.X.shape[1] and in_order and not problem.columns.frozen
 
 
 def _is_reducible(method: Covariant, problem: LinearProblem) -> bool:
-    if not _acts_on_columns(method.preconditioner._columns, problem):
+    if not _acts_on_columns(method.preconditioner.columns, problem):
         return False
-    if method.coordinates and not _acts_on_columns(method.coordinates._columns, problem):
+    if method.coordinates and not _acts_on_columns(method.coordinates.columns, problem):
         return False
     ball = method.ball
     return ball is None or same_norm(method.preconditioner, ball.preconditioner) is not False
@@ -216,7 +216,9 @@ def _reduce(problem: LinearProblem, method: Covariant) -> tuple[View, Problem, T
     if ball is not None:
         valid &= same_norm(P, ball.preconditioner) & same_point(ball.origin, problem.w0)
         if span is not None:  # the ball feeds the projection back, so it must change nothing
-            valid &= _is_fixed(span._project, view.basis) & same_point(span.origin, problem.w0)
+            valid &= _is_fixed(span.project_displacement, view.basis) & same_point(
+                span.origin, problem.w0
+            )
         radius = ball.radius
         if isinstance(P, Scalar) and isinstance(ball.preconditioner, Scalar):
             radius = radius * jnp.sqrt(ball.preconditioner.value / P.value)
@@ -238,13 +240,13 @@ def _holds_rows(span: Span, X: jax.Array) -> Any:
     if not isinstance(span, BasisSpan):
         return False
     # A span of low rank may have lost small columns, which an adaptive optimizer would rescale.
-    lost = safe_norm(span._project_dual(X.T) - X.T, axis=1) > 1e-3 * safe_norm(X, axis=0)
-    return _is_fixed(span._project_dual, X.T) & ((span.rank >= min(X.shape)) | ~jnp.any(lost))
+    lost = safe_norm(span.project_gradient(X.T) - X.T, axis=1) > 1e-3 * safe_norm(X, axis=0)
+    return _is_fixed(span.project_gradient, X.T) & ((span.rank >= min(X.shape)) | ~jnp.any(lost))
 
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:
     def update(params: Any, grad: Any, state: Any, value: jax.Array) -> Any:
-        value_fn = Objective(problem, problem._train)
+        value_fn = Objective(problem, problem.training_split)
         return optimizer.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
 
     w0, value = problem.w0, jnp.zeros((), problem.y.dtype)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.operators.checks import require_choice, require_count
+from implicit_norms.core.checks import require_choice, require_count
 
 # Batches draw on a stream of their own, since a problem function gets the seed's key itself.
 _BATCH_STREAM = 0x62617463

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.arrays import precise
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.operators.arrays import precise
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training.loop import run_differentiable_loop

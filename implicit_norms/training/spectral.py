@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.arrays import any_lane, epsilon, precise
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
-from implicit_norms.operators.arrays import any_lane, epsilon, precise
 from implicit_norms.solutions.least_squares import descent_filter
 
 
@@ -29,12 +29,12 @@ def eigenbasis(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
     if X.shape[0] > X.shape[1]:
         return from_rows()
     # A scalar is applied to the small product, which saves a copy of X.
-    gram = P._apply(X @ X.T) if isinstance(P, Scalar) else X @ P._apply(X.T)
+    gram = P.matmul(X @ X.T) if isinstance(P, Scalar) else X @ P.matmul(X.T)
     eigenvalues, U = jnp.linalg.eigh(gram)
 
     def from_gram() -> tuple[jax.Array, ...]:
         singular = jnp.sqrt(eigenvalues)[None, :]
-        return P._apply(X.T @ (U / singular)), U * singular, jnp.bool_(True)
+        return P.matmul(X.T @ (U / singular)), U * singular, jnp.bool_(True)
 
     # X P X' is several times cheaper than an SVD of X, but loses eps times its condition number.
     accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]

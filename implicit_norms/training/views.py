@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.arrays import precise, safe_divide, safe_norm
+from implicit_norms.core.flatten import Columns, cast_like
 from implicit_norms.geometry.sets import Span
-from implicit_norms.operators.arrays import precise, safe_divide, safe_norm
-from implicit_norms.operators.flatten import Columns, cast_like
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 
@@ -48,21 +48,21 @@ class ReducedView(View):
         self.basis = basis
         self.reduced = problem._replace(
             X=features,
-            offset=problem._outputs(problem.w0, problem._train),
+            offset=problem._outputs(problem.w0, problem.training_split),
             w0=jnp.zeros(features.shape[1:] + problem.y.shape[1:], features.dtype),
-            _columns=Columns(features.shape[1]),
+            columns=Columns(features.shape[1]),
         )
 
     @precise
     def params(self, variables: jax.Array, step: jax.Array) -> Any:
-        start, restore = self.problem._columns.matrix(self.problem.w0, "X", variables.dtype)
+        start, restore = self.problem.columns.matrix(self.problem.w0, "X", variables.dtype)
         moved = start + self.basis @ variables.reshape(len(variables), -1)
         return cast_like(restore(moved), self.problem.w0)
 
     @precise
     def outputs(self, split: Split) -> Reading:
         if self._is_training(split):
-            small = self.reduced._train
+            small = self.reduced.training_split
         else:
             small = Split(
                 split.X @ self.basis, split.y, self.problem._outputs(self.problem.w0, split)

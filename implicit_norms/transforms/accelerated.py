@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.arrays import working_dtype
+from implicit_norms.core.checks import require
 from implicit_norms.geometry.preconditioners import as_preconditioner
 from implicit_norms.geometry.sets import Ball, Span
-from implicit_norms.operators.arrays import working_dtype
-from implicit_norms.operators.checks import require
 from implicit_norms.transforms.base import (
     Covariant,
     Transformation,

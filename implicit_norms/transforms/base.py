@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.checks import require_finite, require_nonnegative
+from implicit_norms.core.flatten import cast_like, widen
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span
-from implicit_norms.operators.checks import require_finite, require_nonnegative
-from implicit_norms.operators.flatten import cast_like, widen
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
+from implicit_norms.core.arrays import epsilon, safe_divide, working_dtype
+from implicit_norms.core.checks import namespace, require, require_count
+from implicit_norms.core.flatten import ravel
 from implicit_norms.geometry.preconditioners import as_preconditioner
-from implicit_norms.operators.arrays import epsilon, safe_divide, working_dtype
-from implicit_norms.operators.checks import namespace, require, require_count
-from implicit_norms.operators.flatten import ravel
 from implicit_norms.transforms.base import (
     Covariant,
     Transformation,

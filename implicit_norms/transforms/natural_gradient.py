@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.geometry.covariance import inverse_covariance
-from implicit_norms.geometry.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
-from implicit_norms.operators.arrays import epsilon, precise
-from implicit_norms.operators.checks import (
+from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.checks import (
     is_concrete,
     namespace,
     require,
@@ -18,10 +16,12 @@ from implicit_norms.operators.checks import (
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.operators.flatten import ravel
-from implicit_norms.operators.jacobian import HESSIAN_ROOTS, Jacobian
-from implicit_norms.operators.memory import memory_limit, require_memory
-from implicit_norms.operators.model import ApplyFn, Model, as_inputs, count_examples
+from implicit_norms.core.flatten import ravel
+from implicit_norms.core.memory import memory_limit, require_memory
+from implicit_norms.geometry.covariance import inverse_covariance
+from implicit_norms.linalg.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
+from implicit_norms.models.jacobian import HESSIAN_ROOTS, Jacobian
+from implicit_norms.models.network import ApplyFn, Model, as_inputs, count_examples
 from implicit_norms.transforms.base import (
     Transformation,
     check_rate,
@@ -135,12 +135,13 @@ def natural_gradient(
         return False
 
     def fisher_at(params: Any) -> Any:
-        J = Jacobian(Model(apply_fn, params, trainable), inputs, None, loss)
+        model = Model(apply_fn, params, trainable)
+        J = Jacobian(model, inputs, None, loss)
         rows = J.shape[0]
         if loss == "softmax" and rows == n:
             raise ValueError('loss="softmax" needs two or more outputs; for one, use "logistic".')
         if not is_exact(J):
-            return J.model
+            return model
         # inverse_covariance averages over rows, but F sums over outputs.
         features = J.dense() * (rows / n) ** 0.5
         return inverse_covariance(features, power=power, damping=damping, pseudo=pseudo)

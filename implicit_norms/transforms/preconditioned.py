@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.arrays import safe_divide, safe_power
+from implicit_norms.core.flatten import ravel
 from implicit_norms.geometry.preconditioners import Preconditioner, as_preconditioner
-from implicit_norms.operators.arrays import safe_divide, safe_power
-from implicit_norms.operators.flatten import ravel
 from implicit_norms.transforms.base import (
     Covariant,
     HeavyBall,
@@ -41,7 +41,7 @@ def scale_by_preconditioner(preconditioner: Any) -> Transformation:
 
 def require_same_size(P: Preconditioner, params: Any) -> None:
     if P.size is not None:
-        P._columns.matrix(params, "The preconditioner")
+        P.columns.matrix(params, "The preconditioner")
 
 
 def pgd(

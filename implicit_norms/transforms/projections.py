@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.arrays import epsilon, precise, safe_divide
+from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.flatten import named_leaves, ravel, widen
 from implicit_norms.geometry.preconditioners import (
     Preconditioner,
     Scalar,
@@ -15,10 +18,7 @@ from implicit_norms.geometry.preconditioners import (
     same_norm,
 )
 from implicit_norms.geometry.sets import Ball, ConvexSet, Span
-from implicit_norms.operators.arrays import epsilon, precise, safe_divide
-from implicit_norms.operators.checks import namespace, require
-from implicit_norms.operators.flatten import named_leaves, ravel, widen
-from implicit_norms.operators.staging import depends_on_first
+from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.transforms.base import (
     Covariant,
     Described,
@@ -73,7 +73,7 @@ class Constraint(NamedTuple):
 
     def check_fits(self, params: Any) -> None:
         for item in self.sets:
-            item._displacement(params)
+            item.displacement_of(params)
 
     def shares_norm(self, P: Preconditioner) -> Any:
         """Whether `project` is the nearest point in P's norm, as projected descent requires."""
@@ -179,14 +179,14 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
 def _without_outward_part(gradient: Any, params: Any, constraint: Constraint, skip: Any) -> Any:
     span, ball = constraint
     assert ball is not None
-    displacement, _ = ball._displacement(params)
-    matrix, restore = ball._columns.matrix(gradient, ball._name, displacement.dtype)
-    normal = ball._inverse._apply(displacement)
+    displacement, _ = ball.displacement_of(params)
+    matrix, restore = ball.columns.matrix(gradient, ball._name, displacement.dtype)
+    normal = ball._inverse.matmul(displacement)
     if span is not None:
         whole = jax.tree.map(jnp.zeros_like, gradient)
-        embedded = ball._columns.matrix(whole, ball._name)[1](normal)
-        inside, back = span._columns.matrix(embedded, span._name)
-        normal, _ = ball._columns.matrix(back(span._project_dual(inside)), ball._name)
+        embedded = ball.columns.matrix(whole, ball._name)[1](normal)
+        inside, back = span.columns.matrix(embedded, span._name)
+        normal, _ = ball.columns.matrix(back(span.project_gradient(inside)), ball._name)
     # Parameters stored in bfloat16 land only near the boundary.
     slack = max(32 * epsilon(displacement), *map(epsilon, jax.tree.leaves(params)))
     active = (ball._length(displacement) >= ball.radius * (1 - slack)) & jnp.logical_not(skip)
@@ -234,7 +234,7 @@ def refuse_frozen_leaves(
     frozen = [
         path
         for path, moving in named_leaves(moves).items()
-        if not moving and any(item._columns.covers(path) for item in constraint.sets)
+        if not moving and any(item.columns.covers(path) for item in constraint.sets)
     ]
     if frozen:
         raise ValueError(
@@ -266,7 +266,7 @@ def projected_pgd(learning_rate: Any, preconditioner: Any, span: Span) -> Transf
 
     @precise
     def update(updates: Any, state: Any, params: Any, **extra: Any) -> Any:
-        matrix, restore = span._columns.matrix(updates, span._name)
-        return inner.update(restore(span._project(matrix)), state, params, **extra)
+        matrix, restore = span.columns.matrix(updates, span._name)
+        return inner.update(restore(span.project_displacement(matrix)), state, params, **extra)
 
     return transformation(inner.init, update, description_of(inner))

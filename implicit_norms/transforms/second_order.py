@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
+from implicit_norms.core.arrays import epsilon, precise, safe_power
+from implicit_norms.core.checks import namespace, require, require_nonnegative
+from implicit_norms.core.flatten import ravel
 from implicit_norms.geometry.bases import RANK_CUTOFF
 from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.geometry.secular import svd_with_row
 from implicit_norms.geometry.sets import BasisSpan, Span
-from implicit_norms.geometry.spectral import first_tangent_only, in_eigenbasis, pseudo_solve
-from implicit_norms.operators.arrays import epsilon, precise, safe_power
-from implicit_norms.operators.checks import namespace, require, require_nonnegative
-from implicit_norms.operators.flatten import ravel
+from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, pseudo_solve
+from implicit_norms.linalg.secular import svd_with_row
 from implicit_norms.transforms.base import (
     Covariant,
     Transformation,
@@ -39,8 +39,8 @@ def _coordinates(tree: Any, span: Any) -> tuple[jax.Array, Callable[[jax.Array],
     if span is None:
         vector, lift = ravel(tree)
     else:
-        matrix, _ = span._columns.matrix(tree, span._name)
-        _, restore = span._columns.matrix(optax.tree.zeros_like(tree), span._name)
+        matrix, _ = span.columns.matrix(tree, span._name)
+        _, restore = span.columns.matrix(optax.tree.zeros_like(tree), span._name)
         basis, _ = span._pair(matrix.dtype)
         vector = (basis.T @ matrix).ravel()
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.operators.arrays import any_lane
-from implicit_norms.operators.checks import namespace, require
-from implicit_norms.operators.flatten import cast_like
+from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.flatten import cast_like
 from implicit_norms.transforms.base import (
     Transformation,
     as_transformation,

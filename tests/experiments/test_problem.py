@@ -4,10 +4,10 @@ import pytest
 import scipy.special
 
 from implicit_norms import ntk
+from implicit_norms.data.datasets import load_dataset
 from implicit_norms.experiments._loading import load_config, parse_config
 from implicit_norms.experiments._networks import build_network
 from implicit_norms.experiments._problem import _draw, problem_factory
-from implicit_norms.problems.datasets import load_dataset
 from tests.experiments.configs import SMALL, edited, with_network
 
 KEY = jax.random.key(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from implicit_norms import ntk
-from implicit_norms.ntk._loader import load
+from implicit_norms.ntk.loader import load
 
 # Computed by neural-tangents 0.6.5 on jax 0.4.23, which needs no loader.
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())

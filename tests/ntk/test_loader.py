@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from implicit_norms import ntk
-from implicit_norms.ntk import _loader
+from implicit_norms.ntk import loader
 
 FRESH_PROCESS = """
 import sys
@@ -50,7 +50,7 @@ def test_another_version_is_refused_with_the_mend(monkeypatch, found, message):
     monkeypatch.delitem(sys.modules, "neural_tangents", raising=False)
     monkeypatch.setattr(importlib.metadata, "version", version)
     with pytest.raises(ImportError, match=f"{message}.*pip install neural-tangents==0.5.0"):
-        _loader.load()
+        loader.load()
 
 
 def test_unknown_attribute():

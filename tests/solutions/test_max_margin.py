@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer
 
 import implicit_norms as inorm
-from implicit_norms.solutions import _active_set, _pivoting
+from implicit_norms.solutions import active_set, pivoting
 from implicit_norms.solutions.max_margin import max_margin_solution
 from tests.solutions.margin_oracle import definite, distance, oracle, separable
 
@@ -167,16 +167,16 @@ def unit_problem(X, y):
 
 def test_solvers_finish_in_few_steps():
     X, y = separable(0, 520, 900)  # enough rows for the Gram matrix to be built in blocks
-    pivot = jax.jit(_pivoting.solve)
+    pivot = jax.jit(pivoting.solve)
     X[1], y[1] = X[0], y[0]
     outcome = pivot(*unit_problem(X, y))
-    assert outcome.status == _active_set.SOLVED and outcome.steps <= 4
+    assert outcome.status == active_set.SOLVED and outcome.steps <= 4
     assert distance(outcome.point / np.linalg.norm(X, axis=1).min(), oracle(X, y)) < 1e-5
     y[1] = -y[0]
     outcome = pivot(*unit_problem(X, y))
-    assert outcome.status == _active_set.INFEASIBLE and outcome.steps <= 4
-    outcome = jax.jit(_active_set.solve)(*unit_problem(X[2:, :50], y[2:]))
-    assert outcome.status == _active_set.INFEASIBLE and outcome.steps <= 150
+    assert outcome.status == active_set.INFEASIBLE and outcome.steps <= 4
+    outcome = jax.jit(active_set.solve)(*unit_problem(X[2:, :50], y[2:]))
+    assert outcome.status == active_set.INFEASIBLE and outcome.steps <= 150
 
 
 @shapes

@@ -1,0 +1,1 @@
+"""Named types, arrays, input checks, flattening, labels and memory limits."""

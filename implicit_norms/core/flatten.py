@@ -1,0 +1,187 @@
+"""How the columns of a matrix line up with the leaves of a parameter pytree."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from implicit_norms.core.arrays import as_float, working_dtype
+from implicit_norms.core.checks import require_finite
+
+Restore = Callable[[jax.Array], Any]
+
+
+def is_array_like(value: Any) -> bool:
+    """True for arrays, tables and nested lists of numbers; false for pytrees of arrays."""
+    if isinstance(value, list | tuple):
+        leaves = jax.tree.leaves(value)
+        return all(isinstance(leaf, int | float | np.number) for leaf in leaves)
+    return value is not None and jax.tree_util.treedef_is_leaf(jax.tree.structure(value))
+
+
+def _name(path: Any) -> str:
+    # Flax NNX wraps each array in a Variable in some trees and not in others.
+    return jax.tree_util.keystr(path).removesuffix(".value")
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def ravel(tree: Any, dtype: Any = None) -> tuple[jax.Array, Restore]:
+    """`ravel_pytree`'s order, in at least float32. The inverse keeps the type it is given."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not leaves:
+        raise ValueError("The parameters hold no arrays.")
+    dtype = dtype or working_dtype(leaves)
+    shapes = [jnp.shape(leaf) for leaf in leaves]
+    flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf, dtype)) for leaf in leaves])
+    ends = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
+
+    def restore(vector: jax.Array) -> Any:
+        parts = jnp.split(jnp.ravel(vector), ends) if ends else [vector]
+        return jax.tree.unflatten(
+            structure, [p.reshape(s) for p, s in zip(parts, shapes, strict=True)]
+        )
+
+    return flat, restore
+
+
+def cast_like(tree: Any, like: Any) -> Any:
+    """`tree` in the float types of `like`; integer leaves of `like` impose nothing."""
+
+    def cast(leaf: jax.Array, model: Any) -> jax.Array:
+        dtype = jnp.result_type(model)
+        return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, np.floating) else leaf
+
+    return jax.tree.map(cast, tree, like)
+
+
+def widen(tree: Any) -> Any:
+    """`tree` with each leaf in at least float32."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The columns of an operator: their number and, if it came as a pytree, their leaves."""
+
+    size: int | None
+    leaves: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    frozen: tuple[str, ...] = ()
+
+    @classmethod
+    def of_tree(cls, tree: Any, skip_axes: int = 0) -> "Columns":
+        entries = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is None)
+        named = [(_name(path), leaf) for path, leaf in entries]
+        leaves = tuple((n, np.shape(leaf)[skip_axes:]) for n, leaf in named if leaf is not None)
+        frozen = tuple(name for name, leaf in named if leaf is None)
+        return cls(sum(math.prod(shape) for _, shape in leaves), leaves, frozen)
+
+    def covers(self, path: str) -> bool:
+        """Whether the operator acts on the leaf at `path`: not if it was given None there."""
+        prefixes = tuple(name + mark for name in self.frozen for mark in "[.")
+        return not (path in self.frozen or path.startswith(prefixes))
+
+    def matrix(self, tree: Any, owner: str, dtype: Any = None) -> tuple[jax.Array, Restore]:
+        """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves."""
+        if is_array_like(tree) and not isinstance(tree, jax.Array):
+            tree = as_float(tree, "The parameters")
+        named, structure = named_leaves(tree), jax.tree.structure(tree)
+        active = {path: leaf for path, leaf in named.items() if self.covers(path)}
+        shapes = {path: jnp.shape(leaf) for path, leaf in active.items()}
+        if self.leaves and "" not in shapes:
+            self._require_same_leaves(shapes, owner)
+            active = {path: active[path] for path, _ in self.leaves}
+        flat, split = ravel(list(active.values()), dtype)
+        (first, *others) = shapes.values()
+        if self.size in (None, flat.size):
+            matrix = flat[:, None]
+        elif not others and len(first) == 2 and first[0] == self.size:
+            matrix = flat.reshape(first)
+        else:
+            shown = first if "" in shapes else shapes
+            raise ValueError(
+                f"{owner} has {self.size} columns, but the parameters have {flat.size} entries "
+                f"(shaped {shown})." + ("" if "" in shapes else _MASK_HINT)
+            )
+
+        def restore(result: jax.Array) -> Any:
+            replaced = dict(zip(active, split(result), strict=True))
+            return jax.tree.unflatten(
+                structure, [replaced.get(path, leaf) for path, leaf in named.items()]
+            )
+
+        return matrix, restore
+
+    def _require_same_leaves(self, shapes: dict[str, tuple[int, ...]], owner: str) -> None:
+        if shapes != dict(self.leaves):
+            raise ValueError(
+                f"{owner} was built for leaves {dict(self.leaves)}, but the parameters have "
+                f"{shapes}." + _MASK_HINT
+            )
+
+
+_MASK_HINT = (
+    " Inside optax.masked or optax.partition, or with frozen leaves, build it from the trained "
+    "leaves alone: pass a pytree shaped like the parameters, with None for every other leaf."
+)
+
+
+def as_rows(X: Any, name: str = "X") -> tuple[jax.Array, Columns]:
+    """X, a matrix or a pytree with a leading example axis, as a checked (n, d) matrix."""
+    if is_array_like(X):
+        rows = as_float(X, name)
+        if rows.ndim != 2:
+            raise ValueError(f"{name} must have shape (examples, features), not {rows.shape}.")
+        columns = Columns(rows.shape[1])
+    else:
+        leaves = [as_float(leaf, name) for leaf in jax.tree.leaves(X)]
+        if len({leaf.shape[:1] for leaf in leaves}) != 1 or leaves[0].ndim == 0:
+            raise ValueError(
+                f"Every leaf of {name} needs the same leading example axis; the shapes are "
+                f"{[leaf.shape for leaf in leaves]}."
+            )
+        dtype = working_dtype(leaves)
+        rows = jnp.hstack([x.reshape(len(x), math.prod(x.shape[1:])).astype(dtype) for x in leaves])
+        columns = Columns.of_tree(X, skip_axes=1)
+    if rows.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {rows.shape}.")
+    require_finite(rows, name)
+    return rows, columns
+
+
+def as_targets(y: Any, examples: int, name: str = "y") -> jax.Array:
+    """y as a checked (n,) or (n, k) array."""
+    targets = as_float(y, name)
+    if targets.ndim not in (1, 2) or len(targets) != examples or targets.size == 0:
+        raise ValueError(
+            f"{name} must have shape ({examples},) or ({examples}, outputs), one row for each "
+            f"example, not {targets.shape}."
+        )
+    require_finite(targets, name)
+    return targets
+
+
+def starting_point(X: Any, rows: jax.Array, targets: jax.Array, w0: Any) -> Any:
+    """`w0` checked against the data, or zeros shaped like a row of X with y's outputs."""
+    outputs = targets.shape[1:]
+    if w0 is None:
+        with jax.ensure_compile_time_eval():
+            if is_array_like(X) or outputs:
+                return jnp.zeros(rows.shape[1:] + outputs, rows.dtype)
+            return jax.tree.map(lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X)
+    if is_array_like(w0) and not isinstance(w0, jax.Array):
+        w0 = as_float(w0, "w0")
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w0)]
+    expected = rows.shape[1:] + outputs
+    if outputs and shapes != [expected]:
+        raise ValueError(f"w0 must have shape {expected} to match X and y, not {shapes}.")
+    if not outputs and is_array_like(X) and sum(map(math.prod, shapes)) != expected[0]:
+        raise ValueError(f"w0 must have {expected[0]} entries, one a column of X, not {shapes}.")
+    require_finite(w0, "w0")
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else as_float(x, "w0"), w0)

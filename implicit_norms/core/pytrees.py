@@ -1,0 +1,63 @@
+"""A base class that makes an object a pytree of its attributes."""
+
+import copy
+import functools
+import operator
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from implicit_norms.core.checks import namespace
+
+
+class Node:
+    """Attributes named in `_static` are structure; the rest are children.
+
+    Unflattening skips `__init__`, so constructors may validate and factorise.
+    """
+
+    _static: ClassVar[Any] = ()
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+        names = tuple(sorted(name for name in vars(self) if name not in self._static))
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return children, (names, tuple(getattr(self, name) for name in self._static))
+
+    @classmethod
+    def _unflatten(cls, structure: Any, children: Any) -> Self:
+        names, static = structure
+        node = object.__new__(cls)
+        vars(node).update(zip(names + cls._static, (*children, *static), strict=True))
+        return node
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Pickles from release 0.1 name the columns privately.
+        vars(self).update({"columns" if k == "_columns" else k: v for k, v in state.items()})
+
+    def _replace(self, **changes: Any) -> Self:
+        node = copy.copy(self)
+        vars(node).update(changes)
+        return node
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(
+            f"{name}={value.dtype}{list(value.shape)}"
+            for name, value in vars(self).items()
+            if isinstance(value, jax.Array) and not name.startswith("_")
+        )
+        return f"{type(self).__name__}({shapes})"
+
+
+def trees_equal(first: Any, second: Any) -> Any:
+    """A bool where structure, identity or concrete values decide it, else a traced flag."""
+    structure: Any
+    (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    if structure != other or list(map(np.shape, left)) != list(map(np.shape, right)):
+        return False
+    pairs = zip(left, right, strict=True)
+    flags = [namespace(a, b).array_equal(a, b) for a, b in pairs if a is not b]
+    return functools.reduce(operator.and_, flags, True)

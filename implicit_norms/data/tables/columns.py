@@ -1,0 +1,244 @@
+"""Decides what each column is, and turns it into numbers."""
+
+import collections
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from implicit_norms.data.tables.files import Typed, fold, require_entries
+from implicit_norms.data.tables.layout import MISSING, Grid
+
+_UNNAMED = re.compile(r"unnamed: 0(\.\d+)?|\.\.\.1", re.IGNORECASE)
+_IDENTIFIER = re.compile(
+    r"(?i:^(index|row[ _.]?(names?|number)|uuid)$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[Dd]$"
+)
+# These name an identifier only above whole numbers that all differ.
+_SUBJECT = re.compile(
+    r"(sample|subject|patient|participant|customer|user|record|case|row|serial)[ _.-]?"
+    r"(id|no\.?|nr\.?|num|number|#)?|no\.?|nr\.?|#|key|code|barcode|accession",
+    re.IGNORECASE,
+)
+_DRESSED = re.compile(
+    r"[-+(]?[$€£¥] ?[-+]?[\d.,]+\)?|[-+]?\d[\d., ]*\s?[%$€£¥]|\([\d.,]+\)|[\d.,]+-|'[-+]?[\d.,]+"
+    r"|[-+]?\d+[.,]\d+ ?[^\W\d]+|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?"
+    r"|[-+\u2212]?\d[\d.,]*([eE][-+]?\d+)?|[<>≤≥] ?[\d.,]+"
+)
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\u2019 \xa0\u202f]\d{{3}})+([{mark}]\d*)?")
+    for mark, other in (".,", ",.")
+}
+
+
+class Column(NamedTuple):
+    """An input column: numeric, or one-hot over `levels`, where "?" stands for missing."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+
+
+def find(names: Sequence[str], wanted: str | int, role: str) -> int:
+    """The index of the column with that name or, failing that, that number."""
+    if wanted in names:
+        return names.index(wanted)
+    close = [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
+    if len(close) > 1:
+        raise ValueError(f"{role} {wanted!r} could be {[names[i] for i in close]}. Spell it so.")
+    if close and isinstance(wanted, str):
+        return close[0]
+    if re.fullmatch(r"-?\d+", str(wanted)) and 0 < abs(number := int(wanted)) <= len(names):
+        return number - 1 if number > 0 else len(names) + number
+    nearest = difflib.get_close_matches(str(wanted), names, n=3, cutoff=0)
+    raise ValueError(
+        f"{role} {wanted!r} is not a column; the nearest names are {nearest}. A number from 1 to "
+        f"{len(names)} also names one, and -1 the last. See too the options `header`, `separator`."
+    )
+
+
+def _number(cell: str, decimal: str) -> float:
+    if isinstance(cell, Typed):
+        return float(cell)
+    cell = cell.replace("\u2212", "-")
+    if _GROUPED[decimal].fullmatch(cell):
+        cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
+    if "_" in cell or (decimal == "," and "." in cell):
+        return np.nan
+    try:
+        return float(cell.replace(decimal, "."))
+    except ValueError:
+        return np.nan
+
+
+def _parse(grid: Grid, index: int) -> tuple[np.ndarray, np.ndarray]:
+    """A column's numbers, NaN elsewhere, and where it holds words."""
+    if index not in grid.parsed:
+        grid.parsed[index] = _parse_cells(grid, grid.cells[index])
+    return grid.parsed[index]
+
+
+def _parse_cells(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if cells.dtype != object or (grid.decimal == "." and "_" not in "".join(cells)):
+        try:
+            return cells.astype(float), np.zeros(len(cells), bool)
+        except ValueError:
+            pass
+    known = {cell: _number(cell, grid.decimal) for cell in set(cells)}
+    values = np.array([known[cell] for cell in cells], float)
+    words = np.isnan(values)
+    words[words] = [cell.lower() not in MISSING for cell in cells[words]]
+    return values, words
+
+
+def _place(grid: Grid, index: int, where: np.ndarray) -> str:
+    row = int(np.argmax(where))
+    return f"row {grid.rows[row]}, column {grid.names[index]!r}: {str(grid.cells[index][row])!r}"
+
+
+def is_numeric(grid: Grid, index: int) -> bool:
+    """Whether a column is meant to hold numbers, even if some cells fail to."""
+    values, words = _parse(grid, index)
+    dressed = sum(bool(_DRESSED.fullmatch(cell)) for cell in grid.cells[index][words])
+    return bool(np.sum(~np.isnan(values)) + dressed >= np.sum(words) - dressed)
+
+
+def as_numbers(grid: Grid, index: int) -> np.ndarray:
+    values, words = _parse(grid, index)
+    if (bad := words | np.isinf(values)).any():
+        raise ValueError(
+            f"{_place(grid, index, bad)} is not a finite number (with the decimal mark "
+            f"{grid.decimal!r}). Write a plain number, or NA if it is missing; or name the "
+            "column in the option `categorical` or `ignore`."
+        )
+    return values
+
+
+def as_labels(grid: Grid, index: int) -> np.ndarray:
+    """A column as text, in which 1 and 1.0 are the same label and "?" is missing."""
+    values, words = _parse(grid, index)
+    labels = [
+        unicodedata.normalize("NFC", " ".join(cell.split())) if word else f"{value:.15g}"
+        for cell, value, word in zip(grid.cells[index], values, words, strict=True)
+    ]
+    # Spreadsheets write TRUE where pandas writes True.
+    labels = [text.lower() if text.lower() in ("true", "false") else text for text in labels]
+    return np.where(np.isnan(values) & ~words, "?", np.array(labels, str))
+
+
+def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...]:
+    levels = tuple(np.unique(labels).tolist())
+    counts = collections.Counter(map(fold, levels))
+    if alike := [level for level in levels if counts[fold(level)] > 1]:
+        notes.append(f"In {name!r}, {alike[:4]} differ only in letter case, and are kept apart.")
+    return levels
+
+
+def _serial_numbers(values: np.ndarray) -> bool:
+    whole = bool(np.all(np.floor(values) == values))
+    return len(values) >= 5 and whole and len(np.unique(values)) == len(values)
+
+
+def _identifies(grid: Grid, index: int, values: np.ndarray | None) -> bool:
+    """`values` is None for a column of text."""
+    name = grid.names[index]
+    # A refractive index measures something.
+    measured = values is not None and bool(np.any(np.floor(values) < values))
+    if _UNNAMED.fullmatch(name) or (_IDENTIFIER.search(name) and not measured):
+        return True
+    if values is not None:
+        shuffled = len(values) >= 10 and values.max() == values.min() + len(values) - 1
+        counts = shuffled or np.all(values[1:] == values[:-1] + 1)
+        return _serial_numbers(values) and bool(counts or _SUBJECT.fullmatch(name))
+    present = [label for label in as_labels(grid, index) if label != "?"]
+    return len(present) >= 4 and len(set(present)) > 0.9 * len(present)
+
+
+def infer(
+    grid: Grid, skipped: Collection[int], categorical: Collection[int], numeric: Collection[int]
+) -> list[Column]:
+    """Chooses the input columns, and adds what it decided to `grid.notes`."""
+    columns, empty, doubtful, identifiers = [], [], [], collections.defaultdict(list)
+    for index, name in enumerate(grid.names):
+        if index in skipped:
+            continue
+        number = index in numeric or (index not in categorical and is_numeric(grid, index))
+        values = _parse(grid, index)[0] if number else None
+        if index not in categorical and index not in numeric and _identifies(grid, index, values):
+            identifiers["numeric" if number else "categorical"].append(name)
+        elif not number:
+            columns.append(Column(name, levels_of(as_labels(grid, index), name, grid.notes)))
+        elif np.isnan(values := as_numbers(grid, index)).all():
+            empty.append(name)
+        else:
+            columns.append(Column(name))
+            if index not in numeric and len(values) >= 10 and _serial_numbers(values):
+                doubtful.append(name)
+    for option, names in identifiers.items():
+        grid.notes.append(
+            f"Left out {_some(names)} as an identifier; the option `{option}` keeps it."
+        )
+    if empty:
+        grid.notes.append(f"Left out {_some(empty)}, with no values.")
+    if doubtful:
+        grid.notes.append(
+            f"Kept {_some(doubtful)}, of whole numbers that all differ; the option `ignore` "
+            "leaves out an identifier."
+        )
+    if not columns:
+        raise ValueError(" ".join(["no column is left as a feature.", *grid.notes]))
+    if encoded := [column.name for column in columns if column.levels]:
+        grid.notes.append(f"One-hot encoded {_some(encoded)}.")
+    return columns
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, names[:5])) + more
+
+
+def feature_names(columns: Sequence[Column]) -> tuple[str, ...]:
+    groups = ([f"{name}={v}" for v in levels] if levels else [name] for name, levels in columns)
+    return tuple(name for group in groups for name in group)
+
+
+def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
+    """The features, found by name, with NaN for a missing number; and the rows with a gap."""
+    require_entries(len(grid.rows), len(feature_names(columns)))
+    exact = {name: index for index, name in enumerate(grid.names)}
+    folded = collections.defaultdict(list)
+    for index, name in enumerate(grid.names):
+        folded[fold(name)].append(index)
+    absent = dict.fromkeys(name for name, _ in columns if fold(name) not in folded)
+    if absent and not grid.sparse:
+        hint = " Without a header, columns go by position; see the option `header`."
+        raise ValueError(
+            f"the table lacks the column(s) {_some(list(absent))}." + hint * (not grid.header)
+        )
+    blocks, gaps, counts = [], np.zeros(len(grid.rows), bool), {}
+    for name, levels in columns:
+        if name in absent:
+            blocks.append(np.zeros((len(grid.rows), len(levels or "x"))))
+            continue
+        alike = [exact[name]] if name in exact else folded[fold(name)]
+        index = alike[0] if len(alike) == 1 else find(grid.names, name, "the feature")
+        if levels is None:
+            blocks.append(as_numbers(grid, index)[:, None])
+            missing = np.isnan(blocks[-1][:, 0])
+        else:
+            labels = as_labels(grid, index)
+            blocks.append(labels[:, None] == np.array(levels))
+            missing = labels == "?"
+            if (new := ~blocks[-1].any(1) & ~missing).any():
+                grid.notes.append(
+                    f"{new.sum()} value(s) match no known category, and count as none of them; "
+                    f"the first is in {_place(grid, index, new)}."
+                )
+        if missing.any():
+            gaps, counts[name] = gaps | missing, int(missing.sum())
+    if counts:
+        first = grid.rows[np.argmax(gaps)]
+        total = sum(counts.values())
+        grid.notes.append(f"{total} missing value(s) in {_some(list(counts))}, from row {first}.")
+    return np.hstack(blocks, dtype=float), gaps

@@ -1,0 +1,185 @@
+"""Finds the table among a file's rows: its header, its body, and how it writes numbers."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from implicit_norms.data.tables.files import Lines, Typed, fold, require_entries
+
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+_NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'\u2019 \xa0\u202f]*([eE][-+]?\d+)?")
+_EITHER = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
+_TOTALS = ("total", "totals", "grand total", "sum")
+
+
+class Grid(NamedTuple):
+    """A rectangular table. Each column holds floats, or stripped text."""
+
+    names: list[str]
+    cells: list[np.ndarray]
+    rows: np.ndarray
+    decimal: str
+    notes: list[str]
+    # The columns that have been parsed so far, by index.
+    parsed: dict[int, tuple[np.ndarray, np.ndarray]]
+    # An absent column of a sparse format is all zeros.
+    sparse: bool = False
+    header: bool = True
+
+
+def numbered(names: Collection[str]) -> bool:
+    """Whether these are the names that a table without a header is given."""
+    return bool(names) and all(re.fullmatch(r"column \d+", name) for name in names)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell))
+
+
+def _has_header(first: list[str], body: np.ndarray, known: set[str]) -> bool:
+    columns = [[cell for cell in column if cell.lower() not in MISSING] for column in body[:200].T]
+    pairs = list(zip(first, columns, strict=True))
+    if any(fold(c) in known and not _is_number(c) and c not in rest for c, rest in pairs):
+        return True
+    if len(known) > 1 and known <= set(map(fold, first)):
+        return True
+    over_numbers = [c for c, rest in pairs if sum(map(_is_number, rest)) > len(rest) / 2]
+    words = [c for c in over_numbers if not _is_number(c) and c.lower() not in MISSING]
+    numbers = [c for c in over_numbers if _is_number(c)]
+    if len(words) > len(numbers) or (len(numbers) > 2 and numbers == _counting(len(numbers))):
+        return True
+    # Wavelengths are numbers too, but unlike the rows below them they are in order.
+    axis = len(numbers) >= 8 and _ordered(first) and not any(map(_ordered, body[:5]))
+    if numbers and not words and first[0] and not axis:
+        return False
+    if not over_numbers:
+        if numbered(known) or (not len(body) and any(map(_is_number, first))):
+            return False
+        repeated = sum(cell in rest for cell, rest in pairs)
+        if repeated == 0 or repeated > len(first) / 2:
+            return repeated == 0
+    raise ValueError(
+        f"the first row ({', '.join(first[:4])}, ...) could be names or data. Set the option "
+        "`header` (--header or --no-header)."
+    )
+
+
+def _ordered(row: Iterable[str]) -> bool:
+    values = pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").dropna()
+    return values.is_unique and (values.is_monotonic_increasing or values.is_monotonic_decreasing)
+
+
+def _counting(count: int) -> list[str]:
+    return [str(index) for index in range(count)]
+
+
+def _decimal(body: np.ndarray, rows: np.ndarray, names: list[str], separator: str | None) -> str:
+    """The decimal mark, where some number settles it."""
+    if separator != ";" and not any("," in "".join(row) for row in body):
+        return "."
+    votes: collections.Counter[str] = collections.Counter()
+    doubtful = None
+    for index, cell in enumerate(body.flat):
+        last = max(cell.rfind("."), cell.rfind(","))
+        if last < 0 or isinstance(cell, Typed) or not _is_number(cell):
+            continue
+        if _EITHER.fullmatch(cell):
+            doubtful = index if doubtful is None else doubtful
+        elif cell.count(cell[last]) == 1:
+            votes[cell[last]] += 1
+            if votes.total() > 1000:
+                break
+    if votes or doubtful is None:
+        return votes.most_common(1)[0][0] if votes else "."
+    row, column = divmod(doubtful, body.shape[1])
+    raise ValueError(
+        f"row {rows[row]}, column {names[column]!r}: the mark in {body[row, column]!r} could set "
+        "off decimals or thousands. Set the option `decimal` to '.' or ','."
+    )
+
+
+def _named(names: list[str]) -> list[str]:
+    names = [" ".join(unicodedata.normalize("NFC", name).split()) for name in names]
+    counts = collections.Counter(names)
+    if twice := [name for name in names if name and counts[name] > 1]:
+        raise ValueError(f"two columns are named {twice[0]!r}. Rename one.")
+    return [name or f"Unnamed: {index}" for index, name in enumerate(names)]
+
+
+def from_frame(frame: pd.DataFrame) -> Grid:
+    require_entries(*frame.shape)
+    cells = [
+        column.to_numpy(float, na_value=np.nan)
+        if column.dtype.kind in "iuf"
+        else np.array(["" if pd.isna(c) is True else str(c).strip() for c in column], object)
+        for _, column in frame.items()
+    ]
+    names, sparse = _named([str(name) for name in frame.columns]), "sparse" in frame.attrs
+    return Grid(names, cells, np.arange(1, len(frame) + 1), ".", [], {}, sparse)
+
+
+def _titles(rows: list[list[str]], known: set[str]) -> int:
+    """How many rows stand above the header."""
+    filled = [sum(map(bool, row)) for row in rows[:100]]
+    usual = float(np.median([sum(map(bool, row)) for row in rows[-200:]]))
+    for start, (row, full) in enumerate(zip(rows[:-1], filled, strict=False)):
+        titled = full <= usual / 2 or (full < usual - 1 and row[0].startswith("#"))
+        data = all(_is_number(cell) or cell.lower() in MISSING for cell in row)
+        if data or sum(fold(cell) in known for cell in row) > usual / 3:
+            return start
+        # A title may be nearly as wide as a narrow table; then the next row has the known names.
+        below = rows[start + 1]
+        above_names = full < sum(map(bool, below)) and any(
+            fold(cell) in known and not _is_number(cell) for cell in below
+        )
+        if not titled and not (above_names and known.isdisjoint(map(fold, row))):
+            return start
+    return len(filled) - 1
+
+
+def from_lines(lines: Lines, known: set[str], header: bool | None, decimal: str | None) -> Grid:
+    """`known` holds folded names that a header may be recognised by."""
+    rows, notes = [(number, row) for number, row in lines.rows if any(row)], list(lines.notes)
+    if not rows:
+        raise ValueError("the file is empty.")
+    start = 0 if header is False else _titles([row for _, row in rows], known)
+    if start:
+        notes.append(f"Skipped {start} title row(s) above row {rows[start][0]}.")
+    rows = rows[start:]
+    if len(rows) > 2 and fold(next(filter(None, rows[-1][1]))).rstrip(":") in _TOTALS:
+        label = next(filter(None, rows[-1][1]))
+        if not any(label in row for _, row in rows[1:-1]):
+            notes.append(f"Skipped row {rows.pop()[0]}, a row of totals.")
+    width = collections.Counter(len(row) for _, row in reversed(rows)).most_common(1)[0][0]
+    if header is not False and len(rows[0][1]) == width - 1:
+        # R writes no name above its row names; a trailing separator also leaves the header short.
+        rows[0][1].insert(0 if any(row[-1] for _, row in rows[1:]) else width, "")
+    for number, row in rows:
+        if len(row) < width or any(row[width:]):
+            raise ValueError(
+                f"row {number} has {len(row)} cell(s), but most rows have {width} when cut at "
+                f"{lines.separator!r}. Mend or delete the row, or set the option `separator`."
+            )
+    require_entries(len(rows), width)
+    body = np.array([row[:width] for _, row in rows], object)
+    numbers, used = np.array([number for number, _ in rows]), np.flatnonzero((body != "").any(0))
+    body = body[:, used]
+    header = _has_header(list(body[0]), body[1:], known) if header is None else header
+    if header:
+        names = _named(list(body[0]))
+        # Files that were joined end to end repeat their header.
+        data_rows = (body != body[:1]).any(1)
+        body, numbers = body[data_rows], numbers[data_rows]
+    else:
+        # An empty column keeps its number, so that two files agree.
+        first = used[0] if lines.separator is None else 0
+        body = np.array([row[first : used[-1] + 1] for _, row in rows], object)
+        names = [f"column {index + 1}" for index in range(body.shape[1])]
+        notes.append("Found no header, so columns are numbered from 1.")
+    decimal = decimal or _decimal(body, numbers, names, lines.separator)
+    return Grid(names, list(body.T), numbers, decimal, notes, {}, header=header)

@@ -1,0 +1,1 @@
+"""Eigendecompositions, the rank of a matrix, the secular equation and Krylov methods."""

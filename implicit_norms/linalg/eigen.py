@@ -1,0 +1,203 @@
+"""Derivatives of factorisations that stay finite at repeated eigenvalues.
+
+JAX differentiates `svd` and `eigh` through 1 / (gap between eigenvalues). Here the value of a
+result comes from a factorisation that is held constant, and its derivative from a smooth formula.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_power
+from implicit_norms.core.checks import require
+
+Elementwise = Callable[[jax.Array], jax.Array]
+
+
+@jax.custom_jvp
+def tangent_only(x: jax.Array) -> jax.Array:
+    """Zero, with the derivatives of x. Unless it is differentiated, x is never computed by jit."""
+    return jnp.zeros_like(x)
+
+
+@tangent_only.defjvp
+def _tangent_only_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return tangent_only(primals[0]), tangents[0]
+
+
+@jax.custom_jvp
+def first_tangent_only(x: jax.Array) -> jax.Array:
+    """`tangent_only` for formulas that are exact to first order: a second derivative raises."""
+    return jnp.zeros_like(x)
+
+
+@first_tangent_only.defjvp
+def _first_tangent_only_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return jnp.zeros_like(primals[0]), tangents[0] * _constant_one(primals[0])
+
+
+@jax.custom_jvp
+def _constant_one(x: jax.Array) -> jax.Array:
+    return jnp.ones_like(x)
+
+
+@_constant_one.defjvp
+def _refuse_second_derivative(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(
+        "Matrix roots, powers and exact iterates have first derivatives in the matrix, "
+        "but no second ones."
+    )
+
+
+def in_eigenbasis(function: Elementwise, eigenvalues: jax.Array, matrix: jax.Array) -> jax.Array:
+    """f(S) for S = `matrix`, whose value is known to be diag(eigenvalues).
+
+    The derivative in S is the Daleckii-Krein formula: dS times the divided differences of f.
+    """
+    eigenvalues = stop_gradient(eigenvalues)
+    values, slopes = jax.jvp(function, (eigenvalues,), (jnp.ones_like(eigenvalues),))
+    gaps = eigenvalues[:, None] - eigenvalues[None, :]
+    close = jnp.abs(gaps) <= epsilon(gaps) ** (1 / 3) * jnp.abs(eigenvalues)[:, None]
+    differences = jnp.where(
+        close,
+        (slopes[:, None] + slopes[None, :]) / 2,
+        (values[:, None] - values[None, :]) / jnp.where(close, 1, gaps),
+    )
+    # An overflowed difference must not turn the zero below into NaN.
+    differences = stop_gradient(jnp.where(jnp.isfinite(differences), differences, 0))
+    return jnp.diag(values) + differences * first_tangent_only((matrix + matrix.T) / 2)
+
+
+def _cut_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    size = jnp.abs(eigenvalues)
+    # The entries of a diagonal matrix are exact, however small.
+    cutoff = jnp.where(_is_diagonal(matrix), 0, 4 * epsilon(matrix) * jnp.max(size))
+    return jnp.where(size <= cutoff, 0, eigenvalues), vectors
+
+
+def _is_diagonal(matrix: jax.Array) -> jax.Array:
+    return jnp.all(matrix == jnp.diag(jnp.diag(matrix)))
+
+
+def _left_svd(matrix: jax.Array, algorithm: Any = None) -> tuple[jax.Array, jax.Array]:
+    U, singular, _ = jax.lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
+    return U, singular
+
+
+def _graded_svd(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`_left_svd` of a matrix with rows of very different lengths, at several times the cost."""
+    # A triangular factor keeps long rows from mixing with short ones. LAPACK's QR iteration then
+    # keeps the small singular values that its default method rounds.
+    lower = jnp.linalg.qr(matrix.T, mode="r").T
+    by_qr = functools.partial(_left_svd, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+    return jax.lax.platform_dependent(lower, cpu=by_qr, default=_left_svd)
+
+
+@precise
+def scaled_eigh(
+    matrix: jax.Array, sizes: jax.Array, svd: Callable[[jax.Array], Any] = _left_svd
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Rising eigenvalues of S, their vectors, and whether S is semi-definite, as they assume.
+
+    Entry (i, j) is taken to be rounded relative to sqrt(sizes[i] sizes[j]). The rank is found in
+    those units, and the eigenvalues come from a root of S, which resolves twice the decades.
+    """
+    scale = jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
+    order = jnp.argsort(-sizes)  # an SVD is most accurate when the long rows come first
+    values, vectors = jnp.linalg.eigh(matrix / scale[:, None] / scale[None, :])
+    rounding = 4 * epsilon(matrix) * jnp.maximum(values[-1], 1)
+    kept = values > rounding
+    root = safe_power(sizes, 0.5)[:, None] * vectors * jnp.sqrt(jnp.where(kept, values, 0))[None, :]
+    U, singular = svd(root[order, ::-1])
+    eigenvalues = jnp.where(kept, singular[::-1] ** 2, 0)
+    empty = jnp.all((sizes > 0)[:, None] | (matrix == 0))
+    return eigenvalues, U[jnp.argsort(order), ::-1], empty & (values[0] >= -8 * rounding)
+
+
+def root_condition(eigenvalues: jax.Array) -> jax.Array:
+    """The condition number of S's root on its range, which bounds `scaled_eigh`'s error."""
+    roots = safe_power(eigenvalues, 0.5)
+    return jnp.max(roots) / jnp.min(roots, where=roots > 0, initial=jnp.inf)
+
+
+@jax.jit
+def graded_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`eigh` with rounding cut to zero, that keeps the eigenvalues of features in small units.
+
+    The last result is the condition number to warn of. None has a derivative.
+    """
+    matrix = stop_gradient(matrix)
+    diagonal, (values, vectors) = jnp.diag(matrix), _cut_eigh(matrix)
+    graded = jnp.min(diagonal, where=diagonal > 0, initial=jnp.inf) < jnp.max(diagonal) / 100
+    doubtful = graded & (values[0] < epsilon(matrix) ** 0.5 * values[-1]) & ~_is_diagonal(matrix)
+    plain = values, vectors, jnp.ones((), matrix.dtype)
+
+    def rescaled() -> Any:
+        *better, semidefinite = scaled_eigh(matrix, diagonal, _graded_svd)
+        pairs = zip((*better, root_condition(better[0])), plain, strict=True)
+        return tuple(jnp.where(doubtful & semidefinite, new, old) for new, old in pairs)
+
+    return jax.lax.cond(any_lane(doubtful), rescaled, lambda: plain)
+
+
+@precise
+def _power(matrix: jax.Array, exponent: Any, values: jax.Array, vectors: jax.Array) -> jax.Array:
+    inner = in_eigenbasis(lambda x: safe_power(x, exponent), values, vectors.T @ matrix @ vectors)
+    return vectors @ inner @ vectors.T
+
+
+@jax.jit
+def matrix_power(matrix: jax.Array, exponent: Any) -> jax.Array:
+    """S ** exponent on the range of a positive semi-definite S, and zero on its null space.
+
+    Unless S is diagonal, eigenvalues below 4 eps times the largest count as zero.
+    """
+    return _power(matrix, exponent, *_cut_eigh(stop_gradient(matrix)))
+
+
+@jax.jit
+def graded_power(matrix: jax.Array, exponent: Any) -> tuple[jax.Array, jax.Array]:
+    """`matrix_power` for features in any units, and the condition number to warn of."""
+    values, vectors, condition = graded_eigh(matrix)
+    return _power(matrix, exponent, values, vectors), condition
+
+
+@jax.jit
+@precise
+def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
+    """S⁺ rhs over the positive eigenvalues of a symmetric S, for a (d, k) right-hand side."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    # With a unit diagonal, the accuracy does not depend on the units of the features.
+    scale = safe_power(stop_gradient(jnp.diag(matrix)), -0.5)[:, None]
+    empty = jnp.all(matrix == 0, axis=1)
+    unit = scale * matrix * scale.T + jnp.diag(empty.astype(matrix.dtype))
+    # Rounding can leave a singular matrix with large pivots, but not once it is shifted.
+    fixed = stop_gradient(unit)
+    rounding = 4 * epsilon(matrix) * jnp.max(jnp.sum(jnp.abs(fixed), axis=1))
+    definite = jnp.all(jnp.isfinite(jnp.linalg.cholesky(fixed - rounding * identity)))
+    lower = jnp.linalg.cholesky(jnp.where(definite, unit, identity))
+    solution = scale * jax.scipy.linalg.cho_solve((lower, True), scale * rhs)
+    # A diverged lane is NaN either way, and must not slow its neighbours down. Reading the
+    # solution also keeps the factorisations in sequence: two batched ones at once can deadlock.
+    solution = jnp.where(jnp.all(jnp.isfinite(matrix)), solution, jnp.nan)
+    singular = ~definite & ~jnp.all(jnp.isnan(solution))
+    return jax.lax.cond(
+        any_lane(singular),
+        lambda: jnp.where(singular, graded_power(matrix, -1.0)[0] @ rhs, solution),
+        lambda: solution,
+    )
+
+
+def warn_if_unresolved(condition: jax.Array, subject: str) -> None:
+    mend = "Rescale the features" + ("." if condition.dtype == jnp.float64 else ", or use float64.")
+    require(
+        ~(condition * epsilon(condition) > 1e-2),
+        f"The eigenvalues of {subject} span more decades than {condition.dtype} resolves, so the "
+        f"small ones may be inaccurate. {mend}",
+        fatal=False,
+    )

@@ -1,0 +1,78 @@
+"""Solves and powers of a symmetric positive operator that is known only by its products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm
+from implicit_norms.core.checks import require
+from implicit_norms.linalg.eigen import matrix_power
+
+Product = Callable[[jax.Array], jax.Array]
+
+
+def conjugate_gradients(
+    product: Product, vector: jax.Array, iterations: int
+) -> tuple[jax.Array, jax.Array]:
+    """A⁻¹v, differentiated implicitly, and its relative residual."""
+    length = jax.lax.stop_gradient(safe_norm(vector))
+    scale = jnp.where(length > 0, length, 1)
+    tolerance = 4 * epsilon(vector)
+    unit, _ = jax.scipy.sparse.linalg.cg(product, vector / scale, tol=tolerance, maxiter=iterations)
+    return scale * unit, jax.lax.stop_gradient(safe_norm(product(unit) - vector / scale))
+
+
+def lanczos_power(
+    product: Product, vector: jax.Array, exponent: Any, iterations: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Aᵖv by Lanczos, an estimate of its relative error, and whether rounding hid a part of it.
+
+    The Krylov space is restarted when it closes, so derivatives hold there too as long as the
+    iterations can span the directions that a perturbation opens.
+    """
+    size = vector.size
+    steps = min(iterations, size)
+
+    def orthogonalise(basis: jax.Array, direction: jax.Array) -> jax.Array:
+        for _ in range(2):
+            direction = direction - (basis @ direction) @ basis
+        return direction
+
+    def extend(carry: Any, index: jax.Array) -> tuple[Any, jax.Array]:
+        basis, direction = carry
+        new = orthogonalise(basis, direction)
+        closed = safe_norm(new) <= 8 * epsilon(vector) * safe_norm(direction)
+        fresh = jax.random.normal(jax.random.key(index), (size,), vector.dtype)
+        new = orthogonalise(basis, jnp.where(closed, fresh, new))
+        new = safe_divide(new, safe_norm(new))
+        image = product(new)
+        return (basis.at[index].set(new), image), image
+
+    start = (jnp.zeros((steps, size), vector.dtype), vector)
+    (basis, _), images = jax.lax.scan(extend, start, jnp.arange(steps))
+    projected, coordinates = basis @ images.T, basis @ vector
+
+    def estimate(count: int) -> tuple[jax.Array, jax.Array]:
+        block, start = projected[:count, :count], coordinates[:count]
+        # The power 0 projects onto the eigenvalues that were not cut.
+        exponents = jnp.stack([jnp.asarray(exponent, vector.dtype), jnp.zeros((), vector.dtype)])
+        powered, seen = jax.vmap(matrix_power, (None, 0))((block + block.T) / 2, exponents) @ start
+        hidden = safe_norm(seen - start) > 8 * count**0.5 * epsilon(vector) * safe_norm(start)
+        return powered @ basis[:count], hidden & (exponents[0] < 0)
+
+    result, hidden = estimate(steps)
+    if steps == size:
+        return result, jnp.zeros((), vector.dtype), hidden
+    change = safe_norm(result - estimate(max(1, 3 * steps // 4))[0])
+    return result, jax.lax.stop_gradient(safe_divide(change, safe_norm(result))), hidden
+
+
+def warn_if_hidden(hidden: jax.Array, subject: str) -> None:
+    require(
+        ~hidden,
+        f"Some eigenvalues of {subject} are within rounding of zero, so a negative power left "
+        "them out. Unless it is singular, damp it or use float64.",
+        fatal=False,
+    )

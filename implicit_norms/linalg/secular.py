@@ -1,0 +1,100 @@
+"""The SVD of a matrix that gains a row, from the SVD that it had.
+
+The new squared singular values are the roots x of 1 + Σ z² / (s² - x), with z the row in the old
+basis (Gu and Eisenstat, 1994). That takes O(n²) elementwise work and matrix products, which batch
+well on any device, and small singular values keep their relative accuracy.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.lax import bitcast_convert_type as reinterpret
+
+from implicit_norms.core.arrays import epsilon, precise
+
+# The largest entry is scaled to about this, which keeps every term below within float32's range.
+_UNIT = 2.0**40
+
+
+def _as_integers(x: jax.Array) -> jax.Array:
+    """Positive floats have the order of their bits, and neighbours differ by one."""
+    return reinterpret(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def _distinct(falling: jax.Array) -> jax.Array:
+    """Ties are parted by one unit in the last place, so that a root lies between any two."""
+    bits = _as_integers(falling)
+    index = jnp.arange(len(bits), dtype=bits.dtype)
+    return reinterpret(jax.lax.cummax(bits + index, reverse=True) - index, falling.dtype)
+
+
+def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Root i, just above pole i, as its nearer pole and an offset that is accurate in itself."""
+
+    def secular(gaps: jax.Array, offsets: jax.Array) -> jax.Array:
+        return 1 + jnp.sum(weights[:, None] / (gaps - offsets[None, :]), axis=0)
+
+    above = jnp.roll(poles, 1)
+    reach = ((above - poles) / 2).at[0].set(2 * jnp.sum(weights))
+    from_below = (secular(poles[:, None] - poles[None, :], reach) > 0).at[0].set(True)
+    origins = jnp.where(from_below, poles, above)
+    gaps = poles[:, None] - origins[None, :]
+    side = jnp.where(from_below, 1, -1).astype(poles.dtype)
+
+    def halve(_: jax.Array, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        near, far = bracket
+        middle = near + ((far - near) >> 1)
+        passed = side * secular(gaps, side * reinterpret(middle, poles.dtype)) > 0
+        return jnp.where(passed, near, middle), jnp.where(passed, middle, far)
+
+    info = jnp.finfo(poles.dtype)
+    bracket = _as_integers(jnp.full_like(poles, info.tiny)), _as_integers(reach)
+    _, far = jax.lax.fori_loop(0, info.bits - 1, halve, bracket)
+    return origins, side * reinterpret(far, poles.dtype)
+
+
+def _sum_and_remainder(large: jax.Array, small: jax.Array) -> tuple[jax.Array, jax.Array]:
+    total = large + small
+    return total, small - (total - large)
+
+
+def _turn(rotation: jax.Array, Vt: jax.Array, remainder: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """rotation' Vt. Most rows barely turn, so compensated sums keep rounding from adding up."""
+    stays = (jnp.diag(rotation) > 0.9).astype(Vt.dtype)
+    change = (rotation.T - jnp.diag(stays)) @ Vt + stays[:, None] * remainder
+    Vt, remainder = _sum_and_remainder(stays[:, None] * Vt, change)
+    towards_orthogonal = (jnp.eye(len(Vt), dtype=Vt.dtype) - Vt @ Vt.T) @ Vt / 2  # a Newton step
+    return _sum_and_remainder(Vt, towards_orthogonal + remainder)
+
+
+@jax.jit
+@precise
+def svd_with_row(
+    singular: jax.Array, Vt: jax.Array, remainder: jax.Array, row: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The thin SVD of diag(singular) Vt with `row` beneath it. It has no derivatives.
+
+    `singular` is falling, and Vt is square and orthogonal. `remainder` is what rounding has left
+    out of Vt, at first zero; the new one is returned last.
+    """
+    singular, Vt, remainder, row = jax.lax.stop_gradient((singular, Vt, remainder, row))
+    z, info = Vt @ row, jnp.finfo(row.dtype)
+    largest = jnp.maximum(singular[0], jnp.max(jnp.abs(z)))
+    scale = reinterpret(_as_integers(largest) >> info.nmant << info.nmant, z.dtype)  # a power of 2
+    # A floor far below rounding does the work of deflation, without changing any shape.
+    poles, weights = (
+        jnp.maximum((x / jnp.maximum(scale, info.tiny) * _UNIT) ** 2, epsilon(z) ** 3 * _UNIT**2)
+        for x in (singular, z)
+    )
+    poles = _distinct(poles)
+    origins, offsets = _roots(poles, weights)
+    distances = (poles[:, None] - origins[None, :]) - offsets[None, :]
+    # Löwner's formula gives the z for which these roots are exact, so the vectors are orthogonal.
+    own = jnp.eye(len(z), dtype=bool)
+    ratios = jnp.where(own, 1, distances / (poles[:, None] - poles[None, :]))
+    exact = jnp.sqrt(jnp.prod(ratios, axis=1)) * jnp.sqrt(-jnp.diag(distances))
+    vectors = jnp.where(z < 0, -exact, exact)[:, None] * (offsets[None, :] / distances)
+    lengths, values = jnp.linalg.norm(vectors, axis=0), jnp.sqrt(origins + offsets)
+    lengths = jnp.where(jnp.diag(vectors) < 0, -lengths, lengths)  # no axis is reversed
+    rotation = vectors / lengths[None, :]
+    U = jnp.vstack([jnp.sqrt(poles)[:, None] * rotation, -offsets / lengths]) / values[None, :]
+    return U, values / _UNIT * scale, *_turn(rotation, Vt, remainder)

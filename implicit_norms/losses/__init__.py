@@ -1,0 +1,1 @@
+"""The `Loss` interface, and the built-in losses."""

@@ -1,0 +1,1 @@
+"""A user's network: its function, its state and its Jacobian."""

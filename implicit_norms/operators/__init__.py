@@ -1,1 +1,0 @@
-"""Pytree flattening, input checks and tracing tools that every other layer uses."""

@@ -1,0 +1,66 @@
+"""Predicted curves, drawn over measured ones."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from implicit_norms.plots import style
+from implicit_norms.plots.grid_sensitivity import final_values
+from implicit_norms.sweeps.selection import select_best
+
+
+def predicted(
+    result: xr.Dataset, variable: str, *, ax: Axes, axis: str | None = None, by: str = "train_loss"
+) -> Axes:
+    """Marks each optimizer's predicted curve, in its colour, on axes that `curves` has drawn.
+
+    Args:
+      result: what `curves` was given, with the prediction assigned as one more variable.
+      variable: its name. It needs the dimension `step`, and may have any other of the result's.
+        The median over seeds is drawn; an optimizer whose values are NaN is left out.
+      ax: the axes that `curves` returned.
+      axis: for axes that `sensitivity` has drawn instead, the numeric axis that it was given.
+      by: as in `curves`, so that both show the same runs.
+
+    Example:
+      >>> import numpy as np, implicit_norms as inorm
+      >>> from implicit_norms import plots, theory
+      >>> known = dict(teacher=np.ones(2), covariance=1.0, noise_variance=0.0)
+      >>> problem = inorm.LinearProblem(np.eye(2), np.ones(2), **known)
+      >>> result = inorm.sweep(
+      ...     problem, {"gd": lambda problem: inorm.pgd(0.5)}, steps=10, metrics=["population_risk"]
+      ... )
+      >>> risk = theory.excess_risk(problem.X, learning_rate=0.5, steps=result.step.values, **known)
+      >>> result["theory"] = "step", np.asarray(risk.total)
+      >>> ax = plots.predicted(result, "theory", ax=plots.curves(result, "population_risk"))
+      >>> [text.get_text() for text in ax.get_legend().get_texts()]
+      ['gd', 'theory']
+    """
+    result = style.prepare(result, variable)
+    result = result.assign({variable: result[variable].broadcast_like(result["diverged"])})
+    if axis is None:
+        best = select_best(result, by=by) if style.grid_axes(result, variable) else result
+        values = best[variable].where(~best["diverged"]).transpose("optimizer", "seed", "step")
+    else:
+        values = final_values(result, variable, axis, by)["final"]
+    marks: dict[str, Any] = {
+        "linestyle": "none",
+        "marker": "o",
+        "markersize": 4 if axis is None else 9,
+        "markerfacecolor": "none",
+    }
+    for index, curves in enumerate(values.values):
+        median = style.quartiles(curves)[1]
+        if np.isfinite(median).any():
+            colour = style.line_style(index, result)["color"]
+            ax.plot(result[axis or "step"].values, median, color=colour, **marks)
+    handles: list[object] = [Line2D([], [], color="grey", **marks)]
+    labels = [variable.replace("_", " ")]
+    if legend := ax.get_legend():
+        handles = [*legend.legend_handles, *handles]
+        # `finish` escapes the labels again.
+        labels = [text.get_text().replace(r"\$", "$") for text in legend.get_texts()] + labels
+    return style.finish(ax, handles, labels, result.sizes["seed"])

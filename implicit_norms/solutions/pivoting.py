@@ -1,0 +1,148 @@
+"""The quick solver for min |u| subject to A u >= b with n <= d: block principal pivoting.
+
+Each round factors the Gram matrix of the guessed support and exchanges every wrong guess at once.
+That can cycle, and it squares the condition number, so an answer counts only once it has been
+refined and checked against A itself. Otherwise the status stays RUNNING.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from implicit_norms.solutions.active_set import (
+    INFEASIBLE,
+    RUNNING,
+    SOLVED,
+    Outcome,
+    cancels,
+    rounding,
+)
+
+_GUESS_STEPS = 30
+_ROUNDS_WITHOUT_PROGRESS = 4
+_MAX_ROUNDS = 40
+_GRAM_BLOCK = 256
+
+
+class _State(NamedTuple):
+    outcome: Outcome
+    support: Array
+    fewest_wrong: Array
+    patience: Array
+
+
+def solve(A: Array, b: Array) -> Outcome:
+    """Try to solve for unit rows `A` (n, d) and bounds `b` > 0."""
+    n, d = A.shape
+    K = _gram(A)
+    bound = jnp.max(jnp.sum(jnp.abs(K), axis=1))
+    # Lets repeated rows be factored. Refinement takes its effect out again.
+    ridge = 4 * jnp.finfo(A.dtype).eps * bound
+
+    def exchange(state: _State) -> _State:
+        support = state.support
+        block = jnp.where(support[:, None] & support[None, :], K, 0)
+        block += jnp.diag(jnp.where(support, ridge, 1))
+        # The block is symmetric, and its transpose is already in LAPACK's layout.
+        factor = lax.linalg.cholesky(block.T, symmetrize_input=False)
+        duals = _cholesky_solve(factor, jnp.where(support, b, 0))
+        violated = b - K @ duals > 2 * ridge * jnp.max(duals)
+        wrong = jnp.where(support, duals < 0, violated)
+
+        def verify() -> tuple[Outcome, Array]:
+            point, refined, residual = _refine(A, b, factor, support, duals)
+            tolerance = 2 * rounding(point)
+            wrong = jnp.where(support, refined < 0, residual > tolerance)
+            solved = ~jnp.any(wrong | (support & ~(jnp.abs(residual) <= tolerance)))
+            status = jnp.where(solved, SOLVED, RUNNING).astype(jnp.int32)
+            return Outcome(point, refined, status, state.outcome.steps), wrong
+
+        outcome, wrong = lax.cond(jnp.any(wrong), lambda: (state.outcome, wrong), verify)
+
+        def refute() -> Outcome:
+            # Inverse iteration leaves only the combination of rows that cancels.
+            proof = lax.fori_loop(0, 3, lambda _, v: _cholesky_solve(factor, ridge * v), duals)
+            proof = jnp.maximum(proof, 0)
+            hopeless = cancels(jnp.linalg.norm(proof @ A), jnp.sum(proof))
+            status = jnp.where(hopeless, INFEASIBLE, RUNNING).astype(jnp.int32)
+            return outcome._replace(duals=proof, status=status)
+
+        # Duals on the scale of 1 / ridge suggest that the support contradicts itself.
+        suspect = (outcome.status == RUNNING) & (ridge * jnp.max(duals) > 0.01 * jnp.min(b))
+        outcome = lax.cond(suspect, refute, lambda: outcome)
+        count = jnp.sum(wrong, dtype=jnp.int32)
+        patience = jnp.where(
+            count < state.fewest_wrong, _ROUNDS_WITHOUT_PROGRESS, state.patience - 1
+        )
+        return _State(
+            outcome._replace(steps=outcome.steps + 1),
+            support ^ wrong,
+            jnp.minimum(count, state.fewest_wrong),
+            jnp.where(count == 0, 0, patience),
+        )
+
+    def unfinished(state: _State) -> Array:
+        outcome = state.outcome
+        return (outcome.status == RUNNING) & (state.patience > 0) & (outcome.steps < _MAX_ROUNDS)
+
+    nothing = Outcome(jnp.zeros(d, A.dtype), jnp.zeros_like(b), jnp.int32(RUNNING), jnp.int32(0))
+    start = _State(nothing, _guess_support(K, b), jnp.int32(n + 1), jnp.int32(1))
+    return lax.while_loop(unfinished, exchange, start).outcome
+
+
+def _gram(A: Array) -> Array:
+    """A A', with each block below the diagonal computed once: XLA has no symmetric product."""
+    n = A.shape[0]
+    if n < 2 * _GRAM_BLOCK:
+        return A @ A.T
+    top, bottom = A[: n // 2], A[n // 2 :]
+    corner = bottom @ top.T
+    return jnp.block([[_gram(top), corner.T], [corner, _gram(bottom)]])
+
+
+def _guess_support(K: Array, b: Array) -> Array:
+    """Accelerated projected gradient steps on the dual, which are far cheaper than a round."""
+
+    def power(_: Array, v: Array) -> Array:
+        return K @ (v / jnp.linalg.norm(v))
+
+    curvature = 1.2 * jnp.linalg.norm(lax.fori_loop(0, 6, power, b))
+
+    def ascend(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        duals, previous = pair
+        ahead = duals + 0.5 * (duals - previous)
+        return jnp.maximum(ahead + (b - K @ ahead) / curvature, 0), duals
+
+    duals, _ = lax.fori_loop(0, _GUESS_STEPS, ascend, (jnp.zeros_like(b), jnp.zeros_like(b)))
+    return ~(duals <= 0)
+
+
+def _cholesky_solve(factor: Array, rhs: Array) -> Array:
+    half = solve_triangular(factor, rhs, lower=True)
+    return solve_triangular(factor, half, lower=True, trans="T")
+
+
+def _refine(
+    A: Array, b: Array, factor: Array, support: Array, duals: Array
+) -> tuple[Array, Array, Array]:
+    """The point, duals and residual b - A u, corrected for as long as that halves the error."""
+
+    def error(residual: Array) -> Array:
+        return jnp.max(jnp.where(support, jnp.abs(residual), 0))
+
+    def improving(carry: tuple[Array, ...]) -> Array:
+        point, _, residual, before = carry
+        return (error(residual) > rounding(point) / 2) & (error(residual) < before / 2)
+
+    def correct(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        point, duals, residual, _ = carry
+        change = _cholesky_solve(factor, jnp.where(support, residual, 0))
+        point += change @ A
+        return point, duals + change, b - A @ point, error(residual)
+
+    point = duals @ A
+    start: tuple[Array, ...] = (point, duals, b - A @ point, jnp.asarray(jnp.inf, b.dtype))
+    point, duals, residual, _ = lax.while_loop(improving, correct, start)
+    return point, duals, residual

@@ -1,0 +1,238 @@
+"""The risk of the interpolant as n and d grow in proportion (Amari et al., 2021)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide
+from implicit_norms.core.checks import is_concrete, namespace, require
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
+from implicit_norms.theory.algebra import Parts, dense, diagonal, is_diagonal, parts
+from implicit_norms.theory.population import (
+    Population,
+    Risk,
+    as_operator,
+    nonnegative,
+    population_without_data,
+    risk_of,
+)
+from implicit_norms.theory.search import increasing_root
+
+# Up to this size a dense decomposition is cheap, and more accurate than Woodbury's identity.
+_SMALL = 256
+
+
+class Limit(NamedTuple):
+    """q - 1, which multiplies the noise, and tr(Σ T R²) for R = (I + m Σ P)⁻¹."""
+
+    amplification: Array
+    missed: Array
+
+    def risk(self, noise_variance: Array, misspecification: Array) -> Risk:
+        def amplified(value: Array) -> Array:
+            # At d = n the amplification is infinite, but nothing times it is still nothing.
+            return jnp.where(jnp.isinf(self.amplification) & (value == 0), 0, self.amplification)
+
+        unlearned = self.missed + misspecification
+        return risk_of(
+            unlearned * (1 + amplified(unlearned)), noise_variance * amplified(noise_variance)
+        )
+
+
+@precise
+def asymptotic_risk(
+    n: Any,
+    preconditioner: Any = None,
+    *,
+    covariance: Any,
+    prior: Any = None,
+    teacher: Any = None,
+    noise_variance: Any,
+    misspecification: Any = 0.0,
+) -> Risk:
+    """The risk of PGD at convergence on n random rows, in the limit of large n and d.
+
+    With h the eigenvalues of ΣP, m solves Σ hm/(1 + hm) = n, and
+    q = n / Σ hm/(1 + hm)². Then variance = σ²(q - 1) and bias = q (tr(Σ T (I + mΣP)⁻²) + c²).
+    The matrices need not commute. For d < n this is least squares, with q = n/(n - d) and no
+    other bias. At d = n, noise or misspecification makes the risk infinite.
+
+    Args:
+        n: the number of training rows; any positive number.
+        preconditioner, covariance, prior, teacher, noise_variance: as in `excess_risk`. At least
+            one must have a size, which is d. A large diagonal or low-rank Σ and P stay so.
+        misspecification: c², the variance of a part of the target that no linear model fits.
+            It counts as bias.
+
+    >>> import jax.numpy as jnp
+    >>> from implicit_norms import theory
+    >>> risk = theory.asymptotic_risk(50, covariance=jnp.ones(100), prior=0.01, noise_variance=2)
+    >>> round(float(risk.bias), 4), round(float(risk.variance), 4)
+    (0.5, 2.0)
+    """
+    P = as_operator(preconditioner, "preconditioner")
+    population, d = population_without_data(covariance, prior, teacher, noise_variance, P)
+    dtype = population.noise_variance.dtype
+    residual = nonnegative(misspecification, "misspecification", dtype)
+    count = sample_size(n, dtype)
+    if is_diagonal(P) and is_diagonal(population.covariance):
+        s = diagonal(population.covariance, d, dtype)
+        limit = spectral_limit(count, s * diagonal(P, d, dtype), population.signal(d))
+    elif _is_large_and_structured(n, d, dtype, population.covariance, P):
+        limit, solved = _structured_limit(count, P, population)
+        require(
+            solved,
+            "The fixed point was not found in low-rank form: ΣP has rank n or less, or rounding "
+            "is too coarse. Pass dense matrices, or use float64.",
+        )
+    else:
+        limit = _dense_limit(count, dense(P, d, dtype), population)
+    return limit.risk(population.noise_variance, residual)
+
+
+def sample_size(n: Any, dtype: Any) -> Array:
+    n = as_float(n, "n")
+    values = namespace(n).asarray(n)
+    require((values > 0) & (values < float("inf")), "n must be positive and finite.")
+    return nonnegative(n, "n", dtype)
+
+
+def _is_large_and_structured(n: Any, d: int, dtype: Any, *operators: Preconditioner) -> bool:
+    known = [jax.eval_shape(lambda x: parts(x, d, dtype), operator) for operator in operators]
+    if any(part is None for part in known) or (is_concrete(n) and d <= float(n)):
+        return False
+    return d > max(_SMALL, 4 * sum(part.core.shape[0] for part in known))
+
+
+def _fixed_point(
+    counts: Callable[[Array], tuple[Array, Array]],
+    n: Array,
+    size: Array,
+    bracket: tuple[Array, ...],
+) -> Array:
+    """log m, given the two parts into which it splits `size`: tr(I - R), which is n, and tr(R)."""
+
+    # As log odds the equation is accurate at both ends of d/n, and nearly linear.
+    def excess(log_m: Array) -> Array:
+        fitted, unfitted = counts(log_m)
+        return jnp.log(fitted / n) - jnp.log(unfitted / (size - n))
+
+    return increasing_root(excess, *bracket)
+
+
+def solve_spectrum(n: Array, h: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """q - 1, and the map h -> 1/(1 + hm). With n or fewer positive eigenvalues, m is infinite."""
+    positive = ~(h <= 0)
+    rank = jnp.sum(positive).astype(h.dtype)
+    wide = rank > n
+    # The idle branch still needs a root, so that its derivatives stay finite.
+    rows = jnp.where(wide, n, 0.5)
+    size, active = jnp.maximum(rank, 1), positive | (rank == 0) & (jnp.arange(h.size) == 0)
+    log_h = jnp.log(jnp.where(positive, h, 1))
+
+    def shares(log_m: Array) -> tuple[Array, Array]:
+        x = log_h + log_m
+        return jnp.where(active, jax.nn.sigmoid(x), 0), jnp.where(active, jax.nn.sigmoid(-x), 0)
+
+    def counts(log_m: Array) -> tuple[Array, Array]:
+        fitted, unfitted = shares(log_m)
+        return jnp.sum(fitted), jnp.sum(unfitted)
+
+    odds = jnp.log(rows / (size - rows))
+    low = odds - jnp.max(log_h, where=active, initial=-jnp.inf) - 1
+    high = odds - jnp.min(log_h, where=active, initial=jnp.inf) + 1
+    log_m = _fixed_point(counts, rows, size, (low, high, (low + high) / 2))
+    fitted, unfitted = shares(log_m)
+    # This ratio is q - 1, with nothing to cancel.
+    amplification = jnp.vdot(fitted, fitted) / jnp.vdot(fitted, unfitted)
+    classical = jnp.where(rank == n, jnp.inf, safe_divide(rank, n - rank))
+
+    def unfitted_share(h: Array) -> Array:
+        some = ~(h <= 0)
+        share = jax.nn.sigmoid(-log_m - jnp.log(jnp.where(some, h, 1)))
+        return jnp.where(some, jnp.where(wide, share, 0), 1)
+
+    return jnp.where(wide, amplification, classical), unfitted_share
+
+
+@jax.jit
+@precise
+def spectral_limit(n: Array, h: Array, signal: Array) -> Limit:
+    """The limit from the eigenvalues h of ΣP, and the diagonal of ΣT in their basis."""
+    amplification, unfitted = solve_spectrum(n, h)
+    valid = jnp.all(h >= 0) & jnp.all(signal >= 0)
+    return Limit(jnp.where(valid, amplification, jnp.nan), jnp.vdot(signal, unfitted(h) ** 2))
+
+
+@jax.jit
+@precise
+def _dense_limit(n: Array, P: Array, population: Population) -> Limit:
+    d, dtype = len(P), P.dtype
+    root = _root(dense(population.covariance, d, dtype))
+    # The singular values of a product of roots resolve twice the decades that ΣP itself would.
+    U, singular, _ = jnp.linalg.svd(lax.stop_gradient(root.T @ _root(P)))
+    h = jnp.where(singular <= 8 * epsilon(P) * singular[0], 0, singular**2)
+    frame = root @ U
+    product = frame.T @ P @ frame
+    moving = jnp.where(h == 0, 0, h + first_tangent_only(jnp.diag(product)))
+    amplification, unfitted = solve_spectrum(n, moving)
+    response = in_eigenbasis(lambda x: unfitted(x) ** 2, h, product)
+    return Limit(amplification, jnp.vdot(response, frame.T @ population.times_prior(frame)))
+
+
+def _root(matrix: Array) -> Array:
+    """L with L L' = matrix. Scaling to a unit diagonal first keeps small variances."""
+    entries = lax.stop_gradient(jnp.diag(matrix))
+    scale = jnp.sqrt(jnp.where(entries == 0, 1, entries))
+    return scale[:, None] * matrix_power(matrix / jnp.outer(scale, scale), 0.5)
+
+
+@jax.jit
+@precise
+def _structured_limit(n: Array, P: Preconditioner, population: Population) -> tuple[Limit, Array]:
+    covariance, dtype = population.covariance, n.dtype
+    d = covariance.size or P.size or 0
+    S: Parts
+    M: Parts
+    S, M = parts(covariance, d, dtype), parts(P, d, dtype)  # type: ignore[assignment]
+    # ΣP = diag(h) + U V'.
+    ones = jnp.ones(d, dtype)
+    h = S.base * M.base * ones
+    U = jnp.hstack([covariance.matmul(M.factors), S.factors])
+    V = jnp.hstack([M.factors @ M.core, (M.base * ones)[:, None] * S.factors @ S.core])
+
+    def resolvent(log_m: Array) -> tuple[Array, Array, Array, Array]:
+        """R = diag(Δ) - a b', by Woodbury's identity; and 1 - Δ."""
+        m = jnp.exp(log_m)
+        delta = 1 / (1 + m * h)
+        a, b = m * delta[:, None] * U, delta[:, None] * V
+        capacitance = jnp.eye(U.shape[1], dtype=dtype) + V.T @ a
+        return delta, a @ jnp.linalg.inv(capacitance), b, m * h * delta
+
+    def counts(log_m: Array) -> tuple[Array, Array]:
+        delta, a, b, fitted = resolvent(log_m)
+        return jnp.sum(fitted) + jnp.vdot(a, b), jnp.sum(delta) - jnp.vdot(a, b)
+
+    # By Jensen's inequality, equal eigenvalues would give the smallest m.
+    start = jnp.log(n / jnp.maximum(d - n, 0)) - jnp.log((jnp.sum(h) + jnp.vdot(U, V)) / d)
+    log_m = _fixed_point(counts, n, jnp.asarray(d, dtype), (start - 1, start + 50, start))
+    delta, a, b, fitted = resolvent(log_m)
+    inner, moved = b.T @ a, jnp.sum(a * b, axis=1)
+    overlap = jnp.vdot(delta, fitted) + jnp.vdot(2 * delta - 1, moved) - jnp.vdot(inner, inner.T)
+
+    def weighted(left: Array, right: Array) -> Array:
+        """tr(Σ T left right')."""
+        return jnp.vdot(covariance.matmul(right), population.times_prior(left))
+
+    missed = jnp.vdot(delta**2, population.signal(d)) - weighted(delta[:, None] * a, b)
+    missed -= weighted(a, delta[:, None] * b - b @ inner.T)
+    error = jnp.abs(jnp.sum(fitted) + jnp.sum(moved) - n)
+    # Past the rank, only rounding can meet the equation, and then the slope is rounding too.
+    noise = epsilon(n) * jnp.exp(log_m) * jnp.vdot(jnp.abs(delta[:, None] ** 2 * U), jnp.abs(V))
+    solved = (overlap > 0) & (error + noise < 0.01 * overlap)
+    limit = Limit(n / overlap - 1, missed)
+    return jax.tree.map(lambda x: jnp.where(solved, x, jnp.nan), limit), solved

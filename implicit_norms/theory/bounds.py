@@ -1,0 +1,172 @@
+"""Complexity, generalization and margin bounds for linear classifiers (Vaswani et al., 2020)."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.checks import is_concrete, require, require_finite
+from implicit_norms.core.flatten import as_rows
+from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
+from implicit_norms.theory.population import as_operator, nonnegative
+
+
+def _squared_lengths(rows: Array, P: Preconditioner) -> Array:
+    """x'Px for each row."""
+    return jnp.sum(rows.T * P.matmul(rows.T), axis=0)
+
+
+def _vector(w: Any, X: Any, name: str) -> Array:
+    rows, columns = as_rows(X)
+    if w is None:
+        return jnp.zeros_like(rows[0])
+    matrix, _ = columns.matrix(w, "X", rows.dtype)
+    if matrix.shape[1] != 1:
+        raise ValueError(f"{name} must have {columns.size} entries, not {matrix.shape}.")
+    require_finite(w, name)
+    return matrix[:, 0]
+
+
+@precise
+def vc_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
+    """radius sqrt(tr(P X'X)): no more rows of X can be shattered with y x'w ≥ 1 and |w| ≤ radius.
+
+    |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array.
+
+    >>> from implicit_norms import theory
+    >>> float(theory.vc_bound([[3.0, 0.0], [0.0, 4.0]], 0.25))
+    1.25
+    """
+    rows, columns = as_rows(X)
+    P = as_operator(preconditioner, "preconditioner", columns)
+    radius = nonnegative(radius, "radius", rows.dtype, scalar=False)
+    return radius * safe_power(jnp.sum(_squared_lengths(rows, P)), 0.5)
+
+
+def rademacher_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
+    """(2 radius / n) sqrt(tr(P X'X)), a bound on E sup |(2/n) Σ σᵢ xᵢ'w| over |w| ≤ radius.
+
+    |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array. Among P with the same
+    determinant, multiples of (X'X)⁻¹ give the lowest bound.
+
+    >>> from implicit_norms import theory
+    >>> float(theory.rademacher_bound([[3.0, 0.0], [0.0, 4.0]], 1.0))
+    5.0
+    """
+    return 2 * vc_bound(X, radius, preconditioner) / len(as_rows(X)[0])
+
+
+@precise
+def margin_bound(
+    w: Any, X: Any, y: Any, margin: Any, preconditioner: Any = None, *, delta: Any = 0.05
+) -> Array:
+    """A bound on the error rate of sign(x'w), which holds with probability 1 - δ over the rows.
+
+    With w scaled to length 1 in the P⁻¹ norm and γ = `margin`, it is
+    mean(max(0, 1 - y x'w / γ)) + rademacher_bound(X, 1, P) / γ + 3 sqrt(log(2/δ) / 2n).
+    The guarantee is for a γ and a P that were chosen without looking at X and y.
+    X has shape (n, d), and `margin` may be an array.
+
+    >>> import jax.numpy as jnp
+    >>> from implicit_norms import theory
+    >>> round(float(theory.margin_bound([1.0], jnp.ones((400, 1)), jnp.ones(400), 1.0)), 3)
+    0.304
+    """
+    rows, signs = labelled_rows(X, y)
+    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
+    margin = nonnegative(margin, "margin", rows.dtype, scalar=False)
+    delta = nonnegative(delta, "delta", rows.dtype)
+    valid = (margin > 0) & (delta > 0) & (delta < 1)
+    require(valid, "margin must be positive, and delta between 0 and 1.")
+    w = _vector(w, X, "w")
+    margins = safe_divide(signs * (rows @ w), P.norm(w))
+    slack = jnp.vectorize(lambda gamma: jnp.mean(jnp.maximum(0, 1 - margins / gamma)))(margin)
+    chance = 3 * jnp.sqrt(jnp.log(2 / delta) / (2 * len(rows)))
+    return jnp.where(valid, slack + rademacher_bound(rows, 1.0, P) / margin + chance, jnp.nan)
+
+
+class _Separable(NamedTuple):
+    Z: Array
+    P: Preconditioner
+    start: Array
+    best: Array
+    margin: Array
+
+
+def _separable(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Separable:
+    rows, signs = labelled_rows(X, y)
+    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
+    solution = solve_max_margin(rows, signs, P)
+    require(solution.separable, "The data is not separable, so it has no margin to converge to.")
+    margin = jnp.where(solution.separable, solution.margin, jnp.nan)
+    return _Separable(rows * signs[:, None], P, _vector(w0, X, "w0"), solution.weights, margin)
+
+
+def _where_positive(bound: Array, informative: Array) -> Array:
+    """The derivations divide by an upper bound on |w|, which is wrong for a negative margin."""
+    return jnp.where(jnp.isnan(bound) | (informative & (bound > 0)), bound, -jnp.inf)
+
+
+@precise
+def exponential_margin_rate(
+    X: Any, y: Any, learning_rate: Any, steps: Any, preconditioner: Any = None, *, w0: Any = None
+) -> Array:
+    """A lower bound on min y x'w / |w| after k steps of PGD on the mean exponential loss.
+
+    With norms in P⁻¹, γ the maximum margin, R² = max x'Px and f0 the loss at w0, it is
+    γ - (γ|w0| + η R² f0 + log(n f0)) / (|w0| + log(1 + η f0 γ² k / 2) / R), or -inf where that
+    is not positive. It needs η ≤ 1 / (R² f0). X has shape (n, d), and `steps` may be an array.
+
+    >>> from implicit_norms import theory
+    >>> theory.exponential_margin_rate([[1.0]], [1], 1.0, [1, 1000]).round(2).tolist()
+    [-inf, 0.8...]
+    """
+    Z, P, start, _, margin = _separable(X, y, preconditioner, w0)
+    rate = nonnegative(learning_rate, "learning_rate", Z.dtype)
+    steps = nonnegative(steps, "steps", Z.dtype, scalar=False)
+    squared, loss, length = (
+        jnp.max(_squared_lengths(Z, P)),
+        jnp.mean(jnp.exp(-Z @ start)),
+        P.norm(start),
+    )
+    limit = 1 / (squared * loss)
+    stable = rate <= limit * (1 + 16 * epsilon(Z))
+    shown = f" = {float(limit):.4g}" if is_concrete(limit) else ""
+    require(stable, f"The bound needs a learning_rate of at most 1 / (R² f0){shown}.")
+    travelled = length + jnp.log1p(rate * loss * margin**2 * steps / 2) / jnp.sqrt(squared)
+    lag = margin * length + rate * squared * loss + jnp.log(len(Z) * loss)
+    bound = jnp.where(stable, margin - safe_divide(lag, travelled), jnp.nan)
+    return _where_positive(bound, travelled > 0)
+
+
+@precise
+def squared_hinge_margin_rate(
+    X: Any,
+    y: Any,
+    steps: Any,
+    preconditioner: Any = None,
+    *,
+    w0: Any = None,
+    accelerated: bool = False,
+) -> Array:
+    """A lower bound on min y x'w / |w| after k steps of PGD on the squared hinge, in a ball.
+
+    The ball has radius 1/γ in the P⁻¹ norm, and the step size is 1/L for L = 2 λmax(X P X')/n.
+    With D = |w0 - w*|, the bound is γ (1 - D sqrt(nL / 2k)), or with Nesterov's acceleration
+    γ (1 - D sqrt(2nL) / (k + 1)). It is -inf where that is not positive. X has shape (n, d), and
+    `steps` may be an array.
+
+    >>> from implicit_norms import theory
+    >>> theory.squared_hinge_margin_rate([[1.0]], [1], [0, 4, 16]).round(2).tolist()
+    [-inf, 0.5, 0.75]
+    """
+    Z, P, start, best, margin = _separable(X, y, preconditioner, w0)
+    steps = nonnegative(steps, "steps", Z.dtype, scalar=False)
+    features = Z @ span_bases(Z, P).basis
+    U, _, Vt = jnp.linalg.svd(lax.stop_gradient(features), full_matrices=False)
+    reach = P.norm(start - best) * (U[:, 0] @ features @ Vt[0])  # D sqrt(nL / 2)
+    lag = 2 * reach / (steps + 1) if accelerated else reach * safe_power(steps, -0.5)
+    return _where_positive(jnp.where(jnp.isnan(steps), jnp.nan, margin * (1 - lag)), steps > 0)

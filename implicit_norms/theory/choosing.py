@@ -1,0 +1,287 @@
+"""Preconditioners that are best for the variance, for the bias, or for their sum."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power, working_dtype
+from implicit_norms.core.checks import require, require_choice
+from implicit_norms.core.flatten import as_rows
+from implicit_norms.geometry.bases import RANK_CUTOFF, span_bases
+from implicit_norms.geometry.low_rank import LowRank
+from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
+from implicit_norms.linalg.eigen import (
+    first_tangent_only,
+    graded_eigh,
+    root_condition,
+    warn_if_unresolved,
+)
+from implicit_norms.theory.algebra import (
+    Parts,
+    combined,
+    dense,
+    diagonal,
+    is_diagonal,
+    low_rank,
+    pseudo_inverse,
+)
+from implicit_norms.theory.asymptotic import sample_size, solve_spectrum, spectral_limit
+from implicit_norms.theory.population import (
+    Optimum,
+    Risk,
+    as_operator,
+    as_population,
+    nonnegative,
+    population_without_data,
+)
+from implicit_norms.theory.search import grid_minimum, increasing_root, stationary
+
+_KINDS = ("additive", "geometric")
+
+
+def variance_optimal_preconditioner(covariance: Any) -> Preconditioner:
+    """Σ⁻¹, natural gradient. No P has less variance at convergence, whatever the rows are.
+
+    >>> from implicit_norms import theory
+    >>> theory.variance_optimal_preconditioner([2.0, 4.0]).apply([1.0, 1.0]).tolist()
+    [0.5, 0.25]
+    """
+    return as_operator(covariance, "covariance").inverse()
+
+
+@precise
+def bias_optimal_preconditioner(prior: Any, *, covariance: Any = None) -> Preconditioner:
+    """T, the prior itself. No P has less bias at convergence, whatever the rows are.
+
+    Given `covariance`, with eigenvectors U, it is U diag(U'TU) U' instead: asymptotically the best
+    P with those eigenvectors. That is d x d unless `covariance` is diagonal.
+
+    >>> from implicit_norms import theory
+    >>> T = [[2.0, 1.0], [1.0, 3.0]]
+    >>> theory.bias_optimal_preconditioner(T, covariance=[1.0, 5.0]).to_dense().tolist()
+    [[2.0, 0.0], [0.0, 3.0]]
+    """
+    T = as_operator(prior, "prior")
+    if covariance is None:
+        return T
+    population, d = population_without_data(covariance, T, None, 0.0)
+    _, U = _eigen(population.covariance, d, population.noise_variance.dtype)
+    if U is None:
+        return Diagonal(jnp.maximum(population.prior_diagonal(d), 0))
+    return Dense((U * jnp.sum(U * T.matmul(U), axis=0)[None, :]) @ U.T)
+
+
+@precise
+def interpolated_preconditioner(
+    covariance: Any, alpha: Any, *, kind: str = "additive"
+) -> Preconditioner:
+    """A P between GD, at α = 0, and natural gradient, at α = 1, in the form that Σ has.
+
+    "additive" is (αΣ + (1 - α)I)⁻¹, and "geometric" is Σ ** -α.
+
+    >>> from implicit_norms import theory
+    >>> theory.interpolated_preconditioner([3.0, 7.0], 0.5).apply([1.0, 1.0]).tolist()
+    [0.5, 0.25]
+    """
+    require_choice(kind, _KINDS, "kind")
+    S = as_operator(covariance, "covariance")
+    dtype = working_dtype(S)
+    weight = nonnegative(alpha, "alpha", dtype)
+    require(weight <= 1, "alpha must be between 0 and 1.")
+    if kind == "geometric":
+        return S.power(-alpha)
+    weight = jnp.where(weight <= 1, weight, jnp.nan)
+    nothing = jnp.zeros((S.size or 1, 0), dtype), jnp.zeros((0, 0), dtype)
+    return combined(S, weight, 1 - weight, *nothing).inverse()
+
+
+@precise
+def best_interpolation(
+    n: Any,
+    *,
+    covariance: Any,
+    prior: Any = None,
+    teacher: Any = None,
+    noise_variance: Any,
+    misspecification: Any = 0.0,
+    kind: str = "additive",
+) -> Optimum:
+    """The α in [0, 1] for `interpolated_preconditioner` with the lowest `asymptotic_risk`.
+
+    A covariance that is not diagonal is decomposed once, as a d x d matrix.
+
+    >>> import jax.numpy as jnp
+    >>> from implicit_norms import theory
+    >>> s = jnp.repeat(jnp.array([1.0, 20.0]), 300) / 10.5
+    >>> best = theory.best_interpolation(300, covariance=s, prior=1 / 600, noise_variance=0.2)
+    >>> round(float(best.value), 1), round(float(best.risk.total), 3)
+    (0.7, 0.534)
+    """
+    require_choice(kind, _KINDS, "kind")
+    population, d = population_without_data(covariance, prior, teacher, noise_variance)
+    dtype = population.noise_variance.dtype
+    s, U = _eigen(population.covariance, d, dtype)
+    t = population.prior_diagonal(d) if U is None else jnp.sum(U * population.times_prior(U), 0)
+    residual = nonnegative(misspecification, "misspecification", dtype)
+    problem = sample_size(n, dtype), s, jnp.maximum(t, 0), population.noise_variance, residual
+    return _best_alpha(problem, kind)
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+@precise
+def _best_alpha(problem: tuple[Array, ...], kind: str) -> Optimum:
+    def risk(alpha: Array, problem: tuple[Array, ...]) -> Risk:
+        n, s, t, noise_variance, residual = problem
+        if kind == "additive":
+            h = safe_divide(s, alpha * s + (1 - alpha))
+        else:
+            h = safe_power(s, 1 - alpha)
+        return spectral_limit(n, h, s * t).risk(noise_variance, residual)
+
+    fixed = lax.stop_gradient(problem)
+    # With a wide spectrum the additive family changes within a hair of α = 0 or 1.
+    edge = jnp.asarray(-jnp.log(epsilon(fixed[1])) + 1, fixed[1].dtype)
+
+    def alpha_at(x: Array) -> Array:
+        return jnp.where(jnp.abs(x) < edge - 1, jax.nn.sigmoid(x), (x > 0).astype(x.dtype))
+
+    found = alpha_at(grid_minimum(lambda x: risk(alpha_at(x), fixed).total, -edge, edge, 129))
+    candidates = jnp.stack([jnp.zeros_like(found), jnp.ones_like(found), found])
+    totals = lax.map(lambda alpha: risk(alpha, fixed).total, candidates)
+    # The ends come first, and win over a point that is lower only by rounding.
+    choice = jnp.argmax(totals <= jnp.min(totals) * (1 + 16 * epsilon(totals)))
+    alpha, interior = jnp.where(jnp.isnan(totals[0]), jnp.nan, candidates[choice]), choice == 2
+
+    def slope(alpha: Array, problem: tuple[Array, ...]) -> Array:
+        return jax.jacfwd(lambda alpha: risk(alpha, problem).total)(alpha)
+
+    gradient, curvature = jax.jvp(lambda x: slope(x, fixed), (alpha,), (jnp.ones_like(alpha),))
+    # Values place a minimum only to sqrt(eps); a Newton step on the slope does the rest.
+    shift = safe_divide(gradient, curvature)
+    alpha -= jnp.where(interior & (jnp.abs(shift) < 0.05 * alpha * (1 - alpha)), shift, 0)
+    alpha = stationary(alpha, slope(alpha, problem), curvature, interior)
+    return Optimum(alpha, risk(alpha, problem))
+
+
+@precise
+def transition_exponent(n: Any, *, covariance: Any) -> Array:
+    """r* in (-1, 0): for a prior Σʳ, GD has less asymptotic bias than natural gradient iff r > r*.
+
+    It needs d > n and a covariance that is not a multiple of I. Otherwise the two always tie,
+    which is an error, or NaN under a trace. Σ is decomposed as in `best_interpolation`.
+
+    >>> import jax.numpy as jnp
+    >>> from implicit_norms import theory
+    >>> s = jnp.repeat(jnp.array([1.0, 20.0]), 300)
+    >>> round(float(theory.transition_exponent(300, covariance=s)), 3)
+    -0.5
+    """
+    population, d = population_without_data(covariance, 1.0, None, 0.0)
+    dtype = population.noise_variance.dtype
+    s, _ = _eigen(population.covariance, d, dtype)
+    count = sample_size(n, dtype)
+    smallest = jnp.min(s, where=s > 0, initial=jnp.inf)
+    differ = (jnp.sum(s > 0, dtype=dtype) > count) & (
+        smallest < jnp.max(s) * (1 - epsilon(s) ** (1 / 3))
+    )
+    require(differ, "GD and natural gradient tie unless d > n and the eigenvalues of Σ differ.")
+    return jnp.where(differ, _crossing(count, s), jnp.nan)
+
+
+@jax.jit
+@precise
+def _crossing(n: Array, s: Array) -> Array:
+    s = s / jnp.max(s)
+    amplification, unfitted = solve_spectrum(n, s)
+    by_gd, by_natural = (
+        (1 + amplification) * unfitted(s) ** 2,
+        1 - n / jnp.sum(s > 0, dtype=s.dtype),
+    )
+
+    def advantage(r: Array) -> Array:
+        signal = safe_power(s, 1 + r)
+        return jnp.log(by_natural * jnp.sum(signal) / jnp.vdot(by_gd, signal))
+
+    low, high, guess = jnp.array([-1, 0, -0.5], s.dtype)
+    return increasing_root(advantage, low, high, guess)
+
+
+def _eigen(covariance: Preconditioner, d: int, dtype: Any) -> tuple[Array, Array | None]:
+    """Eigenvalues and eigenvectors (None for the axes), with finite derivatives at ties."""
+    if is_diagonal(covariance):
+        return diagonal(covariance, d, dtype), None
+    matrix = dense(covariance, d, dtype)
+    fixed = lax.stop_gradient(matrix)
+    if isinstance(covariance, LowRank):
+        s, U, condition = _eigen_by_root(lax.stop_gradient(covariance), d, dtype)
+    else:
+        s, U, condition = graded_eigh(fixed)
+    warn_if_unresolved(condition, "covariance")
+    s = jnp.maximum(s, 0)
+    change = first_tangent_only(U.T @ matrix @ U)
+    # An eigenvalue is rounded relative to the entries that it is made of, and to Σ's root.
+    size = jnp.sum(jnp.abs(U) * (jnp.abs(fixed) @ jnp.abs(U)), axis=0)
+    size = jnp.minimum(size + jnp.sqrt(s) * jnp.sqrt(s[-1]), s[-1])
+    rounding = 8 * epsilon(s) * jnp.maximum(size[None, :], size[:, None])
+    gaps = s[None, :] - s[:, None]
+    turn = safe_divide(change, jnp.where(jnp.abs(gaps) > rounding, gaps, 0))
+    return jnp.where(s == 0, 0, s + jnp.diag(change)), U + U @ turn
+
+
+def _eigen_by_root(covariance: LowRank, d: int, dtype: Any) -> tuple[Array, Array, Array]:
+    """As a dense matrix, a long factor would round the other eigenvalues away."""
+    U, singular, _ = jnp.linalg.svd(covariance._factor().times(jnp.eye(d, dtype=dtype)))
+    lost = singular <= RANK_CUTOFF * epsilon(singular) * singular[0]
+    s = jnp.where(lost, 0, singular**2)[::-1]
+    stored = jnp.append(jnp.diag(covariance._core), covariance._rest).astype(dtype)
+    return s, U[:, ::-1], jnp.maximum(root_condition(s), root_condition(stored))
+
+
+@precise
+def optimal_preconditioner(
+    X: Any, *, covariance: Any, prior: Any = None, teacher: Any = None, noise_variance: Any
+) -> Preconditioner:
+    """The P with the lowest `excess_risk` at convergence on these rows: T + σ² N N'.
+
+    Here N = Σ⁻¹X'(XΣ⁻¹X')⁺, so Σ must be invertible. The arguments are those of `excess_risk`.
+    A diagonal or low-rank prior gives a low-rank P.
+
+    For a `teacher` that formula is singular. The result is then a definite P with the same
+    solution for every y, and with X P X' = X X', so that it converges as fast as GD. Its
+    derivative in Σ is not valid where Σ is a multiple of I, since the stored rank drops there.
+
+    >>> from implicit_norms import theory
+    >>> X, known = [[1.0, 1.0]], dict(covariance=[1.0, 9.0], prior=1.0, noise_variance=4.0)
+    >>> P = theory.optimal_preconditioner(X, **known)
+    >>> [round(float(theory.excess_risk(X, p, **known).total), 2) for p in (None, P)]
+    [15.0, 10.73]
+    """
+    rows, columns = as_rows(X)
+    population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
+    precision = population.covariance.inverse()
+    probe = jnp.cos(jnp.arange(rows.shape[1], dtype=rows.dtype))[:, None]
+    lost = precision.matmul(population.covariance.matmul(probe)) - probe
+    invertible = jnp.vdot(lost, lost) <= epsilon(rows) ** 0.5 * jnp.vdot(probe, probe)
+    require(
+        invertible,
+        "covariance is singular, or nearly so in this precision. Add a multiple of the identity.",
+    )
+    basis, _, kept = span_bases(rows, precision)
+    inverse = jnp.where(invertible, pseudo_inverse(rows @ basis, kept), jnp.nan)
+    if population.prior is not None:
+        core = population.noise_variance * inverse @ inverse.T
+        return combined(population.prior, 1.0, 0.0, basis, core)
+
+    # The best map from y to w is A = N + (w* - N z) z'/(|z|² + σ²), with z = X w*.
+    assert population.teacher is not None
+    Q = span_bases(rows).basis
+    z, features = rows @ population.teacher, rows @ Q
+    gain = safe_divide(z @ features, z @ z + population.noise_variance)
+    lifted = basis @ (inverse @ features)
+    lifted += jnp.outer(population.teacher - basis @ (inverse @ z), gain)
+    signs = jnp.repeat(jnp.array([1, -1], rows.dtype), Q.shape[1])
+    total = Parts(jnp.ones((), rows.dtype), jnp.hstack([lifted, Q]), jnp.diag(signs))
+    return low_rank(total, columns)

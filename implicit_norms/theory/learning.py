@@ -1,0 +1,255 @@
+"""Learning a preconditioner by gradient descent on the risk of its solution."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.checks import require, require_choice, require_count
+from implicit_norms.core.flatten import Columns, as_rows, as_targets
+from implicit_norms.geometry.bases import span_bases
+from implicit_norms.geometry.low_rank import LowRank
+from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
+from implicit_norms.theory.algebra import product_diagonal, pseudo_inverse
+from implicit_norms.theory.population import Population, as_population
+
+# P's diagonal stays within exp(±_LOG_RANGE), and a full P above _FLOOR I, so P stays definite.
+_LOG_RANGE = 30.0
+_FLOOR = 0.01
+_LANCZOS_STEPS = 64
+
+Params = dict[str, Array]
+Objective = Callable[[Array], Array]
+
+
+class Learned(NamedTuple):
+    """The best `preconditioner` met, and the objective's `history` from step 0 to the last."""
+
+    preconditioner: Preconditioner
+    history: Array
+
+
+class _Rows(NamedTuple):
+    """X = F Q'. The solution for P is E F⁺ y, with E = P Q (Q'P Q)⁻¹."""
+
+    Q: Array
+    kept: Array
+    inverse: Array
+
+
+@precise
+def learn_preconditioner(
+    X: Any,
+    optimizer: optax.GradientTransformation,
+    *,
+    steps: int,
+    form: str = "diagonal",
+    rank: int | None = None,
+    objective: str = "risk",
+    covariance: Any = None,
+    prior: Any = None,
+    teacher: Any = None,
+    noise_variance: Any = None,
+    y: Any = None,
+    validation: tuple[Any, Any] | None = None,
+    key: Array | None = None,
+) -> Learned:
+    """Minimise, over positive definite P, how badly `min_norm_solution(X, y, P)` generalizes.
+
+    It starts at the identity, or for "low_rank" close to it. With A and B as in `excess_risk`:
+
+    - "risk" is the exact tr(B'ΣB T) + σ² tr(A'ΣA);
+    - "operator" and "frobenius" bound the first term by tr(T) |B'ΣB| in that norm, so they use
+      only the length of the teacher. For d > 64 the operator norm is a Lanczos estimate;
+    - "validation" is the mean squared loss |X_v A y - y_v|² / 2n_v, and needs no population.
+
+    Args:
+        X: the training rows, shape (n, d), or a pytree with a leading example axis.
+        optimizer: any Optax optimizer, line searches included.
+        steps: how many updates it makes.
+        form: "diagonal", "low_rank" (a diagonal plus `rank` directions) or "full".
+        covariance, prior, teacher, noise_variance: as in `excess_risk`.
+        y, validation: for "validation", the training targets and the pair (X_v, y_v).
+        key: draws the first low-rank directions; a fixed draw by default.
+
+    >>> import optax
+    >>> from implicit_norms import theory
+    >>> learned = theory.learn_preconditioner(
+    ...     [[1.0, 1.0]], optax.adam(0.1), steps=200,
+    ...     covariance=[1.0, 9.0], prior=1.0, noise_variance=4.0)
+    >>> round(float(learned.history[0]), 2), round(float(learned.history.min()), 2)
+    (15.0, 10.73)
+    """
+    require_choice(form, ("diagonal", "low_rank", "full"), "form")
+    require_choice(objective, ("risk", "operator", "frobenius", "validation"), "objective")
+    steps = require_count(steps, "steps")
+    if (form == "low_rank") != (rank is not None):
+        raise ValueError('rank goes with form="low_rank": give both or neither.')
+    rows, columns = as_rows(X)
+    described = [value is not None for value in (covariance, noise_variance, prior, teacher)]
+    data: Any
+    if objective == "validation":
+        if y is None or validation is None or any(described):
+            raise ValueError('objective="validation" takes y and validation, and no population.')
+        data = _validation_data(rows, columns, y, validation)
+    else:
+        if not all(described[:2]) or y is not None or validation is not None:
+            raise ValueError(
+                f"objective={objective!r} takes covariance, noise_variance and a prior or teacher. "
+                'For y and validation, pass objective="validation".'
+            )
+        data = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
+    Q, _, kept = span_bases(rows)
+    known = _Rows(Q, kept, pseudo_inverse(rows @ Q, kept))
+    start = _initial(form, rank, key, rows)
+    best, history = _descend(known, data, start, optimizer, objective, steps)
+    require(jnp.isfinite(history[0]), "The objective is not finite at the start; rescale the data.")
+    P = _preconditioner(best)._replace(columns=columns)
+    return Learned(
+        jax.tree.map(lambda x: jnp.where(jnp.isfinite(history[0]), x, jnp.nan), P), history
+    )
+
+
+def _validation_data(
+    rows: Array, columns: Columns, y: Any, validation: tuple[Any, Any]
+) -> tuple[Array, ...]:
+    inputs, given = as_rows(validation[0], "The validation X")
+    if given.leaves and columns.leaves and given.leaves != columns.leaves:
+        raise ValueError(
+            f"The validation X has the leaves {dict(given.leaves)}, but X has "
+            f"{dict(columns.leaves)}. They need the same names, shapes and order."
+        )
+    targets, held_out = as_targets(y, len(rows)), as_targets(validation[1], len(inputs))
+    if inputs.shape[1] != rows.shape[1] or held_out.shape[1:] != targets.shape[1:]:
+        raise ValueError(
+            f"The validation pair has shapes {inputs.shape} and {held_out.shape}, which do not "
+            f"match X {rows.shape} and y {targets.shape}."
+        )
+    return tuple(array.astype(rows.dtype) for array in (targets, inputs, held_out))
+
+
+def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Params:
+    d, dtype = rows.shape[1], rows.dtype
+    if form == "full":
+        return {"factors": jnp.eye(d, dtype=dtype) * (1 - _FLOOR) ** 0.5}
+    params = {"log_diagonal": jnp.zeros(d, dtype)}
+    if form == "low_rank":
+        # Zero factors would have a zero gradient.
+        shape = (d, require_count(rank, "rank", 1))
+        draw = jax.random.normal(jax.random.key(0) if key is None else key, shape, dtype)
+        params["factors"] = draw * (0.1 / d**0.5)
+    return params
+
+
+def _base(params: Params) -> Array:
+    if "log_diagonal" not in params:
+        return jnp.full(len(params["factors"]), _FLOOR, params["factors"].dtype)
+    return jnp.exp(jnp.clip(params["log_diagonal"], -_LOG_RANGE, _LOG_RANGE))
+
+
+def _preconditioner(params: Params) -> Preconditioner:
+    if "factors" not in params:
+        return Diagonal(_base(params))
+    factors = params["factors"]
+    if "log_diagonal" in params:
+        return LowRank(factors, base=_base(params))
+    return Dense(factors @ factors.T + jnp.diag(_base(params)))
+
+
+def _lifted(params: Params, known: _Rows) -> Array:
+    """E, the oblique lift of the rows' orthonormal basis."""
+    image = _base(params)[:, None] * known.Q
+    if "factors" in params:
+        image += params["factors"] @ (params["factors"].T @ known.Q)
+    gram = known.Q.T @ image + jnp.diag((~known.kept).astype(image.dtype))
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gram), True), image.T).T
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "name", "steps"))
+@precise
+def _descend(
+    known: _Rows, data: Any, start: Params, optimizer: Any, name: str, steps: int
+) -> tuple[Params, Array]:
+    objective = _validation(known, *data) if name == "validation" else _risk(known, data, name)
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def loss(params: Params) -> Array:
+        return objective(_lifted(params, known))
+
+    def step(carry: Any, _: None) -> tuple[Any, Array]:
+        params, state, best, lowest = carry
+        value, grad = jax.value_and_grad(loss)(params)
+        better = value < lowest
+        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), params, best)
+        updates, state = optimizer.update(
+            grad, state, params, value=value, grad=grad, value_fn=loss
+        )
+        lowest = jnp.where(better, value, lowest)
+        return (optax.apply_updates(params, updates), state, best, lowest), value
+
+    carry = (start, optimizer.init(start), start, jnp.asarray(jnp.inf, known.Q.dtype))
+    (_, _, best, _), history = lax.scan(step, carry, length=steps + 1)
+    return best, history
+
+
+def _validation(known: _Rows, y: Array, inputs: Array, targets: Array) -> Objective:
+    coordinates = known.inverse @ y
+    return lambda E: jnp.sum((inputs @ (E @ coordinates) - targets) ** 2) / (2 * len(inputs))
+
+
+def _risk(known: _Rows, population: Population, name: str) -> Objective:
+    Q, covariance = known.Q, population.covariance
+    d, dtype = len(Q), Q.dtype
+    noise = population.noise_variance * known.inverse @ known.inverse.T
+    expected, length = population.times_prior(Q), jnp.sum(population.prior_diagonal(d))
+    initial, signal = jnp.sum(population.signal(d)), Q.T @ expected
+    weighted_rows = covariance.matmul(Q)
+    squares = jnp.sum(product_diagonal(covariance, covariance, d, dtype))
+
+    def objective(E: Array) -> Array:
+        weighted = covariance.matmul(E)
+        metric = E.T @ weighted
+        if name == "risk":
+            bias = initial - 2 * jnp.vdot(expected, weighted) + jnp.vdot(metric, signal)
+            return bias + jnp.vdot(metric, noise)
+        # B'ΣB = Σ - Q C' - C Q'.
+        C = weighted - Q @ metric / 2
+        if name == "frobenius":
+            inner = Q.T @ C
+            change = 2 * jnp.vdot(C, C) + 2 * jnp.vdot(inner, inner.T)
+            norm = safe_power(squares - 4 * jnp.vdot(weighted_rows, C) + change, 0.5)
+        else:
+            top = _top_eigenvector(*lax.stop_gradient((covariance, Q, C)))
+            norm = top @ _bias_product(covariance, Q, C, top)
+        return length * norm + jnp.vdot(metric, noise)
+
+    return objective
+
+
+def _bias_product(covariance: Preconditioner, Q: Array, C: Array, v: Array) -> Array:
+    return covariance.matmul(v[:, None])[:, 0] - Q @ (v @ C) - C @ (v @ Q)
+
+
+def _top_eigenvector(covariance: Preconditioner, Q: Array, C: Array) -> Array:
+    """Of B'ΣB, by Lanczos with full reorthogonalisation."""
+    d, count = len(Q), min(len(Q), _LANCZOS_STEPS)
+
+    def extend(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
+        basis, v = carry
+        before = jnp.linalg.norm(v)
+        for _ in range(2):
+            v = v - (basis @ v) @ basis
+        # Once the Krylov space is exhausted, what is left is rounding.
+        after = jnp.linalg.norm(v)
+        v = safe_divide(v, jnp.where(after > 16 * epsilon(v) * before, after, 0))
+        image = _bias_product(covariance, Q, C, v)
+        return (basis.at[index].set(v), image), image
+
+    start = jnp.zeros((count, d), Q.dtype), jax.random.normal(jax.random.key(0), (d,), Q.dtype)
+    (basis, _), images = lax.scan(extend, start, jnp.arange(count))
+    return jnp.linalg.eigh(basis @ images.T)[1][:, -1] @ basis

@@ -1,0 +1,154 @@
+"""Kernel regression with a damped natural gradient (Amari et al., 2021)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import as_float, precise, working_dtype
+from implicit_norms.core.checks import is_concrete, require, require_finite
+from implicit_norms.core.flatten import as_targets
+from implicit_norms.linalg.eigen import in_eigenbasis
+from implicit_norms.solutions.least_squares import descent_filter
+from implicit_norms.theory.population import nonnegative
+
+
+class RKHSSchedule(NamedTuple):
+    """The `damping` α and number of `steps` for the damped update, and the `gd_steps` of GD."""
+
+    damping: Array
+    steps: Array
+    gd_steps: Array
+
+
+def rkhs_schedule(
+    n: Any, *, smoothness: Any, capacity: Any, learning_rate: Any = 0.5
+) -> RKHSSchedule:
+    """The damping and stopping times that reach the minimax risk n ** (-2rs / (2rs + 1)).
+
+    α = n ** (-s / (2rs + 1)). The damped update stops after log(n) / 2η steps, and GD after
+    1 / ηα. The theory fixes only the orders; these constants suit a kernel whose largest
+    eigenvalue is near 1. The step counts are whole numbers, stored as floats.
+
+    Args:
+        n: the number of labelled examples; a number or an array.
+        smoothness: r, the exponent for which the target is Lʳ h for a square-integrable h.
+        capacity: s > 1, the decay of the kernel's eigenvalues: λⱼ ~ j ** -s.
+        learning_rate: η.
+
+    >>> from implicit_norms import theory
+    >>> schedule = theory.rkhs_schedule(8192, smoothness=0.5, capacity=2.0)
+    >>> round(float(schedule.damping), 4), int(schedule.steps), int(schedule.gd_steps)
+    (0.0025, 10, 813)
+    """
+    dtype = working_dtype(n, smoothness, capacity, learning_rate)
+    n = nonnegative(n, "n", dtype, scalar=False)
+    r, s = nonnegative(smoothness, "smoothness", dtype), nonnegative(capacity, "capacity", dtype)
+    rate = nonnegative(learning_rate, "learning_rate", dtype)
+    valid = (n >= 1) & (r > 0) & (s > 1) & (rate > 0)
+    require(valid, "The rule needs n >= 1, smoothness > 0, capacity > 1 and learning_rate > 0.")
+    n = jnp.where(valid, n, jnp.nan)
+    damping = n ** (-s / (2 * r * s + 1))
+    steps = jnp.maximum(jnp.ceil(jnp.log(n) / (2 * rate)), 1)
+    return RKHSSchedule(damping, steps, jnp.ceil(1 / (rate * damping)))
+
+
+@precise
+def rkhs_regression(
+    kernel: Callable[[Any, Any], Any],
+    X: Any,
+    y: Any,
+    X_test: Any,
+    *,
+    steps: Any,
+    learning_rate: Any = 0.5,
+    unlabeled: Any = None,
+    damping: Any = None,
+) -> Array:
+    """Predictions after `steps` of f <- f - η (Σ + α)⁻¹ ∇L(f) from f = 0, in closed form.
+
+    L is the mean squared loss, and Σ the kernel's covariance operator on the `unlabeled` inputs.
+    Without `unlabeled` and `damping` this is plain kernel GD. A step size at which the iteration
+    diverges is an error, or NaN under a trace.
+
+    Args:
+        kernel: maps two batches of inputs to their Gram matrix. A neural-tangents `kernel_fn`
+            stands for its NTK.
+        X, y: n labelled inputs, and targets of shape (n,) or (n, k).
+        X_test: the m inputs to predict.
+        steps: a whole number, or an array of them that all share one decomposition.
+        learning_rate: η.
+        unlabeled: inputs from the same distribution; the more the better.
+        damping: α > 0, as from `rkhs_schedule`.
+
+    Returns:
+        An array of shape steps.shape + (m,) + y.shape[1:].
+
+    >>> import jax.numpy as jnp
+    >>> from implicit_norms import theory
+    >>> x = jnp.array([[1.0], [-1.0]])
+    >>> theory.rkhs_regression(lambda a, b: a @ b.T, x, [2.0, -2.0], x[:1], steps=[0, 1],
+    ...                        unlabeled=x, damping=1.0).round(3).tolist()
+    [[0.0], [0.5]]
+    """
+    if (unlabeled is None) != (damping is None):
+        raise ValueError("unlabeled and damping go together: give both, or neither for plain GD.")
+    X, X_test = as_float(X, "X"), as_float(X_test, "X_test")
+    targets = as_targets(y, len(X))
+
+    def gram(a: Array, b: Array) -> Array:
+        result = kernel(a, b)
+        matrix = as_float(getattr(result, "ntk", result), "The kernel")
+        if matrix.shape != (len(a), len(b)):
+            raise ValueError(f"kernel must return shape {(len(a), len(b))}, not {matrix.shape}.")
+        require_finite(matrix, "The kernel")
+        return matrix
+
+    train, test = gram(X, X), gram(X_test, X)
+    dtype = train.dtype
+    if unlabeled is not None:
+        pool, alpha = as_float(unlabeled, "unlabeled"), nonnegative(damping, "damping", dtype)
+        require(alpha > 0, "damping must be positive.")
+        # By Woodbury's identity the update is plain GD with another kernel.
+        shifted = gram(pool, pool) + len(pool) * alpha * jnp.eye(len(pool), dtype=dtype)
+        lower = jnp.linalg.cholesky(shifted)
+        require(
+            jnp.isfinite(lower),
+            f"The kernel is not positive definite, or damping is below its {dtype} rounding.",
+        )
+        left, right = (
+            jax.scipy.linalg.solve_triangular(lower, gram(pool, x), lower=True) for x in (X_test, X)
+        )
+        train, test = (train - right.T @ right) / alpha, (test - left.T @ right) / alpha
+
+    rate = nonnegative(learning_rate, "learning_rate", dtype)
+    steps = lax.stop_gradient(nonnegative(steps, "steps", dtype, scalar=False))
+    require(steps % 1 == 0, "steps must be whole numbers.")
+    predictions, largest = _descend(train, test, targets.astype(dtype), rate, steps)
+    stable = rate * largest < 2
+    shown = f" {2 / float(largest):.3g}" if is_concrete(largest) and largest > 0 else " 2 / λmax"
+    require(
+        stable,
+        f"The iteration diverges unless learning_rate is below{shown}. Lower it, or give more "
+        "unlabeled inputs or more damping.",
+    )
+    return jnp.where(stable, predictions, jnp.nan)
+
+
+@jax.jit
+@precise
+def _descend(train: Array, test: Array, y: Array, rate: Array, steps: Array) -> tuple[Array, Array]:
+    n = len(train)
+    eigenvalues, U = jnp.linalg.eigh(lax.stop_gradient(train) / n)
+    eigenvalues = jnp.maximum(eigenvalues, 0)
+    hessian, gradient, readout = U.T @ train @ U / n, U.T @ y / n, test @ U
+
+    @jax.checkpoint
+    def predict(count: Array) -> Array:
+        response = in_eigenbasis(lambda x: descent_filter(x, rate, count), eigenvalues, hessian)
+        return jnp.where(count % 1 == 0, readout @ (response @ gradient), jnp.nan)
+
+    predictions = lax.map(predict, steps.ravel())
+    return predictions.reshape(steps.shape + predictions.shape[1:]), eigenvalues[-1]
