@@ -12,15 +12,15 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.experiments._loading import parse_config
-from implicit_norms.experiments._sweeping import sweep_config
+from implicit_norms.experiments.loading import parse_config
+from implicit_norms.experiments.sweeping import sweep_config
 from tests.oracles import definite, gaussian
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     *("core", "tracing", "linalg", "losses", "models", "geometry", "solutions", "transforms"),
     *("ntk", "problems", "data", "theory", "routes", "training", "sweeps", "plots", "estimators"),
-    *("diagnostics", "reports", "comparison", "experiments", "_table_commands", "cli", "operators"),
+    *("reports", "diagnostics", "comparison", "experiments", "cli", "operators"),
 ]
 
 

@@ -1,6 +1,7 @@
 """Public data sets by name, and a scaler that does not leak."""
 
 import functools
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,6 @@ class Dataset(NamedTuple):
     labels: np.ndarray
 
 
-@functools.cache
 def load_dataset(name: str, folder: str | None = None) -> Dataset:
     """Returns a data set, read-only. Images are (rows, columns, channels).
 
@@ -27,6 +27,18 @@ def load_dataset(name: str, folder: str | None = None) -> Dataset:
     """
     if name not in NAMES:
         raise ValueError(f"Unknown data set {name!r}; choose from {', '.join(NAMES)}.")
+    return _load(name, folder, () if folder is None else _stamp(Path(folder).expanduser()))
+
+
+def _stamp(folder: Path) -> tuple[tuple[Path, int, int], ...]:
+    """What changes whenever the files in `folder` do."""
+    files = [*folder.glob("*"), *folder.glob("cifar-10-batches-bin/*")]
+    stats = {path.resolve(): path.stat() for path in sorted(files) if path.is_file()}
+    return tuple((path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items())
+
+
+@functools.lru_cache(len(NAMES))
+def _load(name: str, folder: str | None, stamp: object) -> Dataset:
     if name in _BUNDLED:
         from sklearn import datasets
 

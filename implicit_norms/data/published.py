@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from sklearn import datasets
 
-from implicit_norms.data.tables.reading import Dialect, parse
+from implicit_norms.data.tables.cells import Dialect
+from implicit_norms.data.tables.reading import parse
 
 Arrays = tuple[np.ndarray, np.ndarray]
 _OPENML = {"mushroom": "mushroom", "mnist": "mnist_784", "cifar10": "CIFAR_10"}

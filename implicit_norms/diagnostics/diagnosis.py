@@ -1,15 +1,14 @@
 """The norm that given weights minimise, and how the alternatives fare."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from implicit_norms.core.checks import require_choice, require_finite
+from implicit_norms.core.checks import require, require_choice, require_finite
 from implicit_norms.core.flatten import Columns, as_rows, as_targets, is_array_like
 from implicit_norms.core.labels import as_signs
-from implicit_norms.diagnostics._estimators import CUTOFF, Estimators, choose, errors
-from implicit_norms.diagnostics._findings import Diagnosis, Score
+from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
+from implicit_norms.diagnostics.families import Families, choose, errors
+from implicit_norms.diagnostics.findings import Diagnosis, Score
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.solutions.equivalent import equivalent_preconditioner
 
@@ -25,10 +24,10 @@ def _angle(u: np.ndarray, v: np.ndarray) -> float:
     return float(np.degrees(2 * np.arctan2(np.linalg.norm(u - v), np.linalg.norm(u + v))))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: PyTree) -> PyTree:
     """Sparse matrices, frames of mixed types and PyTorch's tensors, as NumPy arrays."""
 
-    def leaf(array: Any) -> Any:
+    def leaf(array: PyTree) -> ArrayLike:
         if hasattr(array, "detach"):
             return array.detach().cpu().numpy()
         if hasattr(array, "columns") and all(dtype.kind in "biuf" for dtype in array.dtypes):
@@ -38,14 +37,14 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, list) and is_array_like(value) else jax.tree.map(leaf, value)
 
 
-def _matrix(X: Any, name: str, like: Columns) -> np.ndarray:
+def _matrix(X: Inputs, name: str, like: Columns) -> np.ndarray:
     rows, columns = as_rows(_plain(X), name)
     if columns.size != like.size:
         raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
     return np.asarray(rows, float)
 
 
-def _column(y: Any, rows: int, name: str) -> np.ndarray:
+def _column(y: np.ndarray, rows: int, name: str) -> np.ndarray:
     targets = np.asarray(as_targets(y, rows, name), float).reshape(rows, -1)
     if targets.shape[1] != 1:
         raise ValueError(f"{name} has {targets.shape[1]} outputs. Diagnose one output at a time.")
@@ -70,7 +69,7 @@ def _normal(w: np.ndarray, Z: np.ndarray, eps: float) -> np.ndarray:
     slack = np.minimum(8 * eps * (lengths + lengths[worst]), 0.01 * margins[worst])
     support = Z[margins - margins[worst] <= slack]
     ones = np.ones((len(support), 1))
-    found = Estimators(support, ones, None).margin(ones, Z.shape)
+    found = Families(support, ones, None).margin(ones, Z.shape)
     return Z[worst, :, None] if found is None else found[0]
 
 
@@ -85,18 +84,18 @@ def _equivalent(w: np.ndarray, normal: np.ndarray) -> tuple[Preconditioner | Non
 
 
 def _tuned(
-    whole: Estimators, unlabeled: np.ndarray | None, cutoff: float, classify: bool
+    whole: Families, unlabeled: np.ndarray | None, rounding: float, classify: bool
 ) -> dict[str, np.ndarray]:
     """Tunes on the training rows alone, so that the validation scores stay fair to w."""
-    families = {"ridge": Estimators.ridge, "early stopping": Estimators.early_stopping}
-    families["covariance norm + early stopping"] = Estimators.covariance_stopping
+    families = {"ridge": Families.ridge, "early stopping": Families.early_stopping}
+    families["covariance norm + early stopping"] = Families.covariance_stopping
     if unlabeled is not None:
-        families["covariance norm"] = Estimators.covariance_norm
+        families["covariance norm"] = Families.covariance_norm
     X, Y = whole.X, whole.Y
     # Dealing out the rows in the order of their targets balances the folds.
     order = np.argsort(Y[:, 0], kind="stable")
     held = [order[start::_FOLDS] for start in range(min(_FOLDS, len(X)))]
-    folds = [Estimators(np.delete(X, i, 0), np.delete(Y, i, 0), unlabeled, cutoff) for i in held]
+    folds = [Families(np.delete(X, i, 0), np.delete(Y, i, 0), unlabeled, rounding) for i in held]
     weights = {}
     for name, family in families.items():
         outputs = [X[i] @ family(fold) for i, fold in zip(held, folds, strict=True)]
@@ -118,7 +117,13 @@ def _score(own: np.ndarray, reference: np.ndarray, rounding: float, classify: bo
 
 
 def diagnose(
-    w: Any, X: Any, y: Any, loss: str = "squared", validation: Any = None, *, unlabeled: Any = None
+    w: Params,
+    X: Inputs,
+    y: ArrayLike,
+    loss: str = "squared",
+    validation: tuple[Inputs, ArrayLike] | None = None,
+    *,
+    unlabeled: Inputs | None = None,
 ) -> Diagnosis:
     """Says which norm the weights `w` of a linear model minimise, and what would do better.
 
@@ -165,18 +170,24 @@ def diagnose(
         require_finite(given, "w")
         if given.shape[1] != 1:
             raise ValueError(f"w has {given.shape[1]} outputs. Diagnose one output at a time.")
-        labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if paired else [y])]
+        labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if validation else [y])]
         labels = _signs(labels) if classify else labels
         A, Y = np.asarray(rows, float), _column(labels[0], len(rows), "y")
         extra = None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns)
-        if paired:
+        if validation:
             held = _matrix(validation[0], "the validation X", columns)
             targets = _column(labels[1], len(held), "the validation y")
             if min(len(held), len(A)) < 2:
                 raise ValueError("Scores need two training rows and two validation rows, or more.")
     weights, eps = given.astype(float), max(float(np.finfo(a.dtype).eps) for a in (rows, given))
-    cutoff = max(8 * float(np.finfo(rows.dtype).eps), CUTOFF)
-    whole = Estimators(A, Y, extra, cutoff)
+    rounding = float(np.finfo(rows.dtype).eps)
+    whole = Families(A, Y, extra, rounding)
+    require(
+        whole.lost == 0,
+        f"The columns of X differ so much in size that float64 loses {whole.lost} of its "
+        "directions, and the diagnosis leaves them out. Rescale the columns, and w with them.",
+        fatal=False,
+    )
     normal = projection = whole.project(weights)
 
     norms = {}
@@ -199,7 +210,7 @@ def diagnose(
     scores = {}
     if paired:
         methods = {"w": weights, "w, projected": projection, **norms}
-        methods |= _tuned(whole, extra, cutoff, classify)
+        methods |= _tuned(whole, extra, rounding, classify)
         each = {name: errors(held @ W, targets, classify) for name, W in methods.items()}
         noise = 0 if classify else 1e-4 * each["w"].mean() + 1e-12 * np.mean(targets**2)
         scores = {name: _score(own, each["w"], noise, classify) for name, own in each.items()}

@@ -1,3 +1,4 @@
+import functools
 import gzip
 from types import SimpleNamespace
 from urllib.error import URLError
@@ -6,11 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from implicit_norms.data.datasets import load_dataset
+from implicit_norms.data import datasets
+from implicit_norms.data.datasets import load_dataset as load
 
-load = load_dataset.__wrapped__
 LABELS = np.array([3, 9], np.uint8)
 MUSHROOMS = [[1, 0, 0, 1], [0, 1, 1, 0]], [1, 0]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_cached(monkeypatch):
+    monkeypatch.setattr(datasets, "_load", functools.cache(datasets._load.__wrapped__))
 
 
 def pixels(*shape):
@@ -60,3 +66,11 @@ def test_being_offline_names_the_alternative(monkeypatch):
     monkeypatch.setattr("sklearn.datasets.fetch_openml", offline)
     with pytest.raises(OSError, match="offline, name a folder"):
         load("cifar10")
+
+
+def test_a_changed_file_or_working_directory_is_read_afresh(tmp_path, monkeypatch):
+    for place, labels in (("a", "pe"), ("b", "ep"), ("b", "eep")):
+        (tmp_path / place).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / place)
+        (tmp_path / place / "agaricus-lepiota.data").write_text("".join(f"{c},b\n" for c in labels))
+        assert load("mushroom", ".").labels.tolist() == [int(c == "p") for c in labels]

@@ -1,14 +1,19 @@
+import bz2
 import gzip
 import io
+import lzma
+import pickle
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import scipy.io
 from sklearn.datasets import dump_svmlight_file
 
 from implicit_norms import read_table
-from implicit_norms.data.tables import files
+from implicit_norms.data.tables import cells
+from implicit_norms.data.tables.columns import Column
 from implicit_norms.data.tables.reading import parse, parse_like
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -182,7 +187,96 @@ def test_errors_name_the_cause(read, content, message):
 
 
 def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(cells, "MAX_BYTES", 1000)
     for content in (CLEAN * 100, gzip.compress(CLEAN.encode() * 100)):
         with pytest.raises(ValueError, match="past the limit"):
             read(content)
+
+
+def saved(save, *arguments):
+    save(buffer := io.BytesIO(), *arguments)
+    return buffer.getvalue()
+
+
+ARFF = """% Trial 7
+@RELATION trial
+@attribute dose real
+@attribute kind {1,2}
+@attribute 'Yield' numeric
+@data
+""" + CLEAN.split("\n", 1)[1].replace("café", "1").replace("tea", "2")
+SVMLIGHT = b"# note\n" * 30 + saved(lambda file: dump_svmlight_file(FEATURES, TARGETS, file))
+NAMED = FRAME.set_axis(list("vwxyz")).T
+MORE_FORMS = {
+    "bzip2": (bz2.compress(CLEAN.encode()), "yield", {}),
+    "xz": (lzma.compress(CLEAN.encode()), "yield", {}),
+    "arff": (ARFF, "yield", {}),
+    "svmlight under comments": (SVMLIGHT, "label", {}),
+    "npy": (saved(np.save, np.column_stack([FEATURES, TARGETS])), -1, {}),
+    "npy records": (saved(np.save, FRAME.to_records(False, {"kind": "U4"})), "yield", {}),
+    "samples in columns": (NAMED.to_csv(), "yield", {"transpose": True}),
+    "unnamed samples in columns": (NAMED.to_csv(header=False), "yield", {"transpose": True}),
+    "xlsx in columns": (saved(NAMED.to_excel), "yield", {"transpose": True}),
+    "npy in columns": (saved(np.save, np.c_[FEATURES, TARGETS].T), -1, {"transpose": True}),
+}
+
+
+@pytest.mark.parametrize("form", MORE_FORMS)
+def test_other_formats_and_layouts(read, form):
+    content, target, options = MORE_FORMS[form]
+    table = read(content, target, **options)
+    assert (table.features.tolist(), table.targets.tolist()) == (FEATURES, TARGETS)
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (saved(scipy.io.savemat, {"X": FEATURES}), "MATLAB"),
+        (pickle.dumps(FEATURES, 4), "pickle"),
+        (
+            '!Series_title\t"A"\n!series_matrix_table_begin\nID\ta\nx\t1\n!series_matrix_table_end\n',
+            "GEO",
+        ),
+        (ARFF.replace("{1,2}", "string"), "ARFF"),
+        (ARFF + "{0 1, 2 3}\n", "ARFF"),
+        (saved(np.save, np.array([{}])), "array of numbers"),
+        (bz2.compress(CLEAN.encode())[:-12], "damaged"),
+        ("kind,yield\nЃа,1\nЃб,22\n".encode("cp1251"), "`encoding`"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
+)
+def test_what_cannot_be_read_is_refused_by_name(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_numbers_aligned_with_spaces_before_a_tab(read):
+    text = "".join(f'{18.5 + i}   {i % 3 + 4}   {307.5 - i}\t"make {i % 4}"\n' for i in range(40))
+    table = read(text, 1)
+    assert table.targets.tolist() == [18.5 + i for i in range(40)]
+    assert table.features[1].tolist() == [5, 306.5, 0, 1, 0, 0]
+    named = read("mpg cylinders size\tname\n" + text.replace('"', ""), "mpg")
+    np.testing.assert_array_equal(named.features, table.features)
+    assert "`separator`" in " ".join(read(text, 1, separator="tab").notes)
+
+
+def test_numbered_names_between_flags_are_not_taken_for_data(read):
+    rows = [f"g{i}" + f",{i * 7 - 214},{'AP'[i % 2]}" * 4 for i in range(12)]
+    with pytest.raises(ValueError, match="names or data"):
+        read("\n".join(["Gene name,1,flag,2,flag,8,flag,5,flag", *rows]), None)
+    assert len(read("\n".join(rows), None).features) == 12
+
+
+def test_sample_codes_with_a_few_repeats_get_a_note(read):
+    codes = np.random.default_rng(0).integers(10**6, 2 * 10**6, 40)
+    codes[[5, 17, 30]] = codes[[4, 2, 29]]
+    table = read("".join(f"{code},{i % 7},{i % 2}\n" for i, code in enumerate(codes)), -1)
+    assert any("Kept 'column 1'" in note and "`ignore`" in note for note in table.notes)
+
+
+def test_single_quotes_are_removed_and_older_levels_still_match(read, tmp_path):
+    table = read("'kind','yield'\n'1.0','no'\n'it's','yes'\n'it's','no'\n'b','no'\n")
+    assert table.targets.tolist() == ["no", "yes", "no", "no"]
+    assert table.columns == ("kind=1", "kind=b", "kind=it's")
+    older = [Column("'kind'", ("'1.0'", "'b'", "'it's'"))]
+    np.testing.assert_array_equal(parse_like(tmp_path / "table", older).features, table.features)

@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.optimize import nnls
 
 import implicit_norms as inorm
-from implicit_norms.diagnostics._estimators import Estimators
+from implicit_norms.diagnostics.families import Families
 
 
 def degrees(u, v):
@@ -89,7 +89,7 @@ def test_a_separator_against_the_maximum_margin():
     )
     duals = nnls(np.vstack([(Z @ root).T, np.ones(15)]), np.eye(6)[5])[0]
     signs = np.where(y[:15, None], 1.0, -1.0)
-    relative = Estimators(X[:15], signs, None).margin(signs, (15, 5), relative=True)[0]
+    relative = Families(X[:15], signs, None).margin(signs, (15, 5), relative=True)[0]
     expected = root @ root.T @ Z.T @ duals
     np.testing.assert_allclose(relative[:, 0], expected / np.min(Z @ expected), rtol=1e-6)
     itself = inorm.diagnose(best.astype(np.float32), X[:15], y[:15], "logistic")
@@ -112,3 +112,27 @@ def test_a_separator_against_the_maximum_margin():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         inorm.diagnose(**{"w": [0.0, 1.0], "X": np.eye(2), "y": [1.0, 1.0], **change})
+
+
+@pytest.mark.parametrize("dtype, size", [(np.float32, 1e7), (np.float64, 1e11)])
+def test_one_huge_column_hides_no_other_direction(dtype, size):
+    X = np.random.default_rng(0).normal(size=(20, 30))
+    X[:, 1] = size * (1 + 0.3 * X[:, 1])
+    X = np.float64(dtype(X))
+    w = np.linalg.pinv(X, 1e-15) @ X[:, 2:7].sum(1)
+    report = inorm.diagnose(w, dtype(X), X @ w)
+    assert report.outside_span < 1e-3 and report.angle < 0.1
+
+
+def test_rounding_adds_no_direction_to_the_span():
+    rng = np.random.default_rng(0)
+    basis = rng.normal(size=(5, 300)) * np.geomspace(1, 1e3, 300)
+    X, w = np.float32(rng.normal(size=(200, 5))) @ np.float32(basis), rng.normal(size=300)
+    expected = np.linalg.norm(w - np.linalg.pinv(basis) @ basis @ w) / np.linalg.norm(w)
+    np.testing.assert_allclose(inorm.diagnose(w, X, X @ w).outside_span, expected, rtol=1e-5)
+
+
+def test_a_direction_that_float64_cannot_hold_is_reported():
+    X = np.array([[1e12, 1, 1], [0, 1, 1], [0, 1, 1.0001]])
+    with pytest.warns(inorm.PrecisionWarning, match="loses 1 of its directions"):
+        inorm.diagnose(np.ones(3), X, X.sum(1))

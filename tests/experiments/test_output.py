@@ -4,11 +4,11 @@ import pytest
 import xarray as xr
 
 from implicit_norms.experiments import ConfigError
-from implicit_norms.experiments._output import SIGNATURE, check_folder, staged
+from implicit_norms.experiments.output import SIGNATURE, RunFolder
 
 
 def write(out, version, figures):
-    with staged(out) as folder:
+    with RunFolder(out).staged() as folder:
         attrs = {"generator": SIGNATURE, "figures": " ".join(figures), "version": version}
         xr.Dataset(attrs=attrs).to_netcdf(folder / "results.nc", engine="h5netcdf")
         for name in ("report.html", *figures):
@@ -49,7 +49,7 @@ def test_an_interruption_at_any_rename_leaves_the_old_result_whole(tmp_path, mon
 def test_a_failure_while_writing_changes_nothing(tmp_path):
     write(tmp_path, 1, [])
     before = contents(tmp_path)
-    with pytest.raises(OSError, match="full"), staged(tmp_path) as folder:
+    with pytest.raises(OSError, match="full"), RunFolder(tmp_path).staged() as folder:
         (folder / "report.html").write_text("half")
         raise OSError("full")
     assert contents(tmp_path) == before
@@ -59,6 +59,6 @@ def test_a_failure_while_writing_changes_nothing(tmp_path):
 def test_a_users_file_under_one_of_our_names_is_refused(tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(ConfigError, match=f"{name} exists and is not from an earlier run"):
-        check_folder(tmp_path, [name])
+        RunFolder(tmp_path).check([name])
     with pytest.raises(ConfigError, match="is a file"):
-        check_folder(tmp_path / name / "below", [name])
+        RunFolder(tmp_path / name / "below").check([name])

@@ -9,11 +9,12 @@ from click.testing import CliRunner
 
 import implicit_norms as inorm
 from implicit_norms.cli import main
-from implicit_norms.experiments import ConfigError, _figures, _reproduce, _run
-from implicit_norms.experiments._loading import parse_config
-from implicit_norms.experiments._networks import build_resnet20
-from implicit_norms.experiments._problem import problem_factory
-from implicit_norms.experiments._sweeping import sweep_config
+from implicit_norms.experiments import ConfigError, figures, running
+from implicit_norms.experiments import reproduce as reproduction
+from implicit_norms.experiments.building.networks import build_resnet20
+from implicit_norms.experiments.building.problem import problem_factory
+from implicit_norms.experiments.loading import parse_config
+from implicit_norms.experiments.sweeping import sweep_config
 
 CASES = """
 cases = [
@@ -51,7 +52,7 @@ def descent(X, steps):
 def bundled(tmp_path, monkeypatch):
     path = tmp_path / "tiny.toml"
     path.write_text(CASES)
-    monkeypatch.setattr(_reproduce, "bundled_configs", lambda: {"tiny": path})
+    monkeypatch.setattr(reproduction, "bundled_configs", lambda: {"tiny": path})
     return path
 
 
@@ -77,11 +78,11 @@ def test_reproduce_judges_each_case_and_resumes(bundled, tmp_path, monkeypatch):
     assert result["ran"].sel(learning_rate=0.2).any(["optimizer", "seed"]).values.tolist() == [1, 0]
 
     with monkeypatch.context() as patch:
-        patch.setattr(_run, "sweep_config", lambda *_, **__: pytest.fail("it ran again"))
+        patch.setattr(running, "sweep_config", lambda *_, **__: pytest.fail("it ran again"))
         bundled.write_text(CASES.replace("0.35", str((wide + narrow) / 2)))
         assert [row["verdict"] for row in reproduce(out)] == ["holds", "fails", "skipped"]
-        patch.setattr(_run, "source_code", lambda: "edited")
-        assert _run.finished(parse_config(CASES, "tiny"), out / "tiny", None) is None
+        patch.setattr(running, "source_code", lambda: "edited")
+        assert running.finished(parse_config(CASES, "tiny"), out / "tiny", None) is None
     assert "holds a full-size result" in reproduce(out, "--quick")
     quick = reproduce(tmp_path / "quick", "--quick")
     assert [row["verdict"] for row in quick] == ["fails", "skipped"]
@@ -192,8 +193,8 @@ def test_boundaries_are_drawn_over_the_rows_that_were_trained_on(monkeypatch):
         figures = [{ kind = "boundaries" }]"""
     config, drawn = parse_config(text, "name"), []
     monkeypatch.setattr(
-        _figures.plots, "decision_boundaries", lambda *given, ax: drawn.extend(given)
+        figures.plots, "decision_boundaries", lambda *given, ax: drawn.extend(given)
     )
-    assert list(_figures.render_figures(config, sweep_config(config))) == ["boundaries.png"]
+    assert list(figures.render_figures(config, sweep_config(config))) == ["boundaries.png"]
     X, y, lines = drawn
     np.testing.assert_allclose(lines["sgd"], np.asarray(y) @ np.asarray(X) / 5)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from implicit_norms.core.checks import require_choice
+from implicit_norms.data.tables.cells import Dialect
 
 __all__ = ["Table", "read_table"]
 
@@ -41,8 +42,9 @@ def read_table(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    transpose: bool = False,
 ) -> Table:
-    """Reads CSV or TSV (gzipped too), xlsx, Parquet, npz or svmlight.
+    """Reads CSV, TSV, xlsx, Parquet, npy, npz, ARFF or svmlight, also in gzip, bzip2 or xz.
 
     The limits are 128 MiB unpacked, and 20 million entries after encoding.
 
@@ -61,6 +63,7 @@ def read_table(
             leaves NaN; both make it a category of its own in a text column. "drop" drops the
             row, and "error" refuses the file.
         header, separator, decimal, encoding, sheet: by default, told from the content.
+        transpose: the file has an example in each column, and the names in its first column.
 
     Returns:
         `.features` of shape (n, d), `.targets` of shape (n,), the d `.columns`, and `.notes`.
@@ -75,10 +78,10 @@ def read_table(
     """
     # These load pandas, which `import implicit_norms` must not.
     from implicit_norms.data.tables.columns import feature_names
-    from implicit_norms.data.tables.reading import Dialect, parse
+    from implicit_norms.data.tables.reading import parse
 
     require_choice(missing, ("mean", "keep", "drop", "error"), "missing")
-    dialect = Dialect(header, separator, decimal, encoding, sheet)
+    dialect = Dialect(header, separator, decimal, encoding, sheet, transpose)
     features, targets, _, columns, _, notes = parse(
         path,
         target,

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from implicit_norms.data.tables.files import Typed, fold, require_entries
+from implicit_norms.data.tables.cells import Typed, fold, require_entries, unquoted
+from implicit_norms.data.tables.delimited import is_run_of_numbers
 from implicit_norms.data.tables.layout import MISSING, Grid
 
 _UNNAMED = re.compile(r"unnamed: 0(\.\d+)?|\.\.\.1", re.IGNORECASE)
@@ -127,6 +128,14 @@ def as_labels(grid: Grid, index: int) -> np.ndarray:
     return np.where(np.isnan(values) & ~words, "?", np.array(labels, str))
 
 
+def as_label(written: str) -> str:
+    """The label that `as_labels` gives a cell in single quotes. Saved models may hold such."""
+    if (bare := unquoted(written)) == written:
+        return written
+    grid = Grid([""], [np.array([bare], object)], np.array([1]), ".", [], {})
+    return str(as_labels(grid, 0)[0])
+
+
 def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...]:
     levels = tuple(np.unique(labels).tolist())
     counts = collections.Counter(map(fold, levels))
@@ -138,6 +147,22 @@ def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...
 def _serial_numbers(values: np.ndarray) -> bool:
     whole = bool(np.all(np.floor(values) == values))
     return len(values) >= 5 and whole and len(np.unique(values)) == len(values)
+
+
+def _may_be_codes(grid: Grid, index: int, values: np.ndarray) -> bool:
+    """Whether these could be the numbers of samples, a few of which were measured twice."""
+    placed = index == 0 or bool(_SUBJECT.fullmatch(grid.names[index]))
+    whole = len(values) >= 10 and bool(np.all(np.floor(values) == values))
+    return placed and whole and len(np.unique(values)) >= 0.75 * len(values)
+
+
+def _note_runs(grid: Grid, index: int) -> None:
+    cells = grid.cells[index][:200]
+    if cells.dtype == object and sum(map(is_run_of_numbers, cells)) > len(cells) / 2:
+        grid.notes.append(
+            f"Took {grid.names[index]!r} as text, though its cells hold several numbers each; "
+            "the option `separator` can cut at spaces."
+        )
 
 
 def _identifies(grid: Grid, index: int, values: np.ndarray | None) -> bool:
@@ -159,8 +184,10 @@ def infer(
     grid: Grid, skipped: Collection[int], categorical: Collection[int], numeric: Collection[int]
 ) -> list[Column]:
     """Chooses the input columns, and adds what it decided to `grid.notes`."""
-    columns, empty, doubtful, identifiers = [], [], [], collections.defaultdict(list)
+    columns, empty, doubtful, codes = [], [], [], []
+    identifiers = collections.defaultdict(list)
     for index, name in enumerate(grid.names):
+        _note_runs(grid, index)
         if index in skipped:
             continue
         number = index in numeric or (index not in categorical and is_numeric(grid, index))
@@ -175,17 +202,20 @@ def infer(
             columns.append(Column(name))
             if index not in numeric and len(values) >= 10 and _serial_numbers(values):
                 doubtful.append(name)
+            elif index not in numeric and _may_be_codes(grid, index, values):
+                codes.append(name)
     for option, names in identifiers.items():
         grid.notes.append(
             f"Left out {_some(names)} as an identifier; the option `{option}` keeps it."
         )
     if empty:
         grid.notes.append(f"Left out {_some(empty)}, with no values.")
-    if doubtful:
-        grid.notes.append(
-            f"Kept {_some(doubtful)}, of whole numbers that all differ; the option `ignore` "
-            "leaves out an identifier."
-        )
+    for names, how_many in ((doubtful, "all"), (codes, "nearly all")):
+        if names:
+            grid.notes.append(
+                f"Kept {_some(names)}, of whole numbers that {how_many} differ; the option "
+                "`ignore` leaves out an identifier."
+            )
     if not columns:
         raise ValueError(" ".join(["no column is left as a feature.", *grid.notes]))
     if encoded := [column.name for column in columns if column.levels]:
@@ -213,9 +243,8 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
     absent = dict.fromkeys(name for name, _ in columns if fold(name) not in folded)
     if absent and not grid.sparse:
         hint = " Without a header, columns go by position; see the option `header`."
-        raise ValueError(
-            f"the table lacks the column(s) {_some(list(absent))}." + hint * (not grid.header)
-        )
+        lacking = f"the table lacks the column(s) {_some(list(absent))}."
+        raise ValueError(lacking if grid.header else lacking + hint)
     blocks, gaps, counts = [], np.zeros(len(grid.rows), bool), {}
     for name, levels in columns:
         if name in absent:
@@ -228,7 +257,7 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
             missing = np.isnan(blocks[-1][:, 0])
         else:
             labels = as_labels(grid, index)
-            blocks.append(labels[:, None] == np.array(levels))
+            blocks.append(labels[:, None] == np.array([as_label(level) for level in levels]))
             missing = labels == "?"
             if (new := ~blocks[-1].any(1) & ~missing).any():
                 grid.notes.append(

@@ -1,6 +1,7 @@
 """Finds the table among a file's rows: its header, its body, and how it writes numbers."""
 
 import collections
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from implicit_norms.data.tables.files import Lines, Typed, fold, require_entries
+from implicit_norms.data.tables.cells import Dialect, Lines, Typed, fold, require_entries, unquoted
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
 _NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d.,'\u2019 \xa0\u202f]*([eE][-+]?\d+)?")
@@ -30,6 +31,8 @@ class Grid(NamedTuple):
     # An absent column of a sparse format is all zeros.
     sparse: bool = False
     header: bool = True
+    # The columns that the file itself declares to hold categories.
+    nominal: Collection[int] = ()
 
 
 def numbered(names: Collection[str]) -> bool:
@@ -55,7 +58,14 @@ def _has_header(first: list[str], body: np.ndarray, known: set[str]) -> bool:
         return True
     # Wavelengths are numbers too, but unlike the rows below them they are in order.
     axis = len(numbers) >= 8 and _ordered(first) and not any(map(_ordered, body[:5]))
-    if numbers and not words and first[0] and not axis:
+    # A name above a column of a few categories is none of them.
+    categories = [
+        (cell, rest)
+        for cell, rest in pairs
+        if len(rest) >= max(4, 2 * len(set(rest))) and not any(map(_is_number, rest))
+    ]
+    strangers = sum(cell not in rest and cell.lower() not in MISSING for cell, rest in categories)
+    if numbers and not words and first[0] and not axis and strangers <= max(1, len(categories) / 2):
         return False
     if not over_numbers:
         if numbered(known) or (not len(body) and any(map(_is_number, first))):
@@ -111,16 +121,34 @@ def _named(names: list[str]) -> list[str]:
     return [name or f"Unnamed: {index}" for index, name in enumerate(names)]
 
 
-def from_frame(frame: pd.DataFrame) -> Grid:
+def _as_lines(frame: pd.DataFrame) -> Lines:
+    def text(cell: object) -> str:
+        if pd.isna(cell) is True:
+            return ""
+        return Typed(cell) if isinstance(cell, float) else str(cell).strip()
+
+    rows = [list(map(text, row)) for row in frame.to_numpy(object)]
+    names = [list(map(str, frame.columns))] if frame.attrs.get("header", True) else []
+    return Lines(list(enumerate(names + rows, 1)), None)
+
+
+def from_frame(frame: pd.DataFrame, known: set[str], dialect: Dialect) -> Grid:
     require_entries(*frame.shape)
+    header = frame.attrs.get("header", True)
+    if dialect.transpose:
+        stated = dialect if header else dataclasses.replace(dialect, header=bool(dialect.header))
+        return from_lines(_as_lines(frame), known, stated)
     cells = [
         column.to_numpy(float, na_value=np.nan)
         if column.dtype.kind in "iuf"
-        else np.array(["" if pd.isna(c) is True else str(c).strip() for c in column], object)
+        else np.array(
+            ["" if pd.isna(c) is True else unquoted(str(c).strip()) for c in column], object
+        )
         for _, column in frame.items()
     ]
-    names, sparse = _named([str(name) for name in frame.columns]), "sparse" in frame.attrs
-    return Grid(names, cells, np.arange(1, len(frame) + 1), ".", [], {}, sparse)
+    names, sparse = _named([unquoted(str(name)) for name in frame.columns]), "sparse" in frame.attrs
+    rows, nominal = np.arange(1, len(frame) + 1), frame.attrs.get("nominal", ())
+    return Grid(names, cells, rows, ".", [], {}, sparse, header, nominal)
 
 
 def _titles(rows: list[list[str]], known: set[str]) -> int:
@@ -142,9 +170,11 @@ def _titles(rows: list[list[str]], known: set[str]) -> int:
     return len(filled) - 1
 
 
-def from_lines(lines: Lines, known: set[str], header: bool | None, decimal: str | None) -> Grid:
-    """`known` holds folded names that a header may be recognised by."""
-    rows, notes = [(number, row) for number, row in lines.rows if any(row)], list(lines.notes)
+def _rectangle(
+    lines: Lines, known: set[str], header: bool | None, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The table's cells without titles and totals, and the numbers of their rows."""
+    rows = [(number, row) for number, row in lines.rows if any(row)]
     if not rows:
         raise ValueError("the file is empty.")
     start = 0 if header is False else _titles([row for _, row in rows], known)
@@ -166,9 +196,24 @@ def from_lines(lines: Lines, known: set[str], header: bool | None, decimal: str 
                 f"{lines.separator!r}. Mend or delete the row, or set the option `separator`."
             )
     require_entries(len(rows), width)
-    body = np.array([row[:width] for _, row in rows], object)
-    numbers, used = np.array([number for number, _ in rows]), np.flatnonzero((body != "").any(0))
-    body = body[:, used]
+    cells = [
+        list(map(unquoted, row[:width])) if "'" in "".join(row) else row[:width] for _, row in rows
+    ]
+    return np.array(cells, object), np.array([number for number, _ in rows])
+
+
+def from_lines(lines: Lines, known: set[str], dialect: Dialect) -> Grid:
+    """`known` holds folded names that a header may be recognised by."""
+    header, notes = dialect.header, list(lines.notes)
+    whole, numbers = _rectangle(lines, set() if dialect.transpose else known, header, notes)
+    if dialect.transpose:
+        filled = np.flatnonzero((whole != "").any(0))
+        whole, numbers = whole.T[filled], filled + 1
+        notes.append("Took each column of the file as a row, and numbered the rows so.")
+    used = np.flatnonzero((whole != "").any(0))
+    if not len(used):
+        raise ValueError("the file is empty.")
+    body = whole[:, used]
     header = _has_header(list(body[0]), body[1:], known) if header is None else header
     if header:
         names = _named(list(body[0]))
@@ -178,8 +223,8 @@ def from_lines(lines: Lines, known: set[str], header: bool | None, decimal: str 
     else:
         # An empty column keeps its number, so that two files agree.
         first = used[0] if lines.separator is None else 0
-        body = np.array([row[first : used[-1] + 1] for _, row in rows], object)
+        body = whole[:, first : used[-1] + 1]
         names = [f"column {index + 1}" for index in range(body.shape[1])]
         notes.append("Found no header, so columns are numbered from 1.")
-    decimal = decimal or _decimal(body, numbers, names, lines.separator)
+    decimal = dialect.decimal or _decimal(body, numbers, names, lines.separator)
     return Grid(names, list(body.T), numbers, decimal, notes, {}, header=header)

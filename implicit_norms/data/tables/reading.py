@@ -1,7 +1,6 @@
 """From a path to arrays: for a table seen for the first time, and for one with known columns."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,23 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 from implicit_norms.core.checks import require_choice
-from implicit_norms.data.tables import columns as _columns
-from implicit_norms.data.tables import files as _files
-from implicit_norms.data.tables import layout as _layout
-from implicit_norms.data.tables.columns import Column
+from implicit_norms.data.tables import layout
+from implicit_norms.data.tables.cells import Dialect, Lines, fold
+from implicit_norms.data.tables.columns import (
+    Column,
+    as_labels,
+    as_numbers,
+    encode,
+    find,
+    infer,
+    is_numeric,
+    levels_of,
+)
+from implicit_norms.data.tables.files import open_table
 
 Location = str | os.PathLike[str]
-
-
-@dataclasses.dataclass(frozen=True)
-class Dialect:
-    """How a file is written. None means: tell from its content."""
-
-    header: bool | None = None
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
 
 
 class Parsed(NamedTuple):
@@ -41,17 +38,17 @@ class Parsed(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterator[_layout.Grid]:
+def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterator[layout.Grid]:
     """Yields the file's table, and puts its path before any error about it."""
     if dialect.decimal is not None:
         require_choice(dialect.decimal, (".", ","), "decimal")
     try:
-        file, names = Path(path).expanduser(), set(map(_files.fold, known))
-        content = _files.open_table(file, dialect.separator, dialect.encoding, dialect.sheet, names)
-        if isinstance(content, _files.Lines):
-            grid = _layout.from_lines(content, names, dialect.header, dialect.decimal)
+        file, names = Path(path).expanduser(), set(map(fold, known))
+        content = open_table(file, dialect, names)
+        if isinstance(content, Lines):
+            grid = layout.from_lines(content, names, dialect)
         else:
-            grid = _layout.from_frame(content)
+            grid = layout.from_frame(content, names, dialect)
         if not len(grid.rows):
             raise ValueError("the table has no rows of data.")
         yield grid
@@ -59,12 +56,12 @@ def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterat
         raise ValueError(f"{path}: {error}") from None
 
 
-def _indices(grid: _layout.Grid, names: Iterable[str | int], role: str) -> set[int]:
+def _indices(grid: layout.Grid, names: Iterable[str | int], role: str) -> set[int]:
     names = [names] if isinstance(names, str | int) else names
-    return {_columns.find(grid.names, name, role) for name in names}
+    return {find(grid.names, name, role) for name in names}
 
 
-def _keep(grid: _layout.Grid, kept: np.ndarray) -> _layout.Grid:
+def _keep(grid: layout.Grid, kept: np.ndarray) -> layout.Grid:
     if kept.all():
         return grid
     cells = [column[kept] for column in grid.cells]
@@ -84,29 +81,29 @@ def parse(
     """Reads a table. Without a `target`, `targets` is empty."""
     with _opened(path, [target] if isinstance(target, str) else [], dialect) as grid:
         skipped = _indices(grid, ignore, "ignore:")
-        worded = _indices(grid, categorical, "categorical:")
         numbered = _indices(grid, numeric, "numeric:")
+        worded = _indices(grid, categorical, "categorical:") | set(grid.nominal) - numbered
         targets, name, kept = np.empty(0), "", np.ones(len(grid.rows), bool)
         if target is not None:
-            index = _columns.find(grid.names, target, "the target")
+            index = find(grid.names, target, "the target")
             name, skipped = grid.names[index], skipped | {index}
-            if index not in worded and _columns.is_numeric(grid, index):
-                targets = _columns.as_numbers(grid, index)
+            if index not in worded and is_numeric(grid, index):
+                targets = as_numbers(grid, index)
                 kept = ~np.isnan(targets)
             else:
-                targets = _columns.as_labels(grid, index)
+                targets = as_labels(grid, index)
                 kept = targets != "?"
-                _columns.levels_of(targets, name, grid.notes)
+                levels_of(targets, name, grid.notes)
         if not kept.all():
             where = f"{name!r} is missing, from row {grid.rows[np.argmin(kept)]}"
             if missing == "error" or not kept.any():
                 raise ValueError(f"the target {where}.")
             grid.notes.append(f"Dropped {np.sum(~kept)} row(s) in which {where}.")
         # Before rows are dropped, which would hide a column that counts them.
-        columns = _columns.infer(grid, skipped, worded, numbered)
+        columns = infer(grid, skipped, worded, numbered)
         grid = _keep(grid, kept)
         targets = targets[kept] if len(targets) else targets
-        features, gaps = _columns.encode(grid, columns)
+        features, gaps = encode(grid, columns)
         rows = grid.rows
         if gaps.any() and (missing == "error" or (missing == "drop" and gaps.all())):
             raise ValueError(f"{grid.notes[-1]} Fill them in, or set the option `missing`.")
@@ -121,9 +118,9 @@ def parse_like(path: Location, columns: Sequence[Column], dialect: Dialect = Dia
     """Reads the `columns` of an earlier table, by name, and leaves any others alone."""
     with _opened(path, [column.name for column in columns], dialect) as grid:
         names = [column.name for column in columns]
-        by_position = _layout.numbered(names) and not grid.header
+        by_position = layout.numbered(names) and not grid.header
         if by_position and len(names) == len(grid.names) and names != grid.names:
             grid = grid._replace(names=names)
             grid.notes.append(f"Took the {len(names)} columns as the features, in their order.")
-        features, _ = _columns.encode(grid, columns)
+        features, _ = encode(grid, columns)
         return Parsed(features, np.empty(0), "", list(columns), grid.rows, grid.notes)

@@ -1,0 +1,111 @@
+"""Repeated cross-validation of all methods, and which of their differences are real."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+from sklearn.model_selection import RepeatedKFold, RepeatedStratifiedKFold
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from implicit_norms.comparison.fitted import FittedModel
+from implicit_norms.comparison.methods import BASELINE, MARGINS, MIN_NORM, SPAN, Task, fit_all
+from implicit_norms.diagnostics.families import class_numbers, errors
+
+
+class Difference(NamedTuple):
+    """A mean paired difference of errors, and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        return "better" if self.high < 0 else "worse" if self.low > 0 else "no real difference"
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Each method's error and setting in every split, best first, and the best one refitted."""
+
+    scores: dict[str, np.ndarray]
+    settings: dict[str, list[str]]
+    folds: int
+    best: str
+    model: FittedModel
+    # The best method's outputs for each row while it was held out, in the first repeat.
+    held_out: np.ndarray
+
+    def difference(self, method: str, reference: str) -> Difference:
+        """Nadeau and Bengio's corrected t interval, which allows for overlapping training sets."""
+        paired = self.scores[method] - self.scores[reference]
+        spread = np.sqrt((1 / len(paired) + 1 / (self.folds - 1)) * paired.var(ddof=1))
+        rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
+        if np.abs(paired).mean() <= rounding:
+            return Difference(0.0, 0.0, 0.0)
+        half = stats.t.ppf(0.975, len(paired) - 1) * spread
+        return Difference(*(float(paired.mean() + shift) for shift in (0, -half, half)))
+
+    def findings(self) -> list[str]:
+        others = [name for name in self.scores if name != self.best]
+        tied = [name for name in others if self.difference(name, self.best).low <= 0]
+        lines = [f"Lowest error: {self.best}, at {self.scores[self.best].mean():.4g}."]
+        if BASELINE in (self.best, *tied):
+            lines.append("No method clearly beats a prediction that ignores the features.")
+        elif len(tied) == len(others) - 1:
+            lines.append(
+                "There is no real difference between it and any method that uses features."
+            )
+        elif tied:
+            lines.append(f"No real difference between it and: {', '.join(tied)}.")
+        else:
+            lines.append("Every other method is clearly worse.")
+        pairs = {
+            "Ridge against the minimum norm": ("ridge", MIN_NORM),
+            "Early stopping against the minimum norm": ("early stopping", MIN_NORM),
+            "The covariance norm against the minimum norm": ("covariance norm", MIN_NORM),
+            "The relative margin against the maximum margin": (MARGINS[1], MARGINS[0]),
+            "Adam with projection against Adam without": ("Adam" + SPAN, "Adam"),
+            "Adagrad with projection against Adagrad without": ("Adagrad" + SPAN, "Adagrad"),
+        }
+        for text, pair in pairs.items():
+            if self.scores.keys() >= set(pair):
+                means = " against ".join(f"{self.scores[name].mean():.4g}" for name in pair)
+                lines.append(f"{text}: {self.difference(*pair).verdict} ({means}).")
+        return lines
+
+
+def cross_validate(
+    task: Task, folds: int, repeats: int, seed: int, progress: bool = False
+) -> Comparison:
+    splitter = RepeatedStratifiedKFold if task.classify else RepeatedKFold
+    strata = class_numbers(task.Y)
+    splits = list(
+        splitter(n_splits=folds, n_repeats=repeats, random_state=seed).split(task.X, strata)
+    )
+    margins = list(MARGINS if task.classify else ())
+    scores: dict[str, list[float]] = {}
+    settings: dict[str, list[str]] = {}
+    outputs: dict[str, np.ndarray] = {}
+    # These matrices are small, and BLAS threads would only contend with XLA's.
+    with threadpool_limits(1, "blas"):
+        bar = tqdm(splits, unit="fold", leave=False, disable=None if progress else True)
+        for index, (train, test) in enumerate(bar):
+            fitted = fit_all(task, train, margins)
+            margins = [name for name in margins if name in fitted]
+            for name, (model, setting) in fitted.items():
+                output = model(task.X[test])
+                scores.setdefault(name, []).append(
+                    errors(output, task.Y[test], task.classify).mean()
+                )
+                settings.setdefault(name, []).append(setting)
+                if index < folds:
+                    outputs.setdefault(name, np.zeros_like(task.Y))[test] = output
+        final = fit_all(task, np.arange(len(task.X)), margins)
+    # Rounded, so that of two equal methods the plainer one, which is listed first, wins.
+    floor = 1e-12 * np.mean(scores[BASELINE])
+    names = sorted(final, key=lambda name: float(f"{max(np.mean(scores[name]), floor):.6g}"))
+    ranked = {name: np.array(scores[name]) for name in names}
+    return Comparison(ranked, settings, folds, names[0], final[names[0]][0], outputs[names[0]])

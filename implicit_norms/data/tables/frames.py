@@ -1,0 +1,104 @@
+"""Formats that state their columns' types, each read by its usual library."""
+
+import io
+
+import numpy as np
+import pandas as pd
+
+from implicit_norms.data.tables.cells import require_bytes, require_entries
+
+
+def _spread(name: str, array: np.ndarray) -> pd.DataFrame:
+    """One column for each entry of a row: `name`, or else name1, name2 and so on."""
+    array = array.astype(str) if array.dtype.kind == "S" else array
+    size = int(np.prod(array.shape[1:]))
+    require_entries(len(array), size)
+    names = [name] if size == 1 else [f"{name}{index + 1}" for index in range(size)]
+    return pd.DataFrame(array.reshape(len(array), size), columns=names)
+
+
+def read_npz(data: bytes) -> pd.DataFrame:
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        try:
+            arrays = {name: archive[name] for name in archive.files}
+        except ValueError as error:
+            raise ValueError(f"{error}. Save arrays of numbers or of str.") from None
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
+        raise ValueError(f"every array needs the same number of rows, but the shapes are {shapes}.")
+    return pd.concat([_spread(name, array) for name, array in arrays.items()], axis=1)
+
+
+def read_parquet(data: bytes) -> pd.DataFrame:
+    from pyarrow import parquet
+
+    metadata = parquet.read_metadata(io.BytesIO(data))
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    require_bytes(sum(group.total_byte_size for group in groups))
+    entries = sum(g.column(index).num_values for g in groups for index in range(g.num_columns))
+    require_entries(metadata.num_rows, entries // max(metadata.num_rows, 1))
+    frame = pd.read_parquet(io.BytesIO(data))
+    frame = frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
+    # Embeddings are stored as one list a row.
+    lists = [
+        name
+        for name, column in frame.items()
+        if column.dtype == object and any(isinstance(cell, np.ndarray) for cell in column)
+    ]
+    for name in lists:
+        shapes = [np.shape(cell) for cell in frame[name]]
+        if odd := [row for row, shape in enumerate(shapes, 1) if shape != shapes[0]]:
+            raise ValueError(
+                f"row {odd[0]}, column {name!r}: its list and row 1's differ in length."
+            )
+    if not lists:
+        return frame
+    parts = (_spread(n, np.stack(c.tolist())) if n in lists else c for n, c in frame.items())
+    return pd.concat(parts, axis=1)
+
+
+def read_svmlight(text: str) -> pd.DataFrame:
+    from sklearn.datasets import load_svmlight_file
+
+    # Columns are named by the file's own indices, so that two files agree whatever their base.
+    content = io.BytesIO("\n".join(text.splitlines()).encode())
+    try:
+        X, y = load_svmlight_file(content, zero_based=True)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"this starts like svmlight, but is not valid: {error}") from None
+    require_entries(*X.shape)
+    frame = pd.DataFrame(X.toarray(), columns=[f"x{index}" for index in range(X.shape[1])])
+    frame = frame if 0 in X.indices else frame.drop(columns="x0")
+    frame.insert(0, "label", y)
+    frame.attrs["sparse"] = True
+    return frame
+
+
+def read_npy(data: bytes) -> pd.DataFrame:
+    try:
+        array = np.load(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, MemoryError) as error:
+        raise ValueError(f"{error}. Save a whole array of numbers or of str.") from None
+    if not array.ndim:
+        raise ValueError("this array is a single value, with no rows.")
+    if array.dtype.names:
+        return pd.concat([_spread(name, array[name]) for name in array.dtype.names], axis=1)
+    frame = _spread("", array)
+    frame.columns = [f"column {index + 1}" for index in range(frame.shape[1])]
+    frame.attrs["header"] = False
+    return frame
+
+
+def read_arff(text: str) -> pd.DataFrame:
+    from scipy.io import arff
+
+    try:
+        records, attributes = arff.loadarff(io.StringIO(text, newline=None))
+    except (arff.ArffError, NotImplementedError, ValueError, IndexError, StopIteration) as error:
+        raise ValueError(
+            f"SciPy cannot read this ARFF file ({error}). It reads dense rows of numbers, dates "
+            "and ASCII categories; save any other as CSV."
+        ) from None
+    frame = pd.concat([_spread(name, records[name]) for name in attributes.names()], axis=1)
+    frame.attrs["nominal"] = [i for i, kind in enumerate(attributes.types()) if kind == "nominal"]
+    return frame

@@ -1,0 +1,100 @@
+"""What `diagnose` found, and how it prints."""
+
+import dataclasses
+import textwrap
+from typing import NamedTuple
+
+from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.reports.text import text_table
+
+
+def interval(low: float, high: float) -> str:
+    return "0" if low == high == 0 else f"{(low + high) / 2:+.3g} [{low:+.3g}, {high:+.3g}]"
+
+
+class Score(NamedTuple):
+    """A validation error, and the 95% interval of its paired difference from that of w."""
+
+    error: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What `diagnose` returns. It prints as text, and as HTML in a notebook.
+
+    Attributes:
+        loss: as given.
+        fits: whether w interpolates (squared loss) or separates (the others).
+        residual: |Xw - y| / |y - ȳ| (over |y| if y is constant), or
+            the share of training rows with y x'w <= 0.
+        outside_span: |w - πw| / |w|, for the projection π onto the span of the rows.
+        angle: degrees from the ℓ2 minimum-norm or maximum-margin solution; NaN if there is none.
+        preconditioner: a P in whose norm w is that solution; None unless w fits.
+        condition_number: that of P; NaN unless w fits. Past 4e10 it is inf, and P is None.
+        scores: for each method, the mean squared error or the error rate on validation data.
+    """
+
+    loss: str
+    fits: bool
+    residual: float
+    outside_span: float
+    angle: float
+    preconditioner: Preconditioner | None
+    condition_number: float
+    scores: dict[str, Score]
+
+    def _facts(self) -> list[tuple[str, ...]]:
+        answer = "yes" if self.fits else "no"
+        if self.loss == "squared":
+            fit = ("Interpolates", f"{answer}; the relative residual is {self.residual:.2g}")
+        else:
+            fit = ("Separates", f"{answer}; {self.residual:.1%} of the training rows are wrong")
+        solution = "minimum-norm solution" if self.loss == "squared" else "maximum margin"
+        angle = f"{self.angle:.2f} degrees" if self.angle >= 0 else "none is defined"
+        norm = f"condition number {self.condition_number:.4g} (1 is the l2 norm)"
+        return [
+            fit,
+            ("Outside the data span", f"{self.outside_span:.1%} of |w|"),
+            (f"Angle to the {solution}", angle),
+            ("Equivalent norm", norm if self.condition_number > 0 else "none"),
+        ]
+
+    def _table(self) -> list[tuple[str, ...]]:
+        metric = "mean squared error" if self.loss == "squared" else "error rate"
+        rows = [
+            (name, f"{s.error:.4g}", "" if name == "w" else interval(s.low, s.high))
+            for name, s in self.scores.items()
+        ]
+        return [("On validation data", metric, "minus that of w (95%)"), *rows]
+
+    def _verdict(self) -> str:
+        if not self.scores:
+            return "Pass validation=(X, y) to see whether another norm would do better."
+        better = [name for name, score in self.scores.items() if score.high < 0]
+        better.sort(key=lambda name: self.scores[name].error)
+        projection = self.scores["w, projected"]
+        effect = "makes no real difference"
+        effect = "helps" if projection.high < 0 else "hurts" if projection.low > 0 else effect
+        first = f"Better than w: {'; '.join(better)}." if better else "Nothing clearly beats w."
+        lowest = min(self.scores, key=lambda name: self.scores[name].error)
+        if not better and self.scores[lowest].low < 0:
+            first += f" The lowest error is that of {lowest}, but the gain may be chance."
+        return f"{first} Projecting onto the data span {effect}."
+
+    def _tables(self) -> list[tuple[tuple[str, ...], list[tuple[str, ...]]]]:
+        """Each table's header, if it has one, and its rows."""
+        if not self.scores:
+            return [((), self._facts())]
+        header, *rows = self._table()
+        return [((), self._facts()), (header, rows)]
+
+    def __repr__(self) -> str:
+        blocks = [text_table(rows, header) for header, rows in self._tables()]
+        return "\n\n".join([*blocks, textwrap.fill(self._verdict(), 88)])
+
+    def _repr_html_(self) -> str:
+        from implicit_norms.reports.pages import render_page
+
+        return render_page("diagnosis.html", tables=self._tables(), verdict=self._verdict())

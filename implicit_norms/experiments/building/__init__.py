@@ -1,0 +1,1 @@
+"""What a config can name. Each thing declares its keys beside the code that builds it."""

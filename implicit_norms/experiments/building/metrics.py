@@ -1,0 +1,73 @@
+"""The metrics that a config can name, beyond those of `sweep`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms import ntk
+from implicit_norms.experiments.building import predictions as _predictions
+from implicit_norms.experiments.building.optimizers import limit
+from implicit_norms.experiments.building.preconditioners import build_preconditioner
+from implicit_norms.experiments.schema.keys import Settings
+from implicit_norms.training import metrics
+from implicit_norms.training.metrics import Metric
+from implicit_norms.training.views import Reading, View
+
+
+def _parameter_distance(problem: Any, params: Any) -> jax.Array:
+    return ntk.parameter_distance(params, problem.w0)
+
+
+def _function_distance(problem: Any, params: Any) -> jax.Array:
+    return ntk.function_distance(problem.predict, params, problem.w0, problem.test.X)
+
+
+def _excess_risk(problem: Any, params: Any) -> jax.Array:
+    error = params - problem.teacher
+    return jnp.sum(error * problem.covariance.apply(error))
+
+
+def _misspecification(view: View) -> Reading:
+    problem = view.problem
+    kernel = ntk.empirical_kernel(problem.predict, problem.w0, problem.X)
+    value = ntk.misspecification(kernel, problem.y)
+    return lambda *_: value
+
+
+def _max_margin(problem: Any) -> jax.Array:
+    solution = problem.extras["max_margin"]
+    return jnp.where(solution.separable, solution.weights, 0)
+
+
+_SHARED = {
+    "max_margin_angle": metrics.angle(_max_margin),
+    "parameter_distance": _parameter_distance,
+    "function_distance": _function_distance,
+    "excess_risk": _excess_risk,
+    "teacher_angle": metrics.angle(lambda problem: problem.teacher),
+    "misspecification": Metric(_misspecification),
+}
+# These depend on the optimizer's preconditioner, so each optimizer needs a sweep of its own.
+OWN = ("solution_distance", "solution_angle")
+NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES]))
+
+
+def _own(optimizer: Settings) -> Settings:
+    def solution(problem: Any) -> jax.Array:
+        if "equivalent_to" in optimizer:
+            return problem.extras["weights"]
+        return limit(problem, build_preconditioner(problem, optimizer))
+
+    def distance(view: View) -> Reading:
+        target = solution(view.problem)
+        return lambda *at: jnp.linalg.norm(view.params(*at) - target) / jnp.linalg.norm(target)
+
+    return dict(zip(OWN, (Metric(distance), metrics.angle(solution)), strict=True))
+
+
+def for_sweep(names: Iterable[str], optimizer: Settings) -> dict[str, Any]:
+    """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
+    known = _SHARED | _own(optimizer)
+    return {name: known.get(name, name) for name in names if name not in _predictions.NAMES}

@@ -1,0 +1,84 @@
+"""Builds the neural-tangents network that a config's [network] table describes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms import ntk
+from implicit_norms.experiments.schema.keys import Field, Settings, choice, integer, number, several
+
+_CLOSED_FORM = {"relu": "Relu", "erf": "Erf", "gelu": "Gelu"}
+# stax.Sigmoid_like is only an erf fitted to the sigmoid, so these go by quadrature.
+BY_QUADRATURE: dict[str, Callable[..., Any]] = {"sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
+_QUADRATURE_POINTS = 50
+
+_WIDTHS = several(integer(1), empty=True, distinct=False)
+FIELDS = {
+    "hidden": Field(_WIDTHS, ()),
+    "channels": Field(_WIDTHS, ()),
+    "kernel_size": Field(integer(1), 3),
+    "pooling": Field(choice(("none", "average")), "none"),
+    "activation": Field(choice((*_CLOSED_FORM, *BY_QUADRATURE)), "relu"),
+    "weight_std": Field(number(above=0), 1.0),
+    "bias_std": Field(number(least=0), 1.0),
+}
+
+
+class Network(NamedTuple):
+    init: Callable[..., Any]
+    apply: Callable[..., Any]
+    kernel: Callable[..., Any]
+
+
+def _activation(name: str) -> Any:
+    stax = ntk.stax
+    if name in _CLOSED_FORM:
+        return getattr(stax, _CLOSED_FORM[name])()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Numerical Activation Layer|Using JAX autodiff")
+        return stax.ElementwiseNumerical(BY_QUADRATURE[name], _QUADRATURE_POINTS)
+
+
+def build_network(network: Settings) -> Network:
+    """Returns convolutions, then dense layers, then one output, in the NTK parameterisation."""
+    stax = ntk.stax
+    scales = {"W_std": network["weight_std"], "b_std": network["bias_std"] or None}
+    window, activation = (network["kernel_size"],) * 2, _activation(network["activation"])
+    layers = []
+    for channels in network["channels"]:
+        layers += [stax.Conv(channels, window, padding="SAME", **scales), activation]
+    if network["channels"]:
+        layers.append(stax.GlobalAvgPool() if network["pooling"] == "average" else stax.Flatten())
+    for width in network["hidden"]:
+        layers += [stax.Dense(width, **scales), activation]
+    return Network(*stax.serial(*layers, stax.Dense(1, **scales)))
+
+
+def build_resnet20() -> Network:
+    """Returns He et al.'s network for small images, with one output.
+
+    It has no batch normalisation; a residual branch starts small instead.
+    """
+    stax = ntk.stax
+
+    def convolution(channels: int, stride: int = 1, scale: float = 2**0.5, size: int = 3) -> Any:
+        window, strides = (size, size), (stride, stride)
+        return stax.Conv(channels, window, strides, "SAME", scale, 0.0, parameterization="standard")
+
+    layers = [convolution(16)]
+    for channels in (16, 32, 64):
+        for block in range(3):
+            stride = 2 if block == 0 and channels > 16 else 1
+            branch = stax.serial(
+                stax.Relu(),
+                convolution(channels, stride),
+                stax.Relu(),
+                convolution(channels, 1, 0.5),
+            )
+            shortcut = convolution(channels, 2, 1.0, 1) if stride == 2 else stax.Identity()
+            layers += [stax.FanOut(2), stax.parallel(branch, shortcut), stax.FanInSum()]
+    head = [stax.Relu(), stax.GlobalAvgPool(), stax.Dense(1, 1.0, 0.0, parameterization="standard")]
+    return Network(*stax.serial(*layers, *head))

@@ -1,0 +1,1 @@
+"""Statements about a result, and their verdicts."""

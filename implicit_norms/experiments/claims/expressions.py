@@ -1,0 +1,176 @@
+"""The small language of claims: arithmetic and statistics on a result's metrics.
+
+An expression is parsed as Python but never executed; only what is listed here is understood.
+"""
+
+import ast
+import dataclasses
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from implicit_norms.experiments.schema.keys import show, suggest
+from implicit_norms.sweeps.selection import select_best
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: np.power,
+    ast.USub: operator.neg,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+}
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {"abs": np.abs, "log": np.log, "sqrt": np.sqrt}
+
+
+def _stderr(x: xr.DataArray, dim: str) -> xr.DataArray:
+    return x.std(dim, ddof=1, skipna=False) / x.sizes[dim] ** 0.5
+
+
+def _slope(x: xr.DataArray, dim: str) -> xr.DataArray:
+    run: Any = np.log(x[dim])
+    run = run - run.mean()
+    return (run * np.log(x)).sum(dim, skipna=False) / (run**2).sum()
+
+
+# NaN, which marks a diverged run, is never skipped: it makes every comparison false.
+_ALONG: dict[str, Callable[[xr.DataArray, str], Any]] = {
+    "median": lambda x, dim: x.median(dim, skipna=False),
+    "mean": lambda x, dim: x.mean(dim, skipna=False),
+    "min": lambda x, dim: x.min(dim, skipna=False),
+    "max": lambda x, dim: x.max(dim, skipna=False),
+    "argmin": lambda x, dim: x.idxmin(dim).where(x.notnull().all(dim)),
+    "stderr": _stderr,
+    "lower": lambda x, dim: x.mean(dim, skipna=False) - 2 * _stderr(x, dim),
+    "diff": lambda x, dim: x.diff(dim),
+    "slope": _slope,
+}
+
+
+class AbsentCase(Exception):
+    """An expression names a case whose data is not there."""
+
+
+@dataclasses.dataclass
+class Scope:
+    """A result, the axes that each optimizer has, how `tuned` ones are chosen, and named values."""
+
+    result: xr.Dataset
+    own_axes: Mapping[str, Collection[str]]
+    tuned: Collection[str]
+    by: str
+    absent: Mapping[Any, str]
+    values: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
+
+    def evaluate(self, text: str) -> xr.DataArray:
+        """Raises ValueError, with one line, for an expression that cannot be understood."""
+        try:
+            tree = ast.parse(" ".join(text.split()), mode="eval")
+        except (SyntaxError, RecursionError, MemoryError):
+            raise ValueError(f"{show(text)} is not an expression") from None
+        with np.errstate(all="ignore"), xr.set_options(arithmetic_join="exact"):
+            return self._value(tree.body)
+
+    def _value(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return xr.DataArray(float(number))
+            case ast.Name(id=name) if name in self.values:
+                return self.values[name]
+            case ast.Name(id=name) if name in self._axes:
+                if self.result[name].dtype.kind in "iuf":
+                    return self.result[name].astype(float)
+                raise ValueError(f"{name} has names, not numbers")
+            case ast.Name(id=name):
+                raise ValueError(f"{name} is unknown; {suggest(name, [*self.values, *self._axes])}")
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](self._value(operand))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](self._value(left), self._value(right))
+            case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
+                sides = [self._value(side) for side in (left, *rest)]
+                pairs = zip(ops, sides, sides[1:], strict=False)
+                return _all_hold([_OPERATORS[type(op)](a, b) for op, a, b in pairs])
+            case ast.BoolOp(ast.And(), parts):
+                return _all_hold([self._value(part) for part in parts])
+            case ast.Call(ast.Name(id=name), arguments, keywords):
+                return self._call(name, arguments, keywords)
+        raise ValueError(f"{show(ast.unparse(node))} is not allowed in an expression")
+
+    @property
+    def _axes(self) -> list[str]:
+        return [str(dim) for dim in self.result.dims if dim not in ("optimizer", "parameter")]
+
+    def _call(self, name: str, arguments: list[ast.expr], keywords: list[ast.keyword]) -> Any:
+        metrics = [str(name) for name in self.result.data_vars if "step" in self.result[name].dims]
+        match arguments, keywords:
+            case [ast.Constant(value=str() as optimizer)], _ if name in metrics:
+                return self._metric(name, optimizer, keywords)
+            case [argument], [] if name in _ELEMENTWISE:
+                return _ELEMENTWISE[name](self._value(argument))
+            case (([argument] | [argument, ast.Name()]), []) if name in _ALONG:
+                x, dim = self._value(argument), ast.unparse([*arguments, ast.Name("seed")][1])
+                if dim not in x.dims:
+                    raise ValueError(f"{name} is taken along {dim}, but its argument has {x.dims}")
+                return _ALONG[name](x, dim)
+        known = [*metrics, *_ELEMENTWISE, *_ALONG]
+        if name not in known:
+            raise ValueError(f"{name} is no recorded metric or function; {suggest(name, known)}")
+        usage = '"optimizer", axis=value' if name in metrics else "x" + ", axis" * (name in _ALONG)
+        raise ValueError(f"write {name}({usage})")
+
+    def _metric(self, name: str, optimizer: str, keywords: list[ast.keyword]) -> xr.DataArray:
+        runs = self._select(self.result, "optimizer", optimizer)
+        chosen: dict[str, Any] = {"step": int(runs["step"][-1])}
+        for keyword in keywords:
+            if keyword.arg is None or keyword.arg not in self._axes:
+                raise ValueError(f"{keyword.arg} is no axis; {suggest(keyword.arg, self._axes)}")
+            chosen[keyword.arg] = _selection(keyword.value)
+        step = chosen.pop("step")
+        for axis, wanted in chosen.items():
+            if axis in self.tuned and axis not in self.own_axes[optimizer]:
+                raise ValueError(f"{show(optimizer)} has no axis {axis}")
+            ran = runs["ran"].any([dim for dim in runs["ran"].dims if dim != axis])
+            runs = runs.isel({axis: ran.values})
+            runs = runs if wanted is None else self._select(runs, axis, wanted)
+        best = select_best(runs, self.by, over=[axis for axis in self.tuned if axis not in chosen])
+        values = best[name].where(~best["diverged"]).reset_coords(drop=True).astype(float)
+        return values if step is None else self._select(values, "step", step)
+
+    def _select(self, data: Any, axis: str, wanted: Any) -> Any:
+        present = data[axis].values.tolist()
+        for value in wanted if isinstance(wanted, list) else [wanted]:
+            if axis == "case" and value in self.absent:
+                raise AbsentCase(self.absent[value])
+            if value not in present:
+                raise ValueError(
+                    f"no {axis} is {show(value)}; {suggest(value, [*map(str, present)])}"
+                )
+        ordered = [v for v in present if v in wanted] if isinstance(wanted, list) else wanted
+        return data.sel({axis: ordered}, drop=True)
+
+
+def _selection(node: ast.expr) -> Any:
+    if ast.unparse(node) == "all":
+        return None
+    try:
+        value = ast.literal_eval(node)
+    except (ValueError, TypeError):
+        value = None
+    if not isinstance(value, int | float | str | list) or value == []:
+        raise ValueError(f"{show(ast.unparse(node))} must be a value, a list of values, or all")
+    return value
+
+
+def _all_hold(parts: list[xr.DataArray]) -> xr.DataArray:
+    if any(part.dtype != bool for part in parts):
+        raise ValueError('"and" joins comparisons, not numbers')
+    return xr.DataArray(all(part.size > 0 and bool(part.all()) for part in parts))

@@ -1,0 +1,132 @@
+"""Reads a config with its cases, its quick size and its claims."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from implicit_norms.experiments.building.sources import SOURCES, MissingData
+from implicit_norms.experiments.claims.verdicts import check_claims
+from implicit_norms.experiments.schema.config import Config, read_config
+from implicit_norms.experiments.schema.consistency import check_config, check_figures
+from implicit_norms.experiments.schema.files import find_config, parse_toml, read_text
+from implicit_norms.experiments.schema.keys import (
+    ConfigError,
+    Field,
+    Settings,
+    case_name,
+    fail,
+    read_table,
+    several,
+    show,
+    suggest,
+    table,
+    tables,
+)
+
+_CHANGES = dict.fromkeys(
+    ("data", "features", "network", "training", "grid", "optimizers"), Field(table, {})
+)
+# Cases share one dataset, so they must agree on its other dimensions and variables.
+_SHARED_TRAINING = ("steps", "seeds", "metrics", "record", "spacing", "select_by", "compare")
+
+
+def _changed(top: Settings, changes: Settings, key: str) -> Settings:
+    top = dict(top)
+    for name in _CHANGES:
+        if name != "optimizers" and changes[name]:
+            top[name] = table(top.get(name, {}), name) | changes[name]
+    for name, value in changes["optimizers"].items():
+        entries = tables(top.get("optimizers", []), "optimizers")
+        if not any(name in entry for entry in entries):
+            fail(f"{key}.optimizers.{name}", "no optimizer sets this key, so nothing would change")
+        top["optimizers"] = [entry | {name: value} if name in entry else entry for entry in entries]
+    return top
+
+
+def _lacks_folder(top: Settings) -> bool:
+    data = table(top.get("data", {}), "data")
+    source = SOURCES.get(str(data.get("source")))
+    return source is not None and "folder" in source.fields and "folder" not in data
+
+
+def _read(top: Settings, content: str, name: str, folder: Path | None) -> Config:
+    if folder is not None and _lacks_folder(top):
+        top = top | {"data": top["data"] | {"folder": str(folder)}}
+    config = read_config(top, content, name)
+    check_config(config)
+    return config
+
+
+def _read_cases(given: Any) -> dict[Any, Settings]:
+    cases: dict[Any, Settings] = {}
+    for index, entry in enumerate(tables(given, "cases"), 1):
+        key = f"cases[{index}]"
+        case = read_table(entry, key, {"name": Field(case_name), **_CHANGES})
+        if case["name"] in cases:
+            fail(f"{key}.name", f"{show(case['name'])} is taken; give each case its own name")
+        if len({isinstance(name, str) for name in (*cases, case["name"])}) > 1:
+            fail(f"{key}.name", "the names of cases must be all numbers or all text")
+        for name in set(case["training"]) & set(_SHARED_TRAINING):
+            fail(f"{key}.training.{name}", "all cases share this key; set it in [training]")
+        cases[case["name"]] = case
+    return cases
+
+
+def parse_config(
+    content: str, name: str, *, quick: bool = False, folder: Path | None = None
+) -> Config:
+    """Checks the text of a config. `name` is its title unless it has one.
+
+    `quick` applies its [quick] table. `folder` holds the published data sets that name none.
+    """
+    top = parse_toml(content)
+    fields = {**_CHANGES, "cases": Field(several(case_name), None)}
+    smaller = read_table(table(top.get("quick", {}), "quick"), "quick", fields)
+    cases = _read_cases(top.get("cases", []))
+    for label in smaller["cases"] or ():
+        if label not in cases:
+            fail("quick.cases", f"{show(label)} is no case; {suggest(label, [*map(str, cases)])}")
+    dropped = [label for label in cases if quick and label not in (smaller["cases"] or cases)]
+
+    def sized(top: Settings) -> Settings:
+        return _changed(top, smaller, "quick") if quick else top
+
+    present: dict[Any, Config] = {}
+    absent: dict[Any, str] = {}
+    for index, (label, case) in enumerate(cases.items(), 1):
+        if label in dropped:
+            continue
+        own = sized(_changed(top, case, f"cases[{index}]"))
+        if folder is None and _lacks_folder(own):
+            absent[label] = f"{own['data']['source']} is absent; name its folder with --data"
+            continue
+        try:
+            present[label] = _read(own, content, name, folder)
+        except MissingData as error:
+            absent[label] = str(error).removeprefix("data.folder: ")
+        except ConfigError as error:
+            raise ConfigError(f"{error} (in the case {show(label)})") from None
+    if cases and not present:
+        fail("cases", f"none can run: {next(iter(absent.values()))}")
+    first = next(iter(present.values())) if cases else _read(sized(top), content, name, folder)
+    for label, other in present.items():
+        if list(other.optimizers) != list(first.optimizers):
+            fail("cases", f"{show(label)} renames an optimizer; give each optimizer a name")
+        if set(other.grid) != set(first.grid):
+            fail("cases", f"{show(label)} has the axes {[*other.grid]}, the first {[*first.grid]}")
+    config = dataclasses.replace(first, cases=present, absent=absent, dropped=dropped, quick=quick)
+    check_figures(config)
+    check_claims(config)
+    return config
+
+
+def load_config(
+    name: str | os.PathLike[str], *, quick: bool = False, folder: Path | None = None
+) -> Config:
+    """Reads and checks the config at a path, or the bundled one of that name."""
+    path = find_config(name)
+    try:
+        return parse_config(read_text(path), path.stem, quick=quick, folder=folder)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None

@@ -1,0 +1,153 @@
+"""Runs a config from end to end."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import xarray as xr
+
+from implicit_norms.experiments.claims.verdicts import Verdict, claims_csv, judge
+from implicit_norms.experiments.figures import figure_names, render_figures
+from implicit_norms.experiments.loading import load_config
+from implicit_norms.experiments.output import CLAIMS, RESULTS, SIGNATURE, RunFolder
+from implicit_norms.experiments.report import render_report
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.keys import ConfigError
+from implicit_norms.experiments.summary import summarize
+from implicit_norms.experiments.sweeping import Progress, sweep_config
+from implicit_norms.reports.pages import REPORT, Image
+from implicit_norms.sweeps.checkpoints import source_code
+from implicit_norms.sweeps.placement import choose_devices
+from implicit_norms.sweeps.storage import load_results, provenance, save_results
+
+
+def _settings_key(config: Config) -> str:
+    """Names what a result depends on, which its texts, figures and claims are not part of."""
+    needs = [(figure["kind"] == "boundaries", figure.get("predicted")) for figure in config.figures]
+    parts = [
+        (name, case.data, case.features, case.network, case.training, case.optimizers)
+        for name, case in (config.cases or {None: config}).items()
+    ]
+    extras = [any(column) for column in zip((False, False), *needs, strict=True)]
+    return hashlib.sha256(repr((parts, extras)).encode()).hexdigest()[:12]
+
+
+def _checkpoint(config: Config, out: Path) -> Path:
+    # Named after the settings, so that editing them starts afresh and leaves the old run resumable.
+    return out / f".checkpoint-{_settings_key(config)}"
+
+
+def _stored(out: Path) -> xr.Dataset | None:
+    try:
+        return load_results(out / RESULTS)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def check_output(config: Config, out: Path) -> None:
+    """Raises ConfigError if writing into `out` would lose a user's file, or a fuller result."""
+    names = [RESULTS, REPORT, *figure_names(config)]
+    RunFolder(out).check([*names, CLAIMS] if config.claims else names)
+    if (stored := _stored(out)) is None:
+        return
+    if config.quick and not stored.attrs.get("quick"):
+        raise ConfigError(f"--out: {out} holds a full-size result; name another folder for --quick")
+    for case in config.absent:
+        if CASE in stored.dims and case in stored[CASE].values.tolist():
+            raise ConfigError(f"--out: {out} holds the case {case}; pass --data, or another folder")
+
+
+def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None:
+    """The result in `out`, if these settings, this code and this kind of device made it."""
+    stored = _stored(out)
+    wanted = {
+        "settings_key": _settings_key(config),
+        "source_key": source_code(),
+        **provenance(choose_devices(device)[0]),
+    }
+    return stored if stored is not None and wanted.items() <= stored.attrs.items() else None
+
+
+def compute(
+    config: Config, out: Path, progress: Progress = None, device: str | None = None
+) -> xr.Dataset:
+    """Sweeps a checked config, with a checkpoint in `out`."""
+    devices, checkpoint = choose_devices(device), _checkpoint(config, out)
+    try:
+        # A quick run is over sooner than a checkpoint would repay.
+        return sweep_config(config, progress, None if config.quick else checkpoint, devices=devices)
+    except (ValueError, MemoryError):
+        if not any(checkpoint.rglob("*.npz")):  # a refused run leaves nothing behind
+            shutil.rmtree(checkpoint, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                out.rmdir()
+        raise
+
+
+def publish(config: Config, result: xr.Dataset, out: Path) -> tuple[list[Image], list[Verdict]]:
+    """Stamps the result with its config, and writes it with its figures, claims and report."""
+    images, verdicts = render_figures(config, result), judge(config, result)
+    result.attrs.update(
+        title=config.title,
+        config=config.text,
+        quick=int(config.quick),
+        settings_key=_settings_key(config),
+        source_key=source_code(),
+        generator=SIGNATURE,
+        figures=" ".join(images),
+    )
+    report = render_report(config, summarize(config, result), list(images.values()), verdicts)
+    with RunFolder(out).staged() as folder:
+        save_results(result, folder / RESULTS)
+        (folder / REPORT).write_text(report, encoding="utf-8")
+        if verdicts:
+            rows = claims_csv((config.name, verdict) for verdict in verdicts)
+            (folder / CLAIMS).write_text(rows, encoding="utf-8")
+        for name, image in images.items():
+            (folder / name).write_bytes(image.content)
+    shutil.rmtree(_checkpoint(config, out), ignore_errors=True)
+    return list(images.values()), verdicts
+
+
+def run(
+    config: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    progress: Progress = None,
+    device: str | None = None,
+    quick: bool = False,
+    data: str | os.PathLike[str] | None = None,
+) -> xr.Dataset:
+    """Does what `implicit-norms run CONFIG --out OUT` does, and returns the sweep's result.
+
+    Args:
+      config: the path of a TOML file, or the name of a bundled config.
+      out: the folder for results.nc, the PNG figures and report.html.
+      progress: as in `sweep`.
+      device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
+      quick: apply the config's [quick] table.
+      data: the folder of published data sets, for a config that names none.
+
+    Raises:
+      ConfigError: before any work, if the config or the folder cannot be used.
+
+    Example:
+      >>> import pathlib, tempfile
+      >>> from implicit_norms import experiments
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     config = pathlib.Path(folder, "small.toml")
+      ...     _ = config.write_text('''
+      ...         data = { source = "gaussian", dimension = 8, train = 4 }
+      ...         training = { steps = 10, seeds = 2 }
+      ...         optimizers = [{ kind = "sgd", learning_rate = [0.01, 0.1] }]
+      ...         figures = []''')
+      ...     experiments.run(config, folder)["test_loss"].dims
+      ('optimizer', 'seed', 'learning_rate', 'step')
+    """
+    checked = load_config(config, quick=quick, folder=None if data is None else Path(data))
+    check_output(checked, Path(out))
+    result = compute(checked, Path(out), progress, device)
+    publish(checked, result, Path(out))
+    return result

@@ -1,0 +1,80 @@
+"""The table of final results, one row for each optimizer."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.reports.text import text_table
+from implicit_norms.sweeps.selection import select_best
+
+
+class FinalTable(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        return text_table(self.rows, self.header, rule=True)
+
+
+def _named(axis: str, value: Any) -> str:
+    return str(value) if isinstance(value, str) else f"{axis} = {value:g}"
+
+
+def conditions(
+    result: xr.Dataset, axes: list[str], case_label: str
+) -> Iterator[tuple[str, xr.Dataset]]:
+    """Splits a result along axes that must never be tuned, such as those that change the data."""
+    for values in itertools.product(*(result[axis].values for axis in axes)):
+        point = dict(zip(axes, values, strict=True))
+        label = ", ".join(_named(case_label if a == CASE else a, v) for a, v in point.items())
+        if (part := result.sel(point, drop=True))["ran"].any():
+            yield label, part
+
+
+def _spread(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)].astype(float)
+    if len(values) < 2:
+        return f"{values[0]:.3g}" if len(values) else "-"
+    lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75])
+    return f"{median:.3g} [{lower:.3g}, {upper:.3g}]"
+
+
+def _typical(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)]
+    return f"{statistics.median_low(values):.3g}" if len(values) else "-"
+
+
+def summarize(config: Config, result: xr.Dataset) -> FinalTable:
+    """Tabulates each optimizer's final metrics at the grid point that is best for each seed."""
+    data_axes, tuned, training = config.untuned, config.tuned, config.training
+    rows = []
+    for label, part in conditions(result, data_axes, config.case_label):
+        best = select_best(part, by=training["select_by"]) if tuned else part
+        for name, optimizer in config.optimizers.items():
+            runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
+            finals = own[list(training["metrics"])].isel(step=-1).where(~own["diverged"])
+            # An axis that an optimizer lacks repeats its runs; count each once.
+            flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
+            ran = flags["ran"]
+            rows.append(
+                [label] * bool(data_axes)
+                + [name]
+                + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
+                + [_spread(finals[metric].values) for metric in training["metrics"]]
+                + [f"{int((flags['diverged'] & ran).sum())}/{int(ran.sum())}"]
+                + [str(runs["route"].values.flat[0])]
+            )
+    header = ["data"] * bool(data_axes) + ["optimizer", *tuned, *training["metrics"]]
+    caption = f"After {training['steps']:,} steps: median [quartiles] over seeds."
+    if tuned:
+        caption += (
+            f" Each seed uses its best grid point by {training['select_by']}; the median choice"
+            " is shown. Diverged runs are counted over the whole grid."
+        )
+    return FinalTable(caption, [*header, "diverged", "route"], rows)

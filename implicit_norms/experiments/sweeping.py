@@ -1,0 +1,113 @@
+"""Turns a config into sweeps, and their results into one dataset."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from implicit_norms.core.checks import require
+from implicit_norms.experiments.building import metrics as _metrics
+from implicit_norms.experiments.building import predictions as _predictions
+from implicit_norms.experiments.building.optimizers import optimizer_factory
+from implicit_norms.experiments.building.problem import precision, problem_factory
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.sweep import sweep
+
+Progress = bool | Callable[[int, int], None] | None
+_PASSED = ("steps", "seeds", "batch_size", "record", "spacing", "route")
+
+
+def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
+    """Results side by side. As within one sweep, a run fills the axes that it lacks."""
+    flags = {"ran": False, "diverged": False}
+    parts = list(xr.align(*parts, join="outer", exclude=[dim], fill_value=flags))
+    axes = {axis: part[axis].values for part in parts for axis in part["diverged"].dims}
+    for index, part in enumerate(parts):
+        lacking = {axis: values for axis, values in axes.items() if axis not in part.dims}
+        runs = [name for name in part.data_vars if "seed" in part[name].dims]
+        parts[index] = part.assign({name: part[name].expand_dims(lacking) for name in runs})
+    whole = xr.concat(parts, dim, data_vars="all", coords="minimal", compat="override")
+    return whole.transpose(*dict.fromkeys([dim, "optimizer", "seed", *axes]), ...)
+
+
+def _stages(config: Config) -> list[list[str]]:
+    """The optimizers that can share a sweep. One that follows another's solution comes later."""
+    later = [name for name, table in config.optimizers.items() if "equivalent_to" in table.fixed]
+    first = [name for name in config.optimizers if name not in later]
+    if set(_metrics.OWN) & set(config.training["metrics"]):
+        return [[name] for name in first + later]
+    return [first, *([name] for name in later)]
+
+
+def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
+    """The final weights of a tuned optimizer, for each seed."""
+    runs = next(part for part in done if name in part["optimizer"]).sel(optimizer=name)
+    best = select_best(runs, by=config.training["select_by"])
+    require(
+        not best["diverged"].any(), f"{name!r} diverged, so it has no equivalent preconditioner."
+    )
+    return best["params"].transpose("seed", "parameter")
+
+
+def _sweep_case(config: Config, checkpoint: Path | None, **options: Any) -> xr.Dataset:
+    stages, training = _stages(config), config.training
+    draws_weights = any(figure["kind"] == "boundaries" for figure in config.figures)
+    followed = any("equivalent_to" in table.fixed for table in config.optimizers.values())
+    done: list[xr.Dataset] = []
+    for index, names in enumerate(stages):
+        stage = dataclasses.replace(config, optimizers={n: config.optimizers[n] for n in names})
+        leader = config.optimizers[names[0]].fixed
+        weights = None
+        if "equivalent_to" in leader:
+            weights = _weights(config, leader["equivalent_to"], done)
+        part = sweep(
+            problem_factory(config, weights),
+            {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
+            grid=stage.grid or None,
+            metrics=_metrics.for_sweep(training["metrics"], leader),
+            keep_params=draws_weights or followed,
+            checkpoint=checkpoint and checkpoint / f"stage-{index}",
+            **{name: training[name] for name in _PASSED},
+            **options,
+        )
+        if training["diverges_above"]:
+            ceiling = training["diverges_above"] * part["train_loss"].sel(step=0, drop=True)
+            part["diverged"] |= part["train_loss"].max("step") > ceiling
+        done.append(part)
+    result = done[0]
+    if len(done) > 1:
+        result = joined(done, "optimizer").sel(optimizer=list(config.optimizers))
+    if not draws_weights:
+        result = result.drop_vars(["params", "leaf"], errors="ignore")
+    wanted = [name for name in training["metrics"] if name in _predictions.NAMES]
+    wanted += [_predictions.PREDICTED] * any(figure.get("predicted") for figure in config.figures)
+    make_problem = problem_factory(config)
+    return result.assign(
+        _predictions.predictions(wanted, make_problem, config.data, config.optimizers, result)
+    )
+
+
+def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.Dataset:
+    if not config.cases:
+        return make(0, config)
+    parts = [
+        make(index, case).expand_dims({CASE: [name]})
+        for index, (name, case) in enumerate(config.cases.items())
+    ]
+    return joined(parts, CASE)
+
+
+def sweep_config(
+    config: Config, progress: Progress = None, checkpoint: Path | None = None, **options: Any
+) -> xr.Dataset:
+    """Returns the sweep that a config describes, with a dimension `case` if it has cases."""
+
+    def run(index: int, case: Config) -> xr.Dataset:
+        folder = checkpoint and checkpoint / f"case-{index}"
+        with precision(case):
+            return _sweep_case(case, folder, progress=progress, **options)
+
+    return over_cases(config, run)

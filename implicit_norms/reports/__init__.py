@@ -1,0 +1,1 @@
+"""HTML pages, text tables, and folders of results that are replaced whole."""

@@ -1,0 +1,30 @@
+"""Tables as aligned text, and as CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
+
+
+def text_table(
+    rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, rule: bool = False
+) -> str:
+    """Left-aligned columns of cells as they are given. `rule` underlines the header."""
+    import tabulate
+
+    style = "simple" if rule else "plain"
+    return tabulate.tabulate(rows, header, style, disable_numparse=True)
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@"))
+        return f"'{cell}" if risky and not _NUMBER.fullmatch(str(cell)) else cell
+
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return buffer.getvalue()

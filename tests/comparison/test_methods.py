@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.impute import SimpleImputer
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.model_selection import GridSearchCV, RepeatedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import KernelCenterer, StandardScaler
+
+from implicit_norms.comparison import methods
+from implicit_norms.comparison.cross_validation import Comparison, cross_validate
+from implicit_norms.comparison.fitted import kernel
+from implicit_norms.comparison.methods import Task, fit_all
+from implicit_norms.diagnostics import families
+
+RNG = np.random.default_rng(0)
+X, UNLABELED = RNG.normal(size=(2, 24, 30)) * np.geomspace(0.1, 10, 30) + 5
+Y = X[:, -3:].sum(1, keepdims=True) + RNG.normal(size=(24, 1))
+
+
+def test_scores_equal_scikit_learns_fold_by_fold():
+    gappy = np.where(np.random.default_rng(1).random(X.shape) < 0.05, np.nan, X)
+    result = cross_validate(Task(gappy, Y, False), 3, 2, 0)
+    for split, (train, test) in enumerate(
+        RepeatedKFold(n_splits=3, n_repeats=2, random_state=0).split(X)
+    ):
+        alpha = float(result.settings["ridge"][split].removeprefix("alpha="))
+        for name, model in {"ridge": Ridge(alpha), "minimum norm": LinearRegression()}.items():
+            fitted = make_pipeline(SimpleImputer(), StandardScaler(), model).fit(
+                gappy[train], Y[train, 0]
+            )
+            expected = np.mean((fitted.predict(gappy[test]) - Y[test, 0]) ** 2)
+            assert result.scores[name][split] == pytest.approx(expected, 1e-6)
+    assert result.difference("covariance norm", "minimum norm").verdict == "no real difference"
+    paired = result.scores["Adam"] - result.scores["ridge"]
+    interval = stats.t.interval(
+        0.95, 5, paired.mean(), np.sqrt((1 / 6 + 8 / 16) * paired.var(ddof=1))
+    )
+    np.testing.assert_allclose(result.difference("Adam", "ridge")[1:], interval, atol=1e-3)
+
+
+def test_findings_say_when_ridge_wins_and_projection_does_not_help():
+    levels = {"ridge": 1, "Adam": 2, "Adam + span": 3, "minimum norm": 4, "no features": 9}
+    scores = {name: level + np.roll([-0.1, 0, 0.1] * 2, level) for name, level in levels.items()}
+    assert Comparison(scores, {}, 3, "ridge", None, None).findings() == [
+        "Lowest error: ridge, at 1.",
+        "Every other method is clearly worse.",
+        "Ridge against the minimum norm: better (1 against 4).",
+        "Adam with projection against Adam without: worse (3 against 2).",
+    ]
+
+
+def test_ridge_is_tuned_as_by_a_grid_search():
+    rows = np.arange(18)
+    model, _ = fit_all(Task(X, Y, False), rows, ())["ridge"]
+    ordered = np.argsort(Y[rows, 0])
+    inner = [(np.delete(ordered, np.s_[i::3]), ordered[i::3]) for i in range(3)]
+    # The penalty is a multiple of the mean of the n - 1 eigenvalues, whose sum is n d.
+    grid = {"ridge__alpha": families.PENALTIES * 12 * 30 / 11}
+    pipeline = make_pipeline(StandardScaler(), Ridge())
+    search = GridSearchCV(pipeline, grid, cv=inner, scoring="neg_mean_squared_error")
+    best = families.PENALTIES[search.fit(X[rows], Y[rows, 0]).best_index_]
+    pipeline.set_params(ridge__alpha=best * 18 * 30 / 17).fit(X[rows], Y[rows, 0])
+    np.testing.assert_allclose(model(X)[:, 0], pipeline.predict(X), rtol=1e-8)
+
+
+def test_ntk_ridge_is_kernel_ridge():
+    model, setting = fit_all(Task(X, Y, False, features="ntk"), np.arange(16), ())["ridge"]
+    A = StandardScaler().fit(X[:16]).transform(X)
+    K = kernel(A, A[:16])
+    K, mean = KernelCenterer().fit(K[:16]).transform(K), Y[:16].mean()
+    ridge = KernelRidge(float(setting.removeprefix("alpha=")), kernel="precomputed")
+    np.testing.assert_allclose(model(X), ridge.fit(K[:16], Y[:16] - mean).predict(K) + mean, 1e-6)
+
+
+@pytest.mark.parametrize("features", ["raw", "ntk"])
+def test_held_out_rows_change_nothing_that_is_fitted(features):
+    other, rows = np.vstack([X[:16], 100 * X[16:]]), np.arange(16)
+    first = fit_all(Task(X, Y, False, UNLABELED, features), rows, ())
+    second = fit_all(
+        Task(other, np.vstack([Y[:16], -Y[16:]]), False, UNLABELED, features), rows, ()
+    )
+    for name, (model, _) in first.items():
+        np.testing.assert_array_equal(model(X), second[name][0](X))
+
+
+def test_norms_and_stopping_against_their_definitions():
+    estimators = families.Families(X[:8], Y[:8], UNLABELED)
+    values, vectors = np.linalg.eigh(X[:8].T @ X[:8] + UNLABELED.T @ UNLABELED)
+    for (power, damping), W in zip(families.NORMS, estimators.covariance_norm(), strict=True):
+        P = vectors * (values + damping * values.mean()) ** -power @ vectors.T
+        np.testing.assert_allclose(
+            W, P @ X[:8].T @ np.linalg.solve(X[:8] @ P @ X[:8].T, Y[:8]), atol=1e-9
+        )
+    w = np.zeros((30, 1))
+    for _ in range(int(families.STEPS[8])):
+        w -= 0.5 / np.linalg.norm(X[:8], 2) ** 2 * X[:8].T @ (X[:8] @ w - Y[:8])
+    np.testing.assert_allclose(estimators.early_stopping()[8], w, atol=1e-9)
+
+
+def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch):
+    def fail(*_, **__):
+        raise np.linalg.LinAlgError("SVD did not converge")
+
+    expected = np.linalg.pinv(X) @ Y
+    monkeypatch.setattr(np.linalg, "svd", fail)
+    np.testing.assert_allclose(families.Families(X, Y, None).min_norm()[0], expected, 1e-8)
+
+
+def test_adagrad_and_its_projection_equal_the_plain_loop():
+    families = methods._Fold(Task(X, Y, False), np.arange(16)).families()
+    A, b = StandardScaler().fit_transform(X[:16]), StandardScaler().fit_transform(Y[:16])
+    for name, after in (("Adagrad", np.eye(30)), ("Adagrad + span", np.linalg.pinv(A, 1e-10) @ A)):
+        w = squares = np.zeros((30, 1))
+        for _ in range(methods.ADAPTIVE_STEPS):
+            gradient = A.T @ (A @ w - b)
+            squares = squares + gradient**2
+            w = after @ (w - 0.1 / np.sqrt(30) * gradient / np.sqrt(squares))
+        np.testing.assert_allclose(families[name][2] / Y[:16].std(), w, atol=1e-4)
+
+
+def test_the_kernel_of_saved_models_is_the_arc_cosine_ntk():
+    a, b = X[:3], X[3:7]
+    inner = a @ b.T / 30 + 1
+    lengths = np.sqrt(np.outer(np.mean(a**2, 1) + 1, np.mean(b**2, 1) + 1))
+    angle = np.arccos(inner / lengths)
+    slope = (np.pi - angle) / (2 * np.pi)
+    expected = lengths * np.sin(angle) / (2 * np.pi) + 2 * slope * inner + 1
+    np.testing.assert_allclose(kernel(a, b), expected, rtol=1e-9)
+
+
+def test_a_kernel_too_smooth_to_interpolate_is_noticed():
+    close = np.r_[np.linspace(0, 1e-6, 10), 1, 2][:, None]
+    assert methods.lost_directions(Task(close, close, False, features="ntk")) > 0
+    twice = np.repeat(np.arange(6.0), 2)[:, None]
+    assert methods.lost_directions(Task(twice, twice, False, features="ntk")) == 0

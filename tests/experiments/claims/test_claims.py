@@ -1,0 +1,119 @@
+"""Expressions and verdicts, on a result that is written by hand."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from implicit_norms.experiments import ConfigError
+from implicit_norms.experiments.claims.expressions import Scope
+from implicit_norms.experiments.claims.verdicts import judge
+from implicit_norms.experiments.loading import parse_config
+
+CONFIG = """
+data = { source = "gaussian", dimension = 3, train = 2, noise = [1, 2, 4] }
+training = { steps = 2, seeds = 3 }
+optimizers = [{ kind = "sgd", learning_rate = [0.1, 1] }, { kind = "adam", learning_rate = [1, 9] }]
+"""
+COORDS = {
+    "optimizer": ["sgd", "adam"],
+    "seed": [0, 1, 2],
+    "noise": [1.0, 2.0, 4.0],
+    "learning_rate": [0.1, 1.0, 9.0],
+    "step": [0, 1, 2],
+}
+TEST = np.random.default_rng(0).uniform(1, 2, (2, 3, 3, 3, 3))
+
+
+@pytest.fixture
+def result():
+    test = xr.DataArray(TEST, COORDS)
+    ran = xr.ones_like(test.isel(step=0, drop=True), bool)
+    ran[0, ..., 2] = ran[1, ..., 0] = False
+    # Larger steps fit better, but Adam's largest diverges on one seed.
+    diverged = xr.zeros_like(ran)
+    diverged[1, 2, :, 2] = True
+    train = (1 / test["learning_rate"]).broadcast_like(test)
+    return xr.Dataset({"test_loss": test, "train_loss": train, "ran": ran, "diverged": diverged})
+
+
+SGD = TEST[0, :, :, 1, -1]
+
+
+@pytest.mark.parametrize(
+    "expression, expected",
+    [
+        ('test_loss("sgd")', SGD),
+        ('test_loss("adam", noise=2)', TEST[1, [0, 1, 2], 1, [2, 2, 1], -1]),
+        ('test_loss("sgd", learning_rate=0.1, step=0, seed=1)', TEST[0, 1, :, 0, 0]),
+        ('test_loss("sgd", learning_rate=all, noise=1, seed=0)', TEST[0, 0, 0, :2, -1]),
+        ('median(test_loss("sgd"))', np.median(SGD, 0)),
+        ('lower(test_loss("sgd"))', SGD.mean(0) - 2 * SGD.std(0, ddof=1) / 3**0.5),
+        ('diff(max(test_loss("sgd")), noise)', np.diff(SGD.max(0))),
+        ('argmin(test_loss("sgd"), noise)', 2.0 ** SGD.argmin(1)),
+        ('slope(test_loss("sgd"), noise)', np.polyfit(np.log([1, 2, 4]), np.log(SGD.T), 1)[0]),
+        ("sqrt(abs(-noise ** 2)) / 2 - 1", [-0.5, 0, 1]),
+        ('mean(test_loss("adam", learning_rate=9, noise=1))', np.nan),
+        ("0 < noise < 5 and noise >= 1", True),
+        ("0 < noise < 4", False),
+        ('max(test_loss("adam", learning_rate=9)) < 100', False),
+    ],
+)
+def test_expressions_against_numpy(result, expression, expected):
+    axes = dict.fromkeys(COORDS["optimizer"], ["learning_rate"])
+    found = Scope(result, axes, ["learning_rate"], "train_loss", {}).evaluate(expression)
+    np.testing.assert_allclose(found, expected)
+
+
+def claim(check="a > 0", value='test_loss("sgd", noise=1)', more=""):
+    return (
+        f"{CONFIG}[[claims]]\nclaim = 'It is so'\nvalues.a = '{value}'\ncheck = '{check}'\n{more}"
+    )
+
+
+@pytest.mark.parametrize(
+    "check, correction, verdict",
+    [("a > 1", "a > 2", "holds"), ("a > 2", "a > 1", "corrected"), ("a > 2", "a > 3", "fails")],
+)
+def test_the_verdict_follows_from_the_result(result, check, correction, verdict):
+    text = claim(check, more=f"corrected = {{ claim = 'less so', check = '{correction}' }}")
+    (row,) = judge(parse_config(text, "name"), result)
+    assert row.verdict == verdict and row.measured.startswith(f"a {np.median(SGD[:, 0]):.3g}")
+    assert ("less so" in row.measured) == (verdict == "corrected")
+
+
+def test_a_diverged_run_is_counted_and_earns_no_correction(result):
+    value = 'test_loss("adam", learning_rate=9, noise=1)'
+    text = claim(value=value, more="corrected = { claim = 'less so', check = '1 > 0' }")
+    (row,) = judge(parse_config(text, "name"), result)
+    assert (row.measured, row.verdict) == ("a nan [1 of 3 diverged]", "fails")
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (claim("a"), r"claims\[1\].check: must be a comparison"),
+        (claim("a > b"), 'b is unknown; the nearest is "'),
+        (claim("-(a > 0)"), "check: "),
+        (claim(value='test_loss("sgd", learning_rate=9)'), "no learning_rate is 9"),
+        (claim(value='test_loss("adam", learning_rate=1)').replace("[1, 9]", "9"), "has no axis"),
+        (claim("a >"), "is not an expression"),
+        (claim("a and a > 0"), "joins comparisons"),
+        (claim("a.values > 0"), "not allowed"),
+        (claim('open("file") > 0'), "open is no recorded metric or function"),
+        (claim("median(median(a)) > 0"), "median is taken along seed"),
+        (claim("-" * 3000 + "a > 0"), "claims"),
+        (claim(value='test_los("sgd")'), 'values.a: .* nearest is "test_loss"'),
+        (claim(value='test_loss("sdg")'), 'no optimizer is "sdg"; the nearest is "sgd"'),
+        (claim(value='test_loss("sgd", noise=3)'), "no noise is 3"),
+        (claim(value='test_loss("sgd", nose=1)'), 'nearest is "noise"'),
+        (claim(value='test_loss("sgd", step=7)'), "no step is 7"),
+        (claim(value="test_loss(1)"), r'write test_loss\("optimizer"'),
+        (claim(more="cases = [1]"), "1 is no case"),
+        (claim(more="corrected = { claim = 'x', check = 'b > 0' }"), "corrected.check: b is"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_mistaken_claim_is_one_line_before_any_work(text, message):
+    with pytest.raises(ConfigError, match=message) as error:
+        parse_config(text, "name")
+    assert "\n" not in str(error.value)
