@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from implicit_norms.core.types import ArrayLike, PyTree, ScalarLike
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,7 +25,19 @@ def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapped
 
 
-def working_dtype(*trees: Any) -> np.dtype:
+def precise_by_default(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`precise`, unless the caller has chosen a `jax.default_matmul_precision`."""
+    highest = precise(function)
+
+    @functools.wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        chosen = jax.default_matmul_precision.value is not None
+        return (function if chosen else highest)(*args, **kwargs)
+
+    return wrapped
+
+
+def working_dtype(*trees: PyTree) -> np.dtype:
     """The float type to compute in: the inputs' own, and at least float32."""
     leaves = [
         leaf
@@ -34,7 +48,7 @@ def working_dtype(*trees: Any) -> np.dtype:
         return jnp.promote_types(np.float32, jnp.result_type(float, *leaves))
 
 
-def as_float(value: Any, name: str) -> jax.Array:
+def as_float(value: ArrayLike, name: str) -> jax.Array:
     """A real array of at least float32. Concrete input stays concrete inside a trace."""
     if not isinstance(value, jax.Array):
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -54,17 +68,17 @@ def as_float(value: Any, name: str) -> jax.Array:
         return jnp.array(value, dtype=working_dtype(value))
 
 
-def epsilon(value: Any) -> float:
+def epsilon(value: PyTree) -> float:
     return float(jnp.finfo(jnp.result_type(value)).eps)
 
 
-def safe_power(x: jax.Array, exponent: Any) -> jax.Array:
+def safe_power(x: jax.Array, exponent: ScalarLike) -> jax.Array:
     """x ** exponent where x > 0, and 0 elsewhere, with finite derivatives."""
     positive = ~(x <= 0)  # NaN stays NaN
     return jnp.where(positive, jnp.where(positive, x, 1) ** exponent, 0)
 
 
-def safe_divide(numerator: Any, denominator: jax.Array) -> jax.Array:
+def safe_divide(numerator: ScalarLike, denominator: jax.Array) -> jax.Array:
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
 
@@ -83,5 +97,5 @@ def any_lane(flag: jax.Array) -> jax.Array:
 
 
 @any_lane.def_vmap
-def _any_lane_batched(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+def _any_lane_batched(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
     return any_lane(jnp.any(flag)), False

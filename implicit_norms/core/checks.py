@@ -5,31 +5,44 @@ import contextvars
 import dataclasses
 import difflib
 import functools
+import inspect
 import numbers
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.types import ArrayLike, PyTree
+
+# Steps are counted in int32, as Optax counts them.
+LARGEST_COUNT = 2**31 - 1
+
 
 class PrecisionWarning(UserWarning):
     """Rounding may dominate the result in the present floating-point type."""
+
+
+class Complaint(NamedTuple):
+    """What a failed check says: an error, or else a warning of this category."""
+
+    message: str
+    category: type[Warning] | None
 
 
 @dataclasses.dataclass
 class Collected:
     """The checks on traced values that were made while tracing one function."""
 
-    trace: Any
-    passed: list[Any] = dataclasses.field(default_factory=list)
-    messages: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
-    finite: dict[int, Any] = dataclasses.field(default_factory=dict)  # arrays checked, by identity
+    trace: object
+    passed: list[jax.Array] = dataclasses.field(default_factory=list)
+    messages: list[Complaint] = dataclasses.field(default_factory=list)
+    finite: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # checked, by identity
 
 
 _collector: contextvars.ContextVar[Collected | None] = contextvars.ContextVar(
@@ -55,60 +68,78 @@ def is_collecting() -> bool:
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["passed"], meta_fields=["messages"]
+    jax.tree_util.register_dataclass, data_fields=["passed"], meta_fields=["complaints"]
 )
 @dataclasses.dataclass
-class _Verdicts:
-    passed: list[Any]
-    messages: tuple[tuple[str, bool], ...]
+class Verdicts:
+    """Collected checks, as a pytree that a compiled program can return."""
+
+    passed: list[jax.Array]
+    complaints: tuple[Complaint, ...]
+
+    def repeat(self) -> None:
+        """Make the checks again, in the caller's trace."""
+        for ok, (message, category) in zip(self.passed, self.complaints, strict=True):
+            require(ok, message, fatal=category is None, category=category or PrecisionWarning)
 
 
-def jit_with_checks(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, after which the checks made inside are repeated in the caller's trace."""
+def with_verdicts(function: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Verdicts]]:
+    """A function that also returns the checks that it made on traced values."""
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> tuple[Any, _Verdicts]:
+    def checked(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Verdicts]:
         with collecting() as collected:
             result = function(*args, **kwargs)
-        return result, _Verdicts(collected.passed, tuple(collected.messages))
+        return result, Verdicts(collected.passed, tuple(collected.messages))
 
-    jitted = jax.jit(checked, **options)
+    return checked
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+
+def jit_with_checks(function: Callable[..., PyTree], **options: PyTree) -> Callable[..., PyTree]:
+    """`jax.jit`, after which the checks made inside are repeated in the caller's trace."""
+    jitted = jax.jit(with_verdicts(function), **options)
+
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         result, verdicts = jitted(*args, **kwargs)
-        for ok, (message, fatal) in zip(verdicts.passed, verdicts.messages, strict=True):
-            require(ok, message, fatal=fatal)
+        verdicts.repeat()
         return result
 
     return call
 
 
-def is_concrete(tree: Any) -> bool:
+def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def namespace(*values: Any) -> Any:
+def namespace(*values: PyTree) -> ModuleType:
     """NumPy for concrete values, which keeps them concrete inside a trace, else jax.numpy."""
     return np if is_concrete(values) else jnp
 
 
-def require(ok: Any, message: str, *, fatal: bool = True) -> None:
+def require(
+    ok: PyTree, message: str, *, fatal: bool = True, category: type[Warning] = PrecisionWarning
+) -> None:
     """Raise ValueError (or warn) if `ok` is false; a traced `ok` is collected if possible."""
     if is_concrete(ok):
         if np.all(ok):
             return
         if fatal:
             raise ValueError(message)
-        warnings.warn(message, PrecisionWarning, stacklevel=_levels_to_caller())
+        warnings.warn(message, category, stacklevel=_levels_to_caller())
     elif is_collecting() and (collected := _collector.get()):
         collected.passed.append(jnp.all(ok) if jnp.ndim(ok) else ok)
-        collected.messages.append((message, fatal))
+        collected.messages.append(Complaint(message, None if fatal else category))
+
+
+def warn(message: str) -> None:
+    """A UserWarning that points at the caller's own line."""
+    require(False, message, fatal=False, category=UserWarning)
 
 
 def _levels_to_caller() -> int:
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     return level
 
@@ -122,7 +153,7 @@ def _all_finite(array: jax.Array) -> jax.Array:
     return jnp.all(jnp.isfinite(array))
 
 
-def require_finite(tree: Any, name: str) -> None:
+def require_finite(tree: PyTree, name: str) -> None:
     if not (is_concrete(tree) or is_collecting()):
         return
     for leaf in jax.tree.leaves(tree):
@@ -139,19 +170,21 @@ def require_finite(tree: Any, name: str) -> None:
             )
 
 
-def require_nonnegative(value: Any, name: str) -> None:
-    shown = f", not {value}" if is_concrete(value) else ""
+def require_nonnegative(value: ArrayLike, name: str) -> None:
+    shown = f", not {value!s}" if is_concrete(value) else ""
     require(namespace(value).asarray(value) >= 0, f"{name} must be zero or more{shown}.")
 
 
-def require_count(value: Any, name: str, minimum: int = 0) -> int:
+def require_count(value: object, name: str, minimum: int = 0) -> int:
     """`value` as an int, for arguments that set shapes or loop lengths."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if int(value) > LARGEST_COUNT:
+        raise ValueError(f"{name} must be at most {LARGEST_COUNT:,}, which is what int32 counts.")
     return int(value)
 
 
-def require_choice(value: Any, choices: Iterable[str], name: str) -> None:
+def require_choice(value: object, choices: Iterable[str], name: str) -> None:
     options = list(choices)
     if value not in options:
         nearest = difflib.get_close_matches(str(value), options, n=1)

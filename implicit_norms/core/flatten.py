@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ import numpy as np
 
 from implicit_norms.core.arrays import as_float, working_dtype
 from implicit_norms.core.checks import require_finite
+from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, PyTree
 
-Restore = Callable[[jax.Array], Any]
+Restore = Callable[[jax.Array], PyTree]
 
 
-def is_array_like(value: Any) -> bool:
+def is_array_like(value: object) -> bool:
     """True for arrays, tables and nested lists of numbers; false for pytrees of arrays."""
     if isinstance(value, list | tuple):
         leaves = jax.tree.leaves(value)
@@ -23,26 +23,31 @@ def is_array_like(value: Any) -> bool:
     return value is not None and jax.tree_util.treedef_is_leaf(jax.tree.structure(value))
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     # Flax NNX wraps each array in a Variable in some trees and not in others.
     return jax.tree_util.keystr(path).removesuffix(".value")
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def ravel(tree: Any, dtype: Any = None) -> tuple[jax.Array, Restore]:
+def ravel(tree: PyTree, dtype: DType | None = None) -> tuple[jax.Array, Restore]:
     """`ravel_pytree`'s order, in at least float32. The inverse keeps the type it is given."""
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         raise ValueError("The parameters hold no arrays.")
+    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
+        raise ValueError(
+            "The parameters or gradients have a complex leaf, and only real ones are supported "
+            "here. Store its real and imaginary parts as two real leaves."
+        )
     dtype = dtype or working_dtype(leaves)
     shapes = [jnp.shape(leaf) for leaf in leaves]
     flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf, dtype)) for leaf in leaves])
     ends = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
 
-    def restore(vector: jax.Array) -> Any:
+    def restore(vector: jax.Array) -> PyTree:
         parts = jnp.split(jnp.ravel(vector), ends) if ends else [vector]
         return jax.tree.unflatten(
             structure, [p.reshape(s) for p, s in zip(parts, shapes, strict=True)]
@@ -51,19 +56,23 @@ def ravel(tree: Any, dtype: Any = None) -> tuple[jax.Array, Restore]:
     return flat, restore
 
 
-def cast_like(tree: Any, like: Any) -> Any:
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the float types of `like`; integer leaves of `like` impose nothing."""
 
-    def cast(leaf: jax.Array, model: Any) -> jax.Array:
+    def cast(leaf: jax.Array, model: jax.Array) -> jax.Array:
         dtype = jnp.result_type(model)
         return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, np.floating) else leaf
 
     return jax.tree.map(cast, tree, like)
 
 
-def widen(tree: Any) -> Any:
+def widen(tree: PyTree) -> PyTree:
     """`tree` with each leaf in at least float32."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)
+
+    def widened(leaf: jax.Array) -> jax.Array:
+        return jnp.asarray(leaf, None if jnp.iscomplexobj(leaf) else working_dtype(leaf))
+
+    return jax.tree.map(widened, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Columns:
     frozen: tuple[str, ...] = ()
 
     @classmethod
-    def of_tree(cls, tree: Any, skip_axes: int = 0) -> "Columns":
+    def of_tree(cls, tree: PyTree, skip_axes: int = 0) -> "Columns":
         entries = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is None)
         named = [(_name(path), leaf) for path, leaf in entries]
         leaves = tuple((n, np.shape(leaf)[skip_axes:]) for n, leaf in named if leaf is not None)
@@ -87,7 +96,9 @@ class Columns:
         prefixes = tuple(name + mark for name in self.frozen for mark in "[.")
         return not (path in self.frozen or path.startswith(prefixes))
 
-    def matrix(self, tree: Any, owner: str, dtype: Any = None) -> tuple[jax.Array, Restore]:
+    def matrix(
+        self, tree: PyTree, owner: str, dtype: DType | None = None
+    ) -> tuple[jax.Array, Restore]:
         """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves."""
         if is_array_like(tree) and not isinstance(tree, jax.Array):
             tree = as_float(tree, "The parameters")
@@ -110,7 +121,7 @@ class Columns:
                 f"(shaped {shown})." + ("" if "" in shapes else _MASK_HINT)
             )
 
-        def restore(result: jax.Array) -> Any:
+        def restore(result: jax.Array) -> PyTree:
             replaced = dict(zip(active, split(result), strict=True))
             return jax.tree.unflatten(
                 structure, [replaced.get(path, leaf) for path, leaf in named.items()]
@@ -132,7 +143,7 @@ _MASK_HINT = (
 )
 
 
-def as_rows(X: Any, name: str = "X") -> tuple[jax.Array, Columns]:
+def as_rows(X: Inputs, name: str = "X") -> tuple[jax.Array, Columns]:
     """X, a matrix or a pytree with a leading example axis, as a checked (n, d) matrix."""
     if is_array_like(X):
         rows = as_float(X, name)
@@ -155,7 +166,7 @@ def as_rows(X: Any, name: str = "X") -> tuple[jax.Array, Columns]:
     return rows, columns
 
 
-def as_targets(y: Any, examples: int, name: str = "y") -> jax.Array:
+def as_targets(y: ArrayLike, examples: int, name: str = "y") -> jax.Array:
     """y as a checked (n,) or (n, k) array."""
     targets = as_float(y, name)
     if targets.ndim not in (1, 2) or len(targets) != examples or targets.size == 0:
@@ -167,21 +178,32 @@ def as_targets(y: Any, examples: int, name: str = "y") -> jax.Array:
     return targets
 
 
-def starting_point(X: Any, rows: jax.Array, targets: jax.Array, w0: Any) -> Any:
-    """`w0` checked against the data, or zeros shaped like a row of X with y's outputs."""
-    outputs = targets.shape[1:]
+def starting_point(
+    X: Inputs,
+    rows: jax.Array,
+    targets: jax.Array | tuple[int, ...],
+    w0: Params | None,
+    name: str = "w0",
+) -> Params:
+    """`w0` checked against the data, or zeros shaped like a row of X with the targets' outputs.
+
+    `targets` may be just the shape of one example's.
+    """
+    outputs = targets if isinstance(targets, tuple) else targets.shape[1:]
     if w0 is None:
         with jax.ensure_compile_time_eval():
             if is_array_like(X) or outputs:
-                return jnp.zeros(rows.shape[1:] + outputs, rows.dtype)
+                return jnp.asarray(np.zeros(rows.shape[1:] + outputs, rows.dtype))
             return jax.tree.map(lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X)
     if is_array_like(w0) and not isinstance(w0, jax.Array):
-        w0 = as_float(w0, "w0")
+        w0 = as_float(w0, name)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w0)]
     expected = rows.shape[1:] + outputs
     if outputs and shapes != [expected]:
-        raise ValueError(f"w0 must have shape {expected} to match X and y, not {shapes}.")
+        raise ValueError(f"{name} must have shape {expected} to match X and y, not {shapes}.")
     if not outputs and is_array_like(X) and sum(map(math.prod, shapes)) != expected[0]:
-        raise ValueError(f"w0 must have {expected[0]} entries, one a column of X, not {shapes}.")
-    require_finite(w0, "w0")
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else as_float(x, "w0"), w0)
+        raise ValueError(
+            f"{name} must have {expected[0]} entries, one a column of X, not {shapes}."
+        )
+    require_finite(w0, name)
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else as_float(x, name), w0)

@@ -1,16 +1,15 @@
 """Two-valued labels as -1 and +1."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.core.arrays import as_float
 from implicit_norms.core.checks import is_concrete, namespace, require
+from implicit_norms.core.types import ArrayLike, PyTree
 
 
-def as_signs(y: Any, name: str = "y", *, among: Any = None) -> jax.Array:
+def as_signs(y: ArrayLike, name: str = "y", *, among: PyTree = None) -> jax.Array:
     """-1 for the smaller label and +1 for the larger; NaN under a trace if there are more.
 
     `among` holds the labels of every split, since one split may lack a class.

@@ -3,12 +3,13 @@
 import copy
 import functools
 import operator
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
 
 from implicit_norms.core.checks import namespace
+from implicit_norms.core.types import PyTree, TreeDef
 
 
 class Node:
@@ -17,18 +18,18 @@ class Node:
     Unflattening skips `__init__`, so constructors may validate and factorise.
     """
 
-    _static: ClassVar[Any] = ()
+    _static: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+    def _flatten(self) -> tuple[list[tuple[PyTree, PyTree]], PyTree]:
         names = tuple(sorted(name for name in vars(self) if name not in self._static))
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return children, (names, tuple(getattr(self, name) for name in self._static))
 
     @classmethod
-    def _unflatten(cls, structure: Any, children: Any) -> Self:
+    def _unflatten(cls, structure: PyTree, children: PyTree) -> Self:
         names, static = structure
         node = object.__new__(cls)
         vars(node).update(zip(names + cls._static, (*children, *static), strict=True))
@@ -38,7 +39,7 @@ class Node:
         # Pickles from release 0.1 name the columns privately.
         vars(self).update({"columns" if k == "_columns" else k: v for k, v in state.items()})
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: object) -> Self:
         node = copy.copy(self)
         vars(node).update(changes)
         return node
@@ -52,9 +53,9 @@ class Node:
         return f"{type(self).__name__}({shapes})"
 
 
-def trees_equal(first: Any, second: Any) -> Any:
+def trees_equal(first: PyTree, second: PyTree) -> PyTree:
     """A bool where structure, identity or concrete values decide it, else a traced flag."""
-    structure: Any
+    structure: TreeDef
     (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
     if structure != other or list(map(np.shape, left)) != list(map(np.shape, right)):
         return False

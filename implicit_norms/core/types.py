@@ -15,6 +15,9 @@ ModelState: TypeAlias = PyTree
 # An array, or a pytree of arrays, with a leading example axis.
 Inputs: TypeAlias = PyTree
 
+# jaxlib's PyTreeDef, which has no stubs.
+TreeDef: TypeAlias = Any
+
 # Anything that converts to an array of numbers: JAX and NumPy arrays, nested lists, data frames.
 ArrayLike: TypeAlias = jax.Array | numpy.typing.ArrayLike
 DType: TypeAlias = jax.typing.DTypeLike

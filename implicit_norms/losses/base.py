@@ -1,61 +1,114 @@
-"""Losses of predictions f against targets y: means over examples, summed over outputs."""
+"""The `Loss` interface, and means of a loss over a batch."""
 
-import dataclasses
+import abc
 import math
-from collections.abc import Callable
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jax.nn import logsumexp
 
-_OfPredictions = Callable[[jax.Array, jax.Array], jax.Array]
+from implicit_norms.core.types import Params
 
-
-@dataclasses.dataclass(frozen=True)
-class Loss:
-    """A loss, its gradient in the predictions and, for exponential tails, its logarithm."""
-
-    value: _OfPredictions
-    gradient: _OfPredictions
-    logarithm: _OfPredictions | None = None
-    signed_labels: bool = True
+TargetKind: TypeAlias = Literal["any", "signs", "classes"]
 
 
-def _log_exponential(f: jax.Array, y: jax.Array) -> jax.Array:
-    return logsumexp(-y * f) - math.log(len(y))
+class Loss(abc.ABC):
+    """A loss of predictions f against targets y, for each example. Only `value` is required.
+
+    A plain function such as `optax.huber_loss` serves wherever a `Loss` does. Subclass this to say
+    more about it: the other methods and attributes open faster routes, natural gradient, and
+    normalised descent past the point where the gradient underflows.
+
+    Attributes:
+        targets: `any` leaves the targets as given; `signs` turns two label values into -1 and +1;
+            `classes` turns class numbers into one-hot rows.
+        quadratic: true only if the loss is exactly |f - y|² / 2.
+        has_exponential_tail: true if the loss falls like exp(-margin), and `log_value` is accurate
+            where `value` underflows.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> class Pinball(inorm.Loss):
+    ...     def value(self, predictions, targets):
+    ...         return jnp.maximum(0.75 * (targets - predictions), 0.25 * (predictions - targets))
+    >>> problem = inorm.LinearProblem([[1.0], [2.0]], [4.0, -4.0], loss=Pinball())
+    >>> float(problem.train_loss(problem.w0))
+    2.0
+    """
+
+    targets: TargetKind = "any"
+    quadratic: bool = False
+    has_exponential_tail: bool = False
+
+    @abc.abstractmethod
+    def value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """Returns the loss of each example, shape (n,). Any further axes are summed."""
+
+    def gradient(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """Returns each example's derivative in its predictions, shaped like them."""
+        return jax.grad(lambda f: jnp.sum(self.value(f, targets)))(predictions)
+
+    def hessian_root(self, predictions: jax.Array, vectors: jax.Array) -> jax.Array:
+        """Returns L'v for each example, where L L' is the Hessian in the predictions.
+
+        Both arguments have shape (n, outputs). There are no targets, so a loss whose curvature
+        depends on them gives its mean curvature, the Fisher information.
+        """
+        if self.quadratic:
+            return vectors
+        raise ValueError(
+            f"A Fisher matrix needs the loss's curvature: give {type(self).__name__} a "
+            "hessian_root method, or name the `squared`, `logistic` or `softmax` loss."
+        )
+
+    def log_value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """Returns the logarithm of `value`."""
+        return jnp.log(self.value(predictions, targets))
+
+    @property
+    def signed_labels(self) -> bool:
+        return self.targets == "signs"
 
 
-def _exponential_gradient(f: jax.Array, y: jax.Array) -> jax.Array:
-    # Past a loss of e^35 (in float32) the direction stays exact but the length stops growing,
-    # so that adaptive optimizers can square it.
-    ceiling = 0.4 * math.log(jnp.finfo(f.dtype).max)
-    return -y * jnp.exp(-y * f - jnp.maximum(jnp.max(-y * f) - ceiling, 0)) / len(y)
+@runtime_checkable
+class Objective(Protocol):
+    """The `value_fn` that `train` and `sweep` pass to an optimizer."""
+
+    has_exponential_tail: bool
+
+    def __call__(self, params: Params) -> jax.Array: ...
+
+    def log_value(self, params: Params) -> jax.Array:
+        """The objective's logarithm. With an exponential tail it stays finite and accurate."""
 
 
-def _log_logistic(f: jax.Array, y: jax.Array) -> jax.Array:
-    in_tail = y * f > 40  # where log(1 + x) is x, even in float64
-    terms = jnp.log(jax.nn.softplus(-jnp.where(in_tail, 0, y * f)))
-    return logsumexp(jnp.where(in_tail, -y * f, terms)) - math.log(len(y))
+def _weighted(values: jax.Array, weight: jax.Array | None) -> jax.Array:
+    if weight is None:
+        return values
+    weight = weight.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+    # An example without weight counts for nothing, even if its loss is infinite.
+    return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
 
 
-LOSSES = {
-    "squared": Loss(
-        lambda f, y: jnp.sum((f - y) ** 2) / (2 * len(y)),
-        lambda f, y: (f - y) / len(y),
-        signed_labels=False,
-    ),
-    "logistic": Loss(
-        lambda f, y: jnp.sum(jax.nn.softplus(-y * f)) / len(y),
-        lambda f, y: -y * jax.nn.sigmoid(-y * f) / len(y),
-        _log_logistic,
-    ),
-    "exponential": Loss(
-        lambda f, y: jnp.sum(jnp.exp(-y * f - math.log(len(y)))),
-        _exponential_gradient,
-        _log_exponential,
-    ),
-    "squared_hinge": Loss(
-        lambda f, y: jnp.sum(jax.nn.relu(1 - y * f) ** 2) / len(y),
-        lambda f, y: -2 * y * jax.nn.relu(1 - y * f) / len(y),
-    ),
-}
+def mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """The mean over examples. `weight` has mean 1 over the whole training set."""
+    return jnp.sum(_weighted(loss.value(f, y), weight)) / len(y)
+
+
+def mean_gradient(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    return (_weighted(loss.gradient(f, y), weight) / len(y)).astype(f.dtype)
+
+
+def log_mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    terms = loss.log_value(f, y)
+    if weight is not None:
+        weight = weight.astype(terms.dtype).reshape(-1, *[1] * (terms.ndim - 1))
+        terms = terms + jnp.log(weight)
+    return jax.nn.logsumexp(terms) - math.log(len(y))
+
+
+def __getattr__(name: str) -> dict[str, Loss]:
+    if name != "LOSSES":
+        raise AttributeError(name)
+    from implicit_norms.losses.named import LOSSES
+
+    return LOSSES

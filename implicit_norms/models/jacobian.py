@@ -1,7 +1,6 @@
 """Products with a model's Jacobian and Fisher matrix, in bounded memory."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,56 +8,41 @@ import jax.numpy as jnp
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import choose_batch_size
 from implicit_norms.core.pytrees import Node
-from implicit_norms.models.network import (
-    Leaves,
-    Model,
-    count_entries,
-    count_examples,
-    count_outputs,
-    map_blocks,
+from implicit_norms.core.types import Inputs
+from implicit_norms.losses.base import Loss
+from implicit_norms.losses.named import LOSSES
+from implicit_norms.models.detached import ExampleWise
+from implicit_norms.models.network import Leaves, Model, count_entries, count_examples, map_blocks
+from implicit_norms.tracing.functions import Staged
+
+Outputs = Callable[[Leaves, Inputs], jax.Array]
+# The built-in losses that have a Fisher matrix.
+HESSIAN_ROOTS = tuple(
+    name
+    for name, loss in LOSSES.items()
+    if loss.quadratic or type(loss).hessian_root is not Loss.hessian_root
 )
 
-Outputs = Callable[[Leaves, Any], jax.Array]
 
-
-def _as_batch(example: Any) -> Any:
+def _as_batch(example: Inputs) -> Inputs:
     return jax.tree.map(lambda leaf: leaf[None], example)
 
 
-def dense_jacobian(outputs: Outputs, leaves: Leaves, x: Any, size: int) -> jax.Array:
+def dense_jacobian(outputs: Outputs, leaves: Leaves, x: Inputs, size: int) -> jax.Array:
     """Returns the (examples * outputs, parameters) Jacobian, `size` examples at a time."""
 
-    def gradients(example: Any) -> jax.Array:
+    def gradients(example: Inputs) -> jax.Array:
         blocks = jax.jacrev(outputs)(leaves, _as_batch(example))
         return jnp.concatenate([block.reshape(block.shape[1], -1) for block in blocks], axis=1)
 
     return map_blocks(jax.vmap(gradients), x, size).reshape(-1, count_entries(leaves))
 
 
-def _squared(f: jax.Array) -> jax.Array:
-    return f
-
-
-def _logistic(f: jax.Array) -> jax.Array:
-    fixed = jax.lax.stop_gradient(f)
-    return jnp.exp((jax.nn.log_sigmoid(fixed) + jax.nn.log_sigmoid(-fixed)) / 2) * f
-
-
-def _softmax(f: jax.Array) -> jax.Array:
-    log_p = jax.nn.log_softmax(jax.lax.stop_gradient(f))
-    return jnp.exp(log_p / 2) * (f - jnp.sum(jnp.exp(log_p) * f, axis=1, keepdims=True))
-
-
-# Each maps outputs f to L'f, where L L' is the loss's Hessian in f and is held constant. The
-# Fisher matrix is then G'G / n, for the Jacobian G of L'f.
-HESSIAN_ROOTS = {"squared": _squared, "logistic": _logistic, "softmax": _softmax}
-
-
-def _activations(model: Model, x: Any) -> int:
+def _activations(model: ExampleWise, x: Inputs) -> int:
     """The scalars that differentiating one more example keeps alive."""
 
     def kept(count: int) -> int:
-        def pullback(x: Any) -> Any:
+        def pullback(x: Inputs) -> Leaves:
             batch = jax.tree.map(lambda a: jnp.repeat(a[:1], count, axis=0), x)
             return jax.tree.leaves(jax.vjp(lambda leaves: model(leaves, batch), model.leaves)[1])
 
@@ -70,31 +54,47 @@ def _activations(model: Model, x: Any) -> int:
 class Jacobian(Node):
     """The Jacobian J of a model's outputs on x, in the trainable leaves, which it never stores.
 
+    With a loss, it is that of L'f, where L L' is the loss's Hessian in the outputs f and is held
+    constant. The Fisher matrix is then J'J / n. It is a snapshot of the model as it is now.
+
     Attributes:
         shape: (examples * outputs, parameters), in the order of `ntk.empirical_features`.
         width: how many vectors `times` and `transposed` have room for under vmap.
     """
 
-    _static = ("shape", "width", "_loss", "_batch")
+    _static = ("shape", "width", "_batch")
 
     def __init__(
-        self, model: Model, x: Any, batch_size: int | None, loss: str = "squared", width: int = 1
+        self,
+        model: Model,
+        x: Inputs,
+        batch_size: int | None,
+        loss: str | Loss = "squared",
+        width: int = 1,
     ) -> None:
-        self.model, self._x, self._loss = model, x, loss
-        examples, itemsize = count_examples(x), self.dtype.itemsize
-        self.shape = (examples * count_outputs(model, model.leaves, x), count_entries(model.leaves))
+        self.model, self._x = ExampleWise(model, x), x
+        examples, outputs = count_examples(x), self.model.count_outputs(x)
+        self.shape, itemsize = (
+            (examples * outputs, count_entries(model.leaves)),
+            self.dtype.itemsize,
+        )
         self.width = choose_batch_size(None, min(width, self.shape[0]), self.shape[1] * itemsize)
-        example_bytes = self.width * _activations(model, x) * itemsize
+        example_bytes = self.width * _activations(self.model, x) * itemsize
         self._batch = choose_batch_size(batch_size, examples, example_bytes)
+        root = (LOSSES[loss] if isinstance(loss, str) else loss).hessian_root
+        self._root = Staged(
+            lambda f: root(jax.lax.stop_gradient(f)[None], f[None])[0],
+            jax.ShapeDtypeStruct((outputs,), self.dtype),
+        )
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> jnp.dtype:
         return jnp.result_type(*self.model.leaves)
 
-    def _outputs(self, leaves: Leaves, x: Any) -> jax.Array:
-        return HESSIAN_ROOTS[self._loss](self.model(leaves, x)).astype(self.dtype)
+    def _outputs(self, leaves: Leaves, x: Inputs) -> jax.Array:
+        return jax.vmap(self._root)(self.model(leaves, x).astype(self.dtype))
 
-    def _pull(self, x: Any, cotangent: jax.Array) -> Leaves:
+    def _pull(self, x: Inputs, cotangent: jax.Array) -> Leaves:
         return jax.vjp(lambda leaves: self._outputs(leaves, x), self.model.leaves)[1](cotangent)[0]
 
     def times(self, vector: jax.Array) -> jax.Array:
@@ -103,7 +103,7 @@ class Jacobian(Node):
         parts = ravel(leaves)[1](vector)
         tangent = [part.astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
 
-        def push(x: Any) -> jax.Array:
+        def push(x: Inputs) -> jax.Array:
             return jax.jvp(lambda leaves: self._outputs(leaves, x), (leaves,), (tangent,))[1]
 
         return map_blocks(push, self._x, self._batch).ravel()
@@ -118,7 +118,7 @@ class Jacobian(Node):
         if first < examples:
             blocks = jax.tree.map(lambda a: a[first:].reshape(-1, size, *a.shape[1:]), pairs)
 
-            def add(total: Leaves, block: Any) -> tuple[Leaves, None]:
+            def add(total: Leaves, block: tuple[Inputs, jax.Array]) -> tuple[Leaves, None]:
                 return jax.tree.map(jnp.add, total, self._pull(*block)), None
 
             total, _ = jax.lax.scan(add, total, blocks)

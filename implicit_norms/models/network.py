@@ -1,21 +1,30 @@
-"""A user's `apply_fn(params, x)`, seen as a map from its trainable leaves to a matrix."""
+"""A user's `apply_fn(params, x)`, seen as a map from its trainable leaves to its outputs."""
 
 import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.arrays import precise_by_default
 from implicit_norms.core.checks import require_finite
+from implicit_norms.core.flatten import widen
 from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import Inputs, Key, ModelState, Params, PyTree, TreeDef
 
-ApplyFn = Callable[[Any, Any], Any]
-Leaves = list[jax.Array]
+ApplyFn: TypeAlias = Callable[[Params, Inputs], jax.Array]
+StatefulApplyFn: TypeAlias = Callable[
+    [Params, ModelState, Inputs, Key, bool], tuple[jax.Array, ModelState]
+]
+Leaves: TypeAlias = list[jax.Array]
+# None for all leaves, booleans shaped like the parameters' upper levels, or a function to those.
+Trainable: TypeAlias = PyTree | Callable[[Params], PyTree] | None
 
 
-def count_examples(x: Any, name: str = "x") -> int:
+def count_examples(x: Inputs, name: str = "x") -> int:
     """Returns the length of the leading axis that all leaves of `x` share."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(x)]
     lengths = {shape[0] if shape else 0 for shape in shapes}
@@ -27,28 +36,32 @@ def count_examples(x: Any, name: str = "x") -> int:
     return lengths.pop()
 
 
-def as_inputs(x: Any, name: str = "x") -> Any:
+def as_inputs(x: Inputs, name: str = "x") -> Inputs:
     """Returns `x` with JAX arrays for leaves, after checking what can be checked."""
     count_examples(x, name)
     require_finite(x, name)
     return jax.tree.map(jnp.asarray, x)
 
 
-def _is_float_array(leaf: Any) -> bool:
+def _is_float_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def widen(leaf: Any) -> jax.Array:
-    """Returns a floating array in at least float32."""
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+def running_statistics(params: Params) -> list[bool]:
+    """For each leaf, whether Flax marks it as a running statistic, which no gradient may train."""
+    statistic = getattr(sys.modules.get("flax.nnx"), "BatchStat", ())
+    flags = []
+    for path, node in jax.tree.leaves_with_path(params, lambda node: isinstance(node, statistic)):
+        in_collection = any(getattr(entry, "key", None) == "batch_stats" for entry in path)
+        flags += [in_collection or isinstance(node, statistic)] * len(jax.tree.leaves(node))
+    return flags
 
 
-def trainable_part(params: Any, trainable: Any = None) -> Any:
+def trainable_part(params: Params, trainable: Trainable = None) -> Params:
     """Returns `params` with None for each frozen leaf.
 
-    `trainable` is None for all leaves, a pytree prefix of booleans, or a function from `params`
-    to one. Leaves that are not floating arrays, such as an Equinox activation, are always frozen.
+    Running statistics, and leaves that are not floating arrays (such as an Equinox activation),
+    are always frozen.
     """
     # A mask shaped like an Equinox model is itself callable, but it is not a single leaf.
     if callable(trainable) and jax.tree_util.all_leaves([trainable]):
@@ -61,8 +74,14 @@ def trainable_part(params: Any, trainable: Any = None) -> Any:
             "trainable must be a pytree of booleans shaped like params, or like its upper "
             f"levels; got {jax.tree.structure(trainable)} for {structure}."
         ) from error
-    pairs = zip(leaves, jax.tree.leaves(mask), strict=True)
-    kept = [leaf if flag and _is_float_array(leaf) else None for leaf, flag in pairs]
+    kept = []
+    flags = zip(jax.tree.leaves(mask), running_statistics(params), strict=True)
+    for leaf, (chosen, statistic) in zip(leaves, flags, strict=True):
+        if chosen and hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise ValueError(
+                "params has a complex leaf. Store its real and imaginary parts as two real leaves."
+            )
+        kept.append(leaf if chosen and not statistic and _is_float_array(leaf) else None)
     if all(leaf is None for leaf in kept):
         raise ValueError("params has no trainable leaf: each is frozen or not a floating array.")
     return jax.tree.unflatten(structure, kept)
@@ -71,14 +90,19 @@ def trainable_part(params: Any, trainable: Any = None) -> Any:
 class Model(Node):
     """`apply_fn` at given parameters. Its arrays pass through jit as data, not as constants.
 
+    JAX's caches know it by the identity of `apply_fn`, so a function that is jitted once for all
+    callers takes a `DetachedModel` instead.
+
     Attributes:
         leaves: the trainable leaves, in at least float32.
     """
 
     _static = ("_apply_fn", "_structure", "_chosen", "_constants")
-    _structure: Any
+    _structure: TreeDef
 
-    def __init__(self, apply_fn: ApplyFn, params: Any, trainable: Any = None) -> None:
+    def __init__(
+        self, apply_fn: Callable[..., PyTree], params: Params, trainable: Trainable = None
+    ) -> None:
         leaves, self._structure = jax.tree.flatten(params)
         kept = self._structure.flatten_up_to(trainable_part(params, trainable))
         leaves = [widen(leaf) if _is_float_array(leaf) else leaf for leaf in leaves]
@@ -89,60 +113,94 @@ class Model(Node):
         self._frozen = {i: leaf for i, leaf in frozen.items() if hasattr(leaf, "dtype")}
         self._constants = tuple(item for item in frozen.items() if item[0] not in self._frozen)
 
-    def parameters(self, leaves: Leaves) -> Any:
+    def parameters(self, leaves: Leaves) -> Params:
         """Returns the whole pytree, with `leaves` for its trainable ones."""
         parts = dict(zip(self._chosen, leaves, strict=True)) | self._frozen | dict(self._constants)
         return self._structure.unflatten([parts[i] for i in sorted(parts)])
 
-    def select(self, tree: Any) -> Leaves:
+    def select(self, tree: PyTree) -> Leaves:
         """Returns those leaves of a pytree like the parameters that sit at trainable places."""
         parts = self._structure.flatten_up_to(tree)
         return [parts[i] for i in self._chosen]
 
-    def __call__(self, leaves: Leaves, x: Any) -> jax.Array:
-        """Returns the (examples, outputs) matrix with `leaves` for the trainable leaves."""
-        return output_matrix(self._apply_fn, self.parameters(leaves), x)
+    @precise_by_default
+    def outputs(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+        """Returns the outputs in evaluation mode, with a leading example axis."""
+        return checked_outputs(self._apply_fn(self.parameters(leaves), x), x)
+
+    def training_outputs(
+        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
+    ) -> tuple[jax.Array, ModelState]:
+        """Returns the outputs in training mode, and the next state."""
+        return self.outputs(leaves, state, x), state
 
 
-def output_matrix(apply_fn: ApplyFn, params: Any, x: Any) -> jax.Array:
-    """Returns the model's outputs as (examples, outputs), at the highest matmul precision."""
+class StatefulModel(Model):
+    """A model whose function takes a state, a key and the mode."""
+
+    def outputs(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+        return self._call(leaves, state, x, jax.random.key(0), training=False)[0]
+
+    def training_outputs(
+        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
+    ) -> tuple[jax.Array, ModelState]:
+        return self._call(leaves, state, x, key, training=True)
+
+    @precise_by_default
+    def _call(
+        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key, training: bool
+    ) -> tuple[jax.Array, ModelState]:
+        # Fresh containers, since Equinox marks a state as used and Flax NNX changes it in place.
+        fresh = jax.tree.map(lambda leaf: leaf, state)
+        returned = self._apply_fn(self.parameters(leaves), fresh, x, key, training)
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise TypeError(
+                "A stateful apply_fn must return the pair (outputs, state) in both modes, not a "
+                f"{type(returned).__name__}."
+            )
+        outputs, new_state = returned
+        given: TreeDef = jax.tree.structure(state)
+        if training and given != jax.tree.structure(new_state):
+            raise ValueError(
+                f"apply_fn was given the state {jax.tree.structure(state)}, but returned "
+                f"{jax.tree.structure(new_state)}. It must keep the state's structure."
+            )
+        return checked_outputs(outputs, x), new_state
+
+
+def checked_outputs(outputs: jax.Array, x: Inputs) -> jax.Array:
     examples = count_examples(x)
-    with jax.default_matmul_precision("highest"):
-        outputs = apply_fn(params, x)
     if not hasattr(outputs, "shape"):
         raise TypeError(
             f"apply_fn must return one array, got {type(outputs).__name__}. Wrap it in a "
-            "function that returns only the predictions."
+            "function that returns only the predictions. For a model that also returns its "
+            "state, use ModelProblem.stateful."
         )
-    # A model that ends in a bare squeeze() drops the example axis of a batch of one.
-    if examples != 1 and outputs.shape[:1] != (examples,):
-        raise ValueError(
-            f"apply_fn returned shape {outputs.shape} for {examples} examples. It must take and "
-            "return a leading example axis: wrap a model of one example in jax.vmap."
-        )
-    return jnp.reshape(outputs, (examples, -1))
+    if outputs.shape[:1] == (examples,):
+        return jnp.asarray(outputs)
+    if examples == 1:  # a model that ends in a bare squeeze() drops the axis of a batch of one
+        return jnp.asarray(outputs)[None]
+    raise ValueError(
+        f"apply_fn returned shape {outputs.shape} for {examples} examples. It must take and "
+        "return a leading example axis: wrap a model of one example in jax.vmap."
+    )
 
 
-def count_outputs(apply_fn: ApplyFn, params: Any, x: Any) -> int:
-    """Returns the number of outputs per example, without running the model."""
-    return jax.eval_shape(lambda: output_matrix(apply_fn, params, x)).shape[1]
-
-
-def count_entries(tree: Any) -> int:
+def count_entries(tree: PyTree) -> int:
     """Returns the number of scalars in a pytree."""
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
-def map_blocks(function: Callable[[Any], jax.Array], x: Any, size: int) -> jax.Array:
+def map_blocks(function: Callable[[Inputs], jax.Array], x: Inputs, size: int) -> jax.Array:
     """Applies `function` to `size` examples at a time, and joins the results along axis 0."""
     examples = count_examples(x)
     if size >= examples:
         return function(x)
 
-    def block(start: Any) -> jax.Array:
+    def block(start: int | jax.Array) -> jax.Array:
         return function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), x))
 
-    def fill(index: Any, joined: jax.Array) -> jax.Array:
+    def fill(index: jax.Array, joined: jax.Array) -> jax.Array:
         # The last block overlaps the one before it, so that one program serves them all and
         # the result is written in place, with no padded copy.
         start = jnp.minimum(index * size, examples - size)

@@ -4,14 +4,14 @@
 `import neural_tangents` works too.
 """
 
-from typing import Any
+from types import ModuleType
 
 from implicit_norms.ntk.analytic import analytic_features
 from implicit_norms.ntk.empirical import empirical_features, empirical_kernel
 from implicit_norms.ntk.loader import load as _load
 from implicit_norms.ntk.measures import function_distance, misspecification, parameter_distance
 
-stax: Any
+stax: ModuleType
 
 __all__ = [
     "analytic_features",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     if name == "stax":
         return _load().stax
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

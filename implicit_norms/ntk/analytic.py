@@ -2,20 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.arrays import precise, safe_norm
+from implicit_norms.core.checks import require
+from implicit_norms.core.flatten import widen
 from implicit_norms.core.memory import choose_batch_size, require_memory
-from implicit_norms.models.network import as_inputs, map_blocks, widen
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.models.network import as_inputs, count_examples, map_blocks
+from implicit_norms.tracing.functions import Staged
+
+KernelFn: TypeAlias = Callable[[jax.Array, jax.Array, str], jax.Array]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _kernel(kernel_fn: Any, size: int, x: jax.Array, x_train: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _in_blocks(rows: Staged, size: int, x: jax.Array) -> jax.Array:
+    return map_blocks(rows, x, size)
+
+
+@precise
+def _kernel(kernel_fn: KernelFn, size: int, x: jax.Array, x_train: jax.Array) -> jax.Array:
     def rows(block: jax.Array) -> jax.Array:
-        with jax.default_matmul_precision("highest"):
-            kernel = kernel_fn(block, x_train, "ntk")
+        kernel = kernel_fn(block, x_train, "ntk")
         if kernel.ndim != 2:
             raise ValueError(
                 f"kernel_fn returned shape {kernel.shape}, with spatial axes left. End the "
@@ -23,17 +34,23 @@ def _kernel(kernel_fn: Any, size: int, x: jax.Array, x_train: jax.Array) -> jax.
             )
         return kernel
 
-    return map_blocks(rows, x, size)
+    size = min(size, count_examples(x))
+    return _in_blocks(Staged(rows, jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype)), size, x)
 
 
-def _as_floats(x: Any, name: str) -> jax.Array:
+def _as_floats(x: ArrayLike, name: str) -> jax.Array:
     return widen(as_inputs(jnp.asarray(x), name) * 1.0)
 
 
 def _features(
-    kernel_fn: Any, size: int, x_train: jax.Array, vectors: jax.Array, scales: jax.Array, x: Any
+    kernel_fn: KernelFn,
+    size: int,
+    x_train: jax.Array,
+    vectors: jax.Array,
+    scales: jax.Array,
+    given: ArrayLike,
 ) -> jax.Array:
-    x = _as_floats(x, "x")
+    x = _as_floats(given, "x")
     if x.shape[1:] != x_train.shape[1:]:
         raise ValueError(
             f"x has shape {x.shape}, but the training examples each have shape "
@@ -44,13 +61,23 @@ def _features(
     return jnp.matmul(coordinates * scales[None], vectors.T, precision="highest")
 
 
+def _count_distinct(x: jax.Array) -> jax.Array:
+    """The number of distinct nonzero examples, told apart by their lengths and one projection."""
+    rows = jax.lax.stop_gradient(x).reshape(len(x), -1)
+    lengths = safe_norm(rows, axis=1)
+    marks = jnp.sum(rows * jnp.cos(jnp.arange(rows.shape[1], dtype=x.dtype))[None, :], axis=1)
+    same = (marks[:, None] == marks[None, :]) & (lengths[:, None] == lengths[None, :])
+    return jnp.sum(~jnp.any(jnp.tril(same, -1), axis=1) & (lengths > 0))
+
+
 def analytic_features(
-    kernel_fn: Callable[..., Any], x_train: Any, *, batch_size: int | None = None
-) -> Callable[[Any], jax.Array]:
+    kernel_fn: KernelFn, x_train: ArrayLike, *, batch_size: int | None = None
+) -> Callable[[ArrayLike], jax.Array]:
     """Returns the feature map φ(x) = Θ(x, X) Θ(X, X)^(-1/2) of an infinite-width NTK Θ.
 
     φ(x) φ(X)' = Θ(x, X) for any x, so gradient descent on these features is kernel gradient
-    descent. The root is the symmetric one, and a pseudo-inverse where Θ(X, X) is singular.
+    descent. The root is the symmetric one, and a pseudo-inverse where Θ(X, X) is singular,
+    with a `PrecisionWarning` unless repeated examples explain that.
     Any rotation of φ has the same kernel: Adam, Adagrad and other coordinate-wise optimizers
     depend on that choice, and do not here behave as they would on a wide network's parameters.
 
@@ -88,6 +115,13 @@ def analytic_features(
     # A negative eigenvalue can only be rounding, so it shows how large rounding is.
     noise = jnp.maximum(4 * jnp.finfo(values.dtype).eps * values[-1], -2 * values[0])
     kept = values > noise
+    require(
+        jnp.sum(kept) >= _count_distinct(x_train),
+        f"In {values.dtype} the kernel has fewer eigenvalues above rounding than there are "
+        "distinct examples, so these features cannot fit all targets. Unless the kernel has low "
+        "rank in truth, scale the inputs to about unit length, or use float64.",
+        fatal=False,
+    )
     scales = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
     return jax.tree_util.Partial(
         functools.partial(_features, kernel_fn, size), x_train, vectors, scales

@@ -1,21 +1,22 @@
 """Features and kernel of a finite network at given parameters."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import precise
 from implicit_norms.core.memory import choose_batch_size, require_memory
+from implicit_norms.core.types import Inputs, Params
+from implicit_norms.models.detached import ExampleWise
 from implicit_norms.models.jacobian import dense_jacobian
 from implicit_norms.models.network import (
     ApplyFn,
     Model,
+    Trainable,
     as_inputs,
     count_entries,
     count_examples,
-    count_outputs,
     map_blocks,
 )
 from implicit_norms.ntk.loader import load
@@ -23,10 +24,10 @@ from implicit_norms.ntk.loader import load
 
 def empirical_features(
     apply_fn: ApplyFn,
-    params: Any,
-    x: Any,
+    params: Params,
+    x: Inputs,
     *,
-    trainable: Any = None,
+    trainable: Trainable = None,
     batch_size: int | None = None,
 ) -> jax.Array:
     """Returns the Jacobian J = df(θ, x)/dθ: the features of the linearised network.
@@ -36,8 +37,8 @@ def empirical_features(
     trainable leaves. Half-precision parameters give float32 features.
 
     Args:
-      apply_fn: `apply_fn(params, x)` returns an array with a leading example axis. Examples must
-        not interact, so put batch normalisation and dropout in evaluation mode.
+      apply_fn: `apply_fn(params, x)` returns an array with a leading example axis. Examples that
+        interact are refused, so put batch normalisation and dropout in evaluation mode.
       params: any pytree.
       x: an array or a pytree of arrays, with a leading example axis.
       trainable: booleans shaped like `params` or its upper levels, or a function from `params`
@@ -60,9 +61,9 @@ def empirical_features(
       (10, 40)
     """
     x = as_inputs(x)
-    model = Model(apply_fn, params, trainable)
+    model = ExampleWise(Model(apply_fn, params, trainable), x)
     leaves = model.leaves
-    examples, outputs = count_examples(x), count_outputs(model, leaves, x)
+    examples, outputs = count_examples(x), model.count_outputs(x)
     columns = count_entries(leaves)
     example_bytes = outputs * columns * jnp.result_type(*leaves).itemsize
     require_memory(
@@ -74,17 +75,17 @@ def empirical_features(
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _features(model: Model, x: Any, size: int) -> jax.Array:
+def _features(model: ExampleWise, x: Inputs, size: int) -> jax.Array:
     return dense_jacobian(load().linearize(model, model.leaves), model.leaves, x, size)
 
 
 def empirical_kernel(
     apply_fn: ApplyFn,
-    params: Any,
-    x1: Any,
-    x2: Any = None,
+    params: Params,
+    x1: Inputs,
+    x2: Inputs | None = None,
     *,
-    trainable: Any = None,
+    trainable: Trainable = None,
     batch_size: int | None = None,
 ) -> jax.Array:
     """Returns the empirical NTK J(x1) J(x2)', the Gram matrix of `empirical_features`.
@@ -109,9 +110,9 @@ def empirical_kernel(
     shapes = [[leaf.shape[1:] for leaf in jax.tree.leaves(x)] for x in (x1, x2)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"Examples of x1 have shapes {shapes[0]}, but those of x2 {shapes[1]}.")
-    model = Model(apply_fn, params, trainable)
+    model = ExampleWise(Model(apply_fn, params, trainable), x1)
     leaves = model.leaves
-    n1, n2, outputs = count_examples(x1), count_examples(x2), count_outputs(model, leaves, x1)
+    n1, n2, outputs = count_examples(x1), count_examples(x2), model.count_outputs(x1)
     itemsize = jnp.result_type(*leaves).itemsize
     require_memory(
         n1 * n2 * outputs**2 * itemsize,
@@ -125,8 +126,8 @@ def empirical_kernel(
 
 @functools.partial(jax.jit, static_argnums=3)
 @precise
-def _kernel(model: Model, x1: Any, x2: Any, size: int) -> jax.Array:
-    def between(a: Any, b: Any) -> jax.Array:
+def _kernel(model: ExampleWise, x1: Inputs, x2: Inputs, size: int) -> jax.Array:
+    def between(a: Inputs, b: Inputs) -> jax.Array:
         # neural-tangents gets row numbers, because it reads tuples of inputs as parallel networks.
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts), a, b)
         index = jnp.arange(count_examples(both))
@@ -137,7 +138,7 @@ def _kernel(model: Model, x1: Any, x2: Any, size: int) -> jax.Array:
         )
         return ntk_fn(index[: count_examples(a)], index[count_examples(a) :], model.leaves)
 
-    def rows(a: Any) -> jax.Array:
+    def rows(a: Inputs) -> jax.Array:
         return map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
 
     blocks = map_blocks(rows, x1, size)

@@ -22,14 +22,14 @@ _VERSION = "0.5.0"
 _lock = threading.RLock()
 
 
-def _eigvalsh(a: Any, eigvals: Any = None, **kwargs: Any) -> Any:
+def _eigvalsh(a: object, eigvals: object = None, **kwargs: object) -> object:
     import scipy.linalg
 
     return scipy.linalg.eigvalsh(a, subset_by_index=eigvals, **kwargs)
 
 
 @functools.cache
-def _restored() -> dict[str, dict[str, Any]]:
+def _restored() -> dict[str, dict[str, object]]:
     """Maps each module that needs a view to the names that the view adds."""
     return {
         "jax": {"ShapedArray": jax.core.ShapedArray},
@@ -45,7 +45,7 @@ def _restored() -> dict[str, dict[str, Any]]:
 
 @functools.cache
 def _view(name: str) -> ModuleType:
-    def read_through(attribute: str) -> Any:
+    def read_through(attribute: str) -> object:
         child = f"{name}.{attribute}"
         return _view(child) if child in _restored() else getattr(sys.modules.get(name), attribute)
 

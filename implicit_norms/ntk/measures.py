@@ -1,18 +1,17 @@
 """How hard a task is for a kernel, and how far training has moved a model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_norm
 from implicit_norms.core.checks import require, require_finite, require_nonnegative
 from implicit_norms.core.flatten import ravel
-from implicit_norms.models.network import ApplyFn, as_inputs, output_matrix, trainable_part
+from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
+from implicit_norms.models.network import ApplyFn, as_inputs, checked_outputs, trainable_part
 
 
 @precise
-def misspecification(kernel: Any, y: Any, *, damping: Any = 0.0) -> jax.Array:
+def misspecification(kernel: ArrayLike, y: ArrayLike, *, damping: ScalarLike = 0.0) -> jax.Array:
     """Returns sqrt(y'(K + damping I)⁻¹y / n), Amari et al.'s measure of misspecification.
 
     Undamped, it is the norm of the smallest function of the kernel that fits y, over sqrt(n).
@@ -52,7 +51,7 @@ def misspecification(kernel: Any, y: Any, *, damping: Any = 0.0) -> jax.Array:
     return jnp.where(definite, safe_norm(whitened) / len(y) ** 0.5, jnp.nan)
 
 
-def parameter_distance(params: Any, origin: Any) -> jax.Array:
+def parameter_distance(params: Params, origin: Params) -> jax.Array:
     """Returns |θ - θ0|, over all floating leaves of two pytrees of the same shape.
 
     Example:
@@ -68,7 +67,8 @@ def parameter_distance(params: Any, origin: Any) -> jax.Array:
     return safe_norm(ravel(trees[0])[0] - ravel(trees[1])[0])
 
 
-def function_distance(apply_fn: ApplyFn, params: Any, origin: Any, x: Any) -> jax.Array:
+@precise
+def function_distance(apply_fn: ApplyFn, params: Params, origin: Params, x: Inputs) -> jax.Array:
     """Returns sqrt(mean over x of |f(θ, x) - f(θ0, x)|²), the distance in function norm.
 
     Gradient descent keeps `parameter_distance` small, and natural gradient keeps this small.
@@ -82,5 +82,5 @@ def function_distance(apply_fn: ApplyFn, params: Any, origin: Any, x: Any) -> ja
       2.0
     """
     x = as_inputs(x)
-    change = output_matrix(apply_fn, params, x) - output_matrix(apply_fn, origin, x)
+    change = checked_outputs(apply_fn(params, x), x) - checked_outputs(apply_fn(origin, x), x)
     return safe_norm(as_float(change, "The outputs")) / len(change) ** 0.5

@@ -2,54 +2,250 @@
 
 import abc
 import types
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
+from implicit_norms.core.arrays import as_float, precise_by_default
+from implicit_norms.core.checks import namespace, require, require_choice, require_finite
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import PyTree
-from implicit_norms.losses.base import LOSSES, Loss
+from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
+from implicit_norms.losses.base import Loss, log_mean_value, mean_gradient, mean_value
+from implicit_norms.losses.named import LOSSES
+from implicit_norms.losses.own import LossLike, OwnLoss
+from implicit_norms.tracing.functions import Live, UserFunction
+
+Penalty: TypeAlias = Callable[[Params], jax.Array]
 
 
 class Split(NamedTuple):
     """Inputs, targets, and an optional offset that is added to the predictions."""
 
-    X: Any
+    X: Inputs
     y: jax.Array
     offset: jax.Array | None = None
+
+
+class Batch(NamedTuple):
+    """Training examples. `weight` has mean 1 over the whole training set."""
+
+    X: Inputs
+    y: jax.Array
+    offset: jax.Array | None
+    weight: jax.Array | None
 
 
 class Problem(Node, abc.ABC):
-    """Data, a loss and a starting point. A pytree, so it passes through jit, vmap and grad."""
+    """Data, a loss and a starting point. A pytree, so it passes through jit, vmap and grad.
 
-    _static: ClassVar[Any] = ("loss",)
-    loss: str
-    X: Any
+    The objective is sum(weight * loss) / sum(weight) + penalty(params).
+    """
+
+    _static: ClassVar[tuple[str, ...]] = ("_loss_name",)
+    X: Inputs
     y: jax.Array
-    w0: Any
+    w0: Params
     offset: jax.Array | None = None
     validation: Split | None = None
     test: Split | None = None
+    sample_weight: jax.Array | None = None
+    penalty: UserFunction | None = None
+    state: ModelState = None
     # Whatever else the maker of a problem hands to optimizer factories and metrics.
     extras: Mapping[str, PyTree] = types.MappingProxyType({})
+    _loss_name: str | None = None
+    _own_loss: OwnLoss | None = None
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Pickles from release 0.1 hold the name as `loss`.
+        super().__setstate__({"_loss_name" if k == "loss" else k: v for k, v in state.items()})
+
+    def _set_loss(self, loss: LossLike, weighted: bool) -> None:
+        if isinstance(loss, str):
+            require_choice(loss, LOSSES, "loss")
+            self._loss_name = loss
+        else:
+            self._own_loss = loss if isinstance(loss, OwnLoss) else OwnLoss(loss, weighted)
+
+    def _set_weights_and_penalty(self, weights: ArrayLike | None, penalty: Penalty | None) -> None:
+        if weights is not None:
+            self.sample_weight = as_float(weights, "sample_weight")
+            if self.sample_weight.shape != self.y.shape[:1]:
+                raise ValueError(
+                    f"sample_weight must have shape {self.y.shape[:1]}, one entry for each "
+                    f"training example, not {self.sample_weight.shape}."
+                )
+            require_finite(self.sample_weight, "sample_weight")
+            values = namespace(self.sample_weight).asarray(self.sample_weight)
+            require(values >= 0, "sample_weight has a negative entry.")
+            require(values.sum() > 0, "sample_weight is zero for every example.")
+        if penalty is not None:
+            if not callable(penalty):
+                raise TypeError(
+                    "penalty must be a function of the parameters, such as "
+                    f"lambda w: 0.01 * jnp.sum(w**2), not {penalty!r}."
+                )
+            value = jax.eval_shape(lambda w: jnp.asarray(penalty(w)), self.w0)
+            if value.shape:
+                raise ValueError(f"penalty must return a scalar, not shape {value.shape}.")
+            self.penalty = penalty if isinstance(penalty, UserFunction) else Live(penalty)
 
     @abc.abstractmethod
-    def predict(self, params: Any, X: Any) -> jax.Array:
-        """The model's outputs on X, shaped like its targets, without any offset."""
+    def predict(self, params: Params, X: Inputs) -> jax.Array:
+        """The model's outputs on X, in evaluation mode and without any offset."""
 
     @property
-    def _loss(self) -> Loss:
-        return LOSSES[self.loss]
+    def loss(self) -> LossLike:
+        """The loss as it was given."""
+        own = self._own_loss
+        if own is None:
+            return str(self._loss_name)
+        return own if own.given is None else own.given.function
+
+    @property
+    def criterion(self) -> Loss:
+        """The loss as a `Loss`, however it was given."""
+        return self._own_loss or LOSSES[str(self._loss_name)]
 
     @property
     def training_split(self) -> Split:
         return Split(self.X, self.y, self.offset)
 
-    def _outputs(self, params: Any, split: Split) -> jax.Array:
+    @property
+    def full_batch(self) -> Batch:
+        weight = self.sample_weight
+        return Batch(*self.training_split, None if weight is None else weight / jnp.mean(weight))
+
+    def batch(self, rows: jax.Array) -> Batch:
+        return jax.tree.map(lambda array: array[rows], self.full_batch)
+
+    @property
+    def has_own_objective(self) -> bool:
+        """Whether a subclass has replaced `train_loss`, so that nothing is known of its form."""
+        return type(self).train_loss is not Problem.train_loss
+
+    @property
+    def draws_randomness(self) -> bool:
+        """Whether a run on full batches depends on its key."""
+        return False
+
+    def starting_state(self, key: Key) -> ModelState:
+        return self.state
+
+    def outputs(self, params: Params, split: Split | Batch) -> jax.Array:
         outputs = self.predict(params, split.X)
         return outputs if split.offset is None else outputs + split.offset
 
-    def train_loss(self, params: Any) -> jax.Array:
-        """The mean loss on the training examples, for use in your own loop."""
-        return self._loss.value(self._outputs(params, self.training_split), self.y)
+    def training_outputs(
+        self, params: Params, batch: Batch, state: ModelState, key: Key
+    ) -> tuple[jax.Array, ModelState]:
+        return self.outputs(params, batch), state
+
+    def penalised(self, value: jax.Array, params: Params) -> jax.Array:
+        return value if self.penalty is None else value + self.penalty(params)
+
+    def train_loss(self, params: Params) -> jax.Array:
+        """The objective on the training examples, in evaluation mode, for use in your own loop."""
+        batch = self.full_batch
+        value = mean_value(self.criterion, self.outputs(params, batch), batch.y, batch.weight)
+        return self.penalised(value, params)
+
+    def value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
+        """The objective on a batch, in training mode."""
+        if self.has_own_objective:
+            return self.train_loss(params)
+        outputs, _ = self.training_outputs(params, batch, state, key)
+        return self.penalised(mean_value(self.criterion, outputs, batch.y, batch.weight), params)
+
+    def log_value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
+        """The logarithm of `value`, for an objective that is the mean loss alone."""
+        outputs, _ = self.training_outputs(params, batch, state, key)
+        return log_mean_value(self.criterion, outputs, batch.y, batch.weight)
+
+    @precise_by_default
+    def value_and_grad(
+        self, params: Params, batch: Batch, state: ModelState, key: Key
+    ) -> tuple[jax.Array, Updates, ModelState]:
+        """`value`, its gradient, and the model's next state."""
+        if self.has_own_objective:
+            return *jax.value_and_grad(self.train_loss)(params), state
+        outputs, pull_back, state = self._linearised(params, batch, state, key)
+        value = mean_value(self.criterion, outputs, batch.y, batch.weight)
+        (gradient,) = pull_back(mean_gradient(self.criterion, outputs, batch.y, batch.weight))
+        if self.penalty is not None:
+            gradient = jax.tree.map(jnp.add, gradient, jax.grad(self.penalty)(params))
+        return self.penalised(value, params), gradient, state
+
+    def _linearised(
+        self, params: Params, batch: Batch, state: ModelState, key: Key
+    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Updates]], ModelState]:
+        return jax.vjp(lambda w: self.training_outputs(w, batch, state, key), params, has_aux=True)
+
+    def for_full_batches(self) -> Self:
+        """The same problem, with what makes repeated steps on all its examples quicker."""
+        return self
+
+    def detached(self, batch_size: int | None) -> Self:
+        """The same problem, with snapshots of the user's functions for the shapes of a run.
+
+        What they close over then moves with the problem, out of a trace or into a stack of seeds.
+        """
+        problem = self
+        if self.penalty is not None:
+            problem = problem._replace(penalty=self.penalty.detached([(self.w0,)]))
+        if self._own_loss is not None:
+            outputs = jax.eval_shape(lambda: self.outputs(self.w0, self.training_split))
+            splits = [s for s in (self.training_split, self.validation, self.test) if s]
+            targets = [(len(split.y), split.y) for split in splits]
+            batches = [
+                (_with_rows(outputs, rows), _with_rows(y, rows))
+                for rows, y in [*targets, (batch_size or len(self.y), self.y)]
+            ]
+            problem = problem._replace(_own_loss=self._own_loss.detached(batches))
+        return problem
+
+    def _check_own_loss(self, mend: str) -> None:
+        if self._own_loss is not None:
+            outputs = jax.eval_shape(lambda: self.outputs(self.w0, self.training_split))
+            try:
+                jax.eval_shape(lambda f: self.criterion.value(f, self.y), outputs)
+            except (AssertionError, IndexError, TypeError, ValueError) as error:
+                error.add_note(
+                    f"The loss got predictions of shape {outputs.shape} and {self.y.dtype} "
+                    f"targets of shape {self.y.shape}. {mend}"
+                )
+                raise
+
+
+def _with_rows(array: jax.Array | jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype)
+
+
+class BatchObjective:
+    """The objective on one batch, as optimizers get it in `value_fn=`."""
+
+    def __init__(self, problem: Problem, batch: Batch, state: ModelState, key: Key) -> None:
+        self._problem, self._context = problem, (batch, state, key)
+        plain = problem.penalty is None and not problem.has_own_objective
+        self.has_exponential_tail = plain and problem.criterion.has_exponential_tail
+
+    def __call__(self, params: Params) -> jax.Array:
+        return self._problem.value(params, *self._context)
+
+    def log_value(self, params: Params) -> jax.Array:
+        if not self.has_exponential_tail:
+            return jnp.log(self(params))
+        return self._problem.log_value(params, *self._context)
+
+    @property
+    def logarithm(self) -> Callable[[Params], jax.Array] | None:
+        return self.log_value if self.has_exponential_tail else None
+
+
+def require_problem(problem: object) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"Expected a problem like inorm.LinearProblem(X, y), not a {type(problem).__name__}."
+        )

@@ -1,83 +1,116 @@
 """Linear models."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
-from implicit_norms.core.arrays import as_float, precise, working_dtype
-from implicit_norms.core.checks import require_choice, require_finite, require_nonnegative
+from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
+from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import (
     Columns,
     as_rows,
     as_targets,
+    cast_like,
+    is_array_like,
     starting_point,
 )
-from implicit_norms.core.labels import as_signs
-from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
-from implicit_norms.losses.base import LOSSES
-from implicit_norms.problems.base import Problem, Split
+from implicit_norms.core.types import (
+    ArrayLike,
+    DType,
+    Inputs,
+    Key,
+    ModelState,
+    Params,
+    ScalarLike,
+    Updates,
+)
+from implicit_norms.geometry.preconditioners import (
+    Preconditioner,
+    as_preconditioner,
+    require_fits,
+)
+from implicit_norms.losses.own import LossLike
+from implicit_norms.problems.base import Batch, Penalty, Problem, Split
+from implicit_norms.problems.targets import (
+    checked_targets,
+    count_classes,
+    encoded,
+    leaves_targets_alone,
+)
+
+# Up to this size, X is also kept transposed, which makes X w quicker on a CPU.
+_LARGEST_TRANSPOSED_BYTES = 2**24
 
 
 class LinearProblem(Problem):
-    """Predictions X w + offset under a loss that is a mean over examples and a sum over outputs.
+    """Predictions X w + offset, under the objective sum(weight * loss) / sum(weight) + penalty(w).
 
-    Every argument becomes an attribute. X is stored as a matrix, and classification labels as ±1.
+    Every argument becomes an attribute. X is stored as a matrix, two-class labels as ±1, and class
+    numbers as one-hot rows.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
-        y: shape (n,) or (n, k). For classification, any two values; the larger is positive.
-        loss: `squared` (f - y)²/2, `logistic` log(1 + exp(-yf)), `exponential` exp(-yf) or
-            `squared_hinge` max(0, 1 - yf)².
+        y: shape (n,) or (n, k). For two classes, any two values; the larger is positive. For
+            `softmax`, class numbers from 0, or rows that sum to 1.
+        loss: `squared` (f - y)²/2, `logistic` log(1 + exp(-yf)), `exponential` exp(-yf),
+            `squared_hinge` max(0, 1 - yf)² or `softmax`, whose weights are (d, classes). Or a
+            `Loss`, or a function of (predictions, targets) such as `optax.huber_loss`, which gets
+            y as given and returns a value for each example or the batch's mean.
         validation, test: pairs (X, y), or triples (X, y, offset).
-        w0: the start, shape (d,) or (d, k), or a pytree of d entries. Zero by default.
+        w0: the start, shape (d,) or (d, k), or a pytree of d entries. Zero by default. Under your
+            own loss its shape sets that of the predictions, as class numbers need.
+        sample_weight: shape (n,), for the training examples.
+        penalty: a function from the parameters to a scalar.
         unlabeled: more rows, shape (m, d), for optimizer factories to build preconditioners from.
-        offset: shaped like y.
+        offset: shaped like the predictions.
         teacher, covariance, noise_variance: the true weights, E[xx'] (in any form that a
             preconditioner takes; the identity by default) and σ², for the population risk.
 
-    >>> import implicit_norms as inorm
+    >>> import optax, implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[1.0], [-1.0]], [1, 0], loss="squared_hinge")
     >>> problem.y.tolist(), float(problem.train_loss(problem.w0))
     ([1.0, -1.0], 1.0)
+    >>> robust = inorm.LinearProblem([[1.0]], [3.0], loss=optax.huber_loss)
+    >>> float(robust.train_loss(robust.w0))
+    2.5
     """
 
-    _static = ("loss", "columns")
+    _static = ("_loss_name", "columns", "_output_shape")
+    _output_shape: tuple[int, ...] | None = None
+    _transposed: jax.Array | None = None
 
     def __init__(
         self,
-        X: Any,
-        y: Any,
-        loss: str = "squared",
-        validation: Any = None,
-        test: Any = None,
-        w0: Any = None,
+        X: Inputs,
+        y: ArrayLike,
+        loss: LossLike = "squared",
+        validation: Sequence[Inputs] | None = None,
+        test: Sequence[Inputs] | None = None,
+        w0: Params | None = None,
         *,
-        unlabeled: Any = None,
-        offset: Any = None,
-        teacher: Any = None,
-        covariance: Any = None,
-        noise_variance: Any = 0.0,
+        sample_weight: ArrayLike | None = None,
+        penalty: Penalty | None = None,
+        unlabeled: Inputs | None = None,
+        offset: ArrayLike | None = None,
+        teacher: Params | None = None,
+        covariance: Preconditioner | ArrayLike | None = None,
+        noise_variance: ScalarLike = 0.0,
     ) -> None:
-        require_choice(loss, LOSSES, "loss")
-        self.loss = loss
+        self._set_loss(loss, weighted=sample_weight is not None)
         rows, self.columns = as_rows(X)
-        targets = as_targets(y, len(rows))
         dtype = working_dtype(rows, w0)
         self.X = _in_type(rows, dtype)
-        splits = {"y": self._split((self.X, targets, offset), "", targets)}
-        for name, given in (("validation", validation), ("test", test)):
-            if given is not None:
-                splits[name] = self._split(given, f"{name} ", targets)
-        if LOSSES[loss].signed_labels:
-            labels = [split.y for split in splits.values()]
-            for name, split in splits.items():
-                splits[name] = split._replace(y=as_signs(split.y, among=labels))
-        _, self.y, self.offset = splits["y"]
-        self.validation, self.test = splits.get("validation"), splits.get("test")
+        given = {"": (self.X, y, offset), "validation ": validation, "test ": test}
+        splits = self._splits({name: s for name, s in given.items() if s is not None}, w0)
+        _, self.y, self.offset = splits[""]
+        self.validation, self.test = splits.get("validation "), splits.get("test ")
         self.w0 = jax.tree.map(
             lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.astype(dtype),
-            starting_point(X, self.X, targets, w0),
+            starting_point(X, self.X, self.output_shape, w0),
         )
         if working_dtype(self.w0) != dtype:
             self.w0 = jax.tree.map(lambda leaf: _in_type(leaf, dtype), self.w0)
@@ -85,8 +118,10 @@ class LinearProblem(Problem):
             self.columns.matrix(self.w0, "X")
         self.unlabeled = None if unlabeled is None else self._rows(unlabeled, "unlabeled")
         self._set_population(X, teacher, covariance, noise_variance)
+        self._set_weights_and_penalty(sample_weight, penalty)
+        self._check_own_loss("For several outputs an example, pass w0 of shape (d, outputs).")
 
-    def _rows(self, X: Any, name: str) -> jax.Array:
+    def _rows(self, X: Inputs, name: str) -> jax.Array:
         if X is self.X:
             return X
         rows, columns = as_rows(X, name)
@@ -98,29 +133,52 @@ class LinearProblem(Problem):
             )
         return _in_type(rows, self.X.dtype)
 
-    def _split(self, given: Any, prefix: str, like: jax.Array) -> Split:
-        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-            raise ValueError(f"{prefix}must be a pair (X, y) or a triple (X, y, offset).")
-        X, y, offset = Split(*given)
-        rows = self._rows(X, f"{prefix}X")
-        y = as_targets(y, len(rows), f"{prefix}y")
-        if offset is not None:
-            offset = _in_type(as_targets(offset, len(rows), f"{prefix}offset"), rows.dtype)
-        for name, array in (("y", y), ("offset", offset)):
-            if array is not None and array.shape[1:] != like.shape[1:]:
-                raise ValueError(
-                    f"{prefix}{name} has shape {array.shape}, but the training y has {like.shape}: "
-                    "they need the same outputs."
-                )
-        return Split(rows, _in_type(y, rows.dtype), offset)
+    def _splits(self, given: dict[str, Sequence[Inputs]], w0: Params | None) -> dict[str, Split]:
+        """The keys are prefixes for messages."""
+        loss, rows, targets = self.criterion, {}, {}
+        for prefix, split in given.items():
+            if not isinstance(split, tuple | list) or len(split) not in (2, 3):
+                raise ValueError(f"{prefix}must be a pair (X, y) or a triple (X, y, offset).")
+            rows[prefix] = self._rows(split[0], f"{prefix}X")
+            y = checked_targets(loss, split[1], len(rows[prefix]), f"{prefix}y")
+            targets[f"{prefix}y"] = y if leaves_targets_alone(loss) else _in_type(y, self.X.dtype)
+        self._output_shape = shape = self._shape_of_outputs(targets, w0)
+        targets = encoded(loss, targets, int(np.prod(shape)))
+        splits = {}
+        for prefix, split in given.items():
+            y, offset = targets[f"{prefix}y"], Split(*split).offset
+            _require_outputs(y, targets["y"].shape[1:], f"{prefix}y")
+            if offset is not None:
+                offset = _in_type(as_targets(offset, len(y), f"{prefix}offset"), self.X.dtype)
+                _require_outputs(offset, shape, f"{prefix}offset")
+            splits[prefix] = Split(rows[prefix], y, offset)
+        return splits
 
-    def _set_population(self, X: Any, teacher: Any, covariance: Any, noise_variance: Any) -> None:
+    def _shape_of_outputs(
+        self, targets: dict[str, jax.Array], w0: Params | None
+    ) -> tuple[int, ...]:
+        loss, y, features = self.criterion, targets["y"], self.X.shape[1]
+        leaves: list[Params] = [w0] if is_array_like(w0) else jax.tree.leaves(w0)
+        shapes = [np.shape(leaf) for leaf in leaves]
+        from_start = None
+        if len(shapes) == 1 and len(shapes[0]) == 2 and shapes[0][0] == features:
+            from_start = shapes[0][1:]
+        if loss.targets == "classes":
+            return from_start if from_start and y.ndim == 1 else (count_classes(targets),)
+        if leaves_targets_alone(loss) and w0 is not None and from_start != (1,):
+            return from_start or ()
+        return y.shape[1:2]
+
+    def _set_population(
+        self,
+        X: Inputs,
+        teacher: Params | None,
+        covariance: Preconditioner | ArrayLike | None,
+        noise_variance: ScalarLike,
+    ) -> None:
         self.teacher = self.covariance = None
         if teacher is not None:
-            try:
-                self.teacher = starting_point(X, self.X, self.y, teacher)
-            except ValueError as error:
-                raise ValueError(str(error).replace("w0", "teacher")) from None
+            self.teacher = starting_point(X, self.X, self.output_shape, teacher, "teacher")
         if teacher is not None or covariance is not None:
             self.covariance = as_preconditioner(covariance)
             require_fits(self.covariance, self.columns)
@@ -128,19 +186,71 @@ class LinearProblem(Problem):
         require_finite(self.noise_variance, "noise_variance")
         require_nonnegative(self.noise_variance, "noise_variance")
 
-    def weight_matrix(self, params: Any) -> jax.Array:
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one example's predictions: () or (k,)."""
+        return self.y.shape[1:] if self._output_shape is None else self._output_shape
+
+    @property
+    def has_own_predictions(self) -> bool:
+        """Whether a subclass has replaced `predict`, so that it may not be X w."""
+        return type(self).predict is not LinearProblem.predict
+
+    def weight_matrix(self, params: Params) -> jax.Array:
         """The parameters as a (d, k) matrix."""
         return self.columns.matrix(params, "X", self.X.dtype)[0]
 
-    @precise
-    def predict(self, params: Any, X: Any) -> jax.Array:
+    @precise_by_default
+    def predict(self, params: Params, X: Inputs) -> jax.Array:
         """X w for a matrix X: shape (m,) or (m, k)."""
-        if self.y.ndim == 1:  # with w on the left, the lanes of a vmap need no transposing
-            return jnp.inner(self.weight_matrix(params)[:, 0], jnp.asarray(X))
-        return jnp.matmul(X, self.weight_matrix(params))
+        weights, X = self.weight_matrix(params), jnp.asarray(X)
+        if weights.shape[1] > 1:
+            return X @ weights
+        outputs = jnp.inner(weights[:, 0], X)  # w on the left: a vmap's lanes need no transposing
+        return outputs.reshape(-1, *self.output_shape) if self.output_shape else outputs
+
+    def batch(self, rows: jax.Array) -> Batch:
+        # A linearised network has several rows of X for each example.
+        whole, features = self.full_batch, self.X.shape[1]
+        grouped = whole._replace(X=self.X.reshape(len(self.y), -1))
+        batch = jax.tree.map(lambda array: array[rows], grouped)
+        return batch._replace(X=batch.X.reshape(-1, features))
+
+    def for_full_batches(self) -> Self:
+        if self.X.size * self.X.dtype.itemsize > _LARGEST_TRANSPOSED_BYTES:
+            return self
+        return self._replace(_transposed=jax.lax.optimization_barrier(self.X.T))
+
+    def _linearised(
+        self, params: Params, batch: Batch, state: ModelState, key: Key
+    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Updates]], ModelState]:
+        if self.has_own_predictions:
+            return super()._linearised(params, batch, state, key)
+        # The weights go on the left of both products: under vmap the lanes then stay the leading
+        # axis, and the loop holds no transposes.
+        weights, examples = self.weight_matrix(params).T, len(batch.y)
+        if self._transposed is None:
+            outputs = jnp.inner(weights, batch.X)
+        else:
+            outputs = weights @ self._transposed
+        outputs = outputs.T.reshape(examples, *self.output_shape)
+
+        def pull_back(slopes: jax.Array) -> tuple[Updates]:
+            _, restore = self.columns.matrix(optax.tree.zeros_like(params), "X")
+            return (cast_like(restore((slopes.reshape(len(batch.X), -1).T @ batch.X).T), params),)
+
+        return outputs if batch.offset is None else outputs + batch.offset, pull_back, state
 
 
-def _in_type(array: jax.Array, dtype: Any) -> jax.Array:
+def _require_outputs(array: jax.Array, shape: tuple[int, ...], name: str) -> None:
+    if array.shape[1:] != shape:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but a training example has outputs of shape {shape}: "
+            "they need the same outputs."
+        )
+
+
+def _in_type(array: jax.Array, dtype: DType) -> jax.Array:
     with jax.ensure_compile_time_eval():
         return array if array.dtype == dtype else array.astype(dtype)
 

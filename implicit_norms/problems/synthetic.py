@@ -6,7 +6,7 @@ numbers may be traced. Test targets have no label noise. Regression problems car
 `.covariance` and `.noise_variance`, which is what `implicit_norms.theory` takes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array
 
 from implicit_norms.core.arrays import as_float, precise
 from implicit_norms.core.checks import namespace, require, require_choice, require_count
+from implicit_norms.core.types import PyTree, ScalarLike
 from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.problems.linear import LinearProblem
 
@@ -38,7 +39,9 @@ class _Sizes(NamedTuple):
         pairs = self._asdict().items()
         return sum(require_count(size, name, int(name == "n")) for name, size in pairs)
 
-    def problem(self, X: Array, y: Array, clean: Array, loss: str, **known: Any) -> LinearProblem:
+    def problem(
+        self, X: Array, y: Array, clean: Array, loss: str, **known: PyTree
+    ) -> LinearProblem:
         first = self.n + self.validation
         second = first + self.unlabeled
         return LinearProblem(
@@ -52,7 +55,7 @@ class _Sizes(NamedTuple):
         )
 
 
-def _at_least(value: Any, least: float, name: str) -> Array:
+def _at_least(value: ScalarLike, least: float, name: str) -> Array:
     """A checked number, which is NaN in a bad lane."""
     value = as_float(value, name)
     if value.ndim:
@@ -69,10 +72,10 @@ def _regression(
     X: Array,
     teacher: Array,
     variances: Array,
-    noise: Any,
+    noise: ScalarLike,
     *,
     loss: str = "squared",
-    residual: tuple[Any, Any] = (0.0, 0.0),
+    residual: tuple[ScalarLike, ScalarLike] = (0.0, 0.0),
 ) -> LinearProblem:
     """Targets X teacher + a residual + noise. `residual` holds its values and its variance."""
     noise = _at_least(noise, 0, "noise")
@@ -86,7 +89,7 @@ def _regression(
     return sizes.problem(X, y, clean, loss, **known)
 
 
-def eigenvalues(d: int, spectrum: str = "two_point", condition_number: Any = 20.0) -> Array:
+def eigenvalues(d: int, spectrum: str = "two_point", condition_number: ScalarLike = 20.0) -> Array:
     """d decreasing eigenvalues with mean 1, whose ends have the ratio `condition_number`.
 
     "two_point" has half of them at each end. "power_law" is j ** -a for j = 1, ..., d, with
@@ -109,8 +112,8 @@ def ill_conditioned(
     *,
     n: int = 100,
     d: int = 800,
-    spread: Any = 10.0,
-    noise: Any = 0.0,
+    spread: ScalarLike = 10.0,
+    noise: ScalarLike = 0.0,
     loss: str = "squared",
     population_key: Array | None = None,
     validation: int = 0,
@@ -146,10 +149,10 @@ def aligned(
     n: int = 300,
     d: int = 600,
     spectrum: str = "two_point",
-    condition_number: Any = 20.0,
-    alignment: Any = 0.0,
-    noise: Any = 0.0,
-    misspecification: Any = 0.0,
+    condition_number: ScalarLike = 20.0,
+    alignment: ScalarLike = 0.0,
+    noise: ScalarLike = 0.0,
+    misspecification: ScalarLike = 0.0,
     validation: int = 0,
     unlabeled: int = 0,
     test: int = 400,
@@ -185,9 +188,9 @@ def rkhs(
     *,
     n: int = 1024,
     d: int = 512,
-    smoothness: Any = 0.5,
-    capacity: Any = 2.0,
-    noise: Any = 0.5,
+    smoothness: ScalarLike = 0.5,
+    capacity: ScalarLike = 2.0,
+    noise: ScalarLike = 0.5,
     validation: int = 0,
     unlabeled: int = 0,
     test: int = 400,
@@ -219,8 +222,8 @@ def separable_mixture(
     *,
     n: int = 500,
     d: int = 100,
-    separation: Any = 2.0,
-    gap: Any = 0.1,
+    separation: ScalarLike = 2.0,
+    gap: ScalarLike = 0.1,
     loss: str = "exponential",
     validation: int = 0,
     unlabeled: int = 0,

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,27 +17,29 @@ from implicit_norms.core.checks import (
 )
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import require_memory
+from implicit_norms.core.types import Inputs, ModelState, OptState, Params, ScalarLike
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.network import ApplyFn, Model, as_inputs
-from implicit_norms.problems.base import Problem
+from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.problems.model import ModelProblem
 
 __all__ = ["along_fisher", "student_problem", "trained"]
 
-Teacher = Callable[[Any], jax.Array]
+Teacher = Callable[[Inputs], jax.Array]
+_Progress = tuple[Params, OptState, ModelState]
 
 
 def student_problem(
     key: jax.Array,
     apply_fn: ApplyFn,
-    params: Any,
+    params: Params,
     teacher: Teacher,
-    x: Any,
+    x: Inputs,
     *,
-    noise: Any = 0.0,
-    validation: Any = None,
-    test: Any = None,
-    unlabeled: Any = None,
+    noise: ScalarLike = 0.0,
+    validation: Inputs | None = None,
+    test: Inputs | None = None,
+    unlabeled: Inputs | None = None,
 ) -> ModelProblem:
     """The squared loss for a student that starts at `params`, on y = teacher(x) + noise * N(0, 1).
 
@@ -56,7 +57,7 @@ def student_problem(
     require_finite(noise, "noise")
     require_nonnegative(noise, "noise")
 
-    def label(inputs: Any, key: jax.Array, scale: Any) -> Any:
+    def label(inputs: Inputs, key: jax.Array, scale: ScalarLike) -> Inputs:
         if inputs is None:
             return None
         y = as_float(teacher(as_inputs(inputs)), "The teacher's outputs")
@@ -78,11 +79,11 @@ def student_problem(
 def along_fisher(
     key: jax.Array,
     apply_fn: ApplyFn,
-    params: Any,
-    x: Any,
+    params: Params,
+    x: Inputs,
     *,
-    alignment: Any,
-    distance: Any = 1.0,
+    alignment: ScalarLike,
+    distance: ScalarLike = 1.0,
     floor: float = 1e-4,
 ) -> Teacher:
     """The student's own network at θ0 + Δ, with Δ drawn along the eigenvectors of its Fisher F.
@@ -133,7 +134,7 @@ def along_fisher(
 def trained(
     problem: Problem,
     optimizer: optax.GradientTransformation,
-    steps: Any,
+    steps: ScalarLike,
     *,
     batch_size: int | None = None,
     key: jax.Array | None = None,
@@ -151,24 +152,27 @@ def trained(
     """
     count = namespace(steps).asarray(steps)
     require((count >= 0) & (count % 1 == 0), "steps must be a whole number of at least 0.")
+    require(count < 2.0**31, "steps must be below 2**31, which is what int32 counts.")
     method = optax.with_extra_args_support(optimizer)
 
     if batch_size is not None:
         require_count(batch_size, "batch_size", 1)
         require(key is not None, "batch_size needs a key to draw the batches from.")
+        require(not problem.has_own_objective, "An overridden train_loss needs full batches.")
 
-    def step(index: Any, carry: Any) -> Any:
-        (params, state), batch = carry, problem
-        if batch_size is not None and key is not None:
-            rows = jax.random.choice(jax.random.fold_in(key, index), len(problem.y), (batch_size,))
-            batch = problem._replace(
-                **jax.tree.map(lambda x: x[rows], problem.training_split._asdict())
-            )
-        value, grad = jax.value_and_grad(batch.train_loss)(params)
-        extra = {"value": value, "grad": grad, "value_fn": batch.train_loss}
-        updates, state = method.update(grad, state, params, **extra)
-        return optax.apply_updates(params, updates), state
+    def step(index: jax.Array, carry: _Progress) -> _Progress:
+        (params, opt_state, state), batch = carry, problem.full_batch
+        step_key = jax.random.fold_in(stream, index)
+        if batch_size is not None:
+            rows = jax.random.choice(step_key, len(problem.y), (batch_size,))
+            batch = problem.batch(rows)
+        context = (batch, state, jax.random.fold_in(step_key, 1))
+        value, grad, state = problem.value_and_grad(params, *context)
+        extra = {"value": value, "grad": grad, "value_fn": BatchObjective(problem, *context)}
+        updates, opt_state = method.update(grad, opt_state, params, **extra)
+        return optax.apply_updates(params, updates), opt_state, state
 
-    start = (problem.w0, method.init(problem.w0))
-    params, _ = jax.lax.fori_loop(0, jnp.asarray(steps).astype(jnp.int32), step, start)
-    return functools.partial(problem.predict, params)
+    stream = jax.random.key(0) if key is None else key
+    start = (problem.w0, method.init(problem.w0), problem.state)
+    params, _, state = jax.lax.fori_loop(0, jnp.asarray(steps).astype(jnp.int32), step, start)
+    return functools.partial(problem._replace(state=state).predict, params)

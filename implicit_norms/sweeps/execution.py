@@ -19,7 +19,7 @@ from implicit_norms.sweeps.placement import one_blas_thread, thread_pool
 from implicit_norms.sweeps.plan import Block, Chunk
 from implicit_norms.sweeps.results import Results
 from implicit_norms.sweeps.sources import Instances, Source, make_source
-from implicit_norms.tracing.staging import content_hash
+from implicit_norms.tracing.digests import content_hash
 
 
 class _Task(NamedTuple):

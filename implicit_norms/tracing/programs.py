@@ -14,7 +14,9 @@ import jax
 import numpy as np
 
 from implicit_norms.core.checks import collecting, require
-from implicit_norms.tracing.staging import content_hash, digest, propagate, summarise
+from implicit_norms.tracing.digests import content_hash, digest
+from implicit_norms.tracing.staging import propagate
+from implicit_norms.tracing.summaries import summarise
 from implicit_norms.tracing.unbatching import without_batched_factorisations
 
 _KEPT_PROGRAMS = 128
@@ -26,7 +28,7 @@ class Checks:
     """Makes a function also return its traced input checks, and raises them afterwards."""
 
     def __init__(self) -> None:
-        self._messages: list[tuple[str, bool]] = []
+        self._messages: list[Any] = []
         self._warned: set[str] = set()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +42,8 @@ class Checks:
 
     def report(self, passed: list[Any], context: Callable[[int], str]) -> None:
         """`context` describes the first index, along the leading axis, at which a check failed."""
-        for flags, (message, fatal) in zip(map(np.asarray, passed), self._messages, strict=True):
+        for flags, (message, kind) in zip(map(np.asarray, passed), self._messages, strict=True):
+            fatal = kind is None
             if not flags.all() and message not in self._warned:
                 self._warned.update([] if fatal else [message])
                 first = int(np.argwhere(~np.atleast_1d(flags))[0, 0])

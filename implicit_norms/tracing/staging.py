@@ -1,140 +1,111 @@
-"""Looking at traced programs: what they compute, and what their outputs depend on."""
+"""Tracing a function to a jaxpr, and what that jaxpr's outputs depend on.
 
-import functools
-import hashlib
-import inspect
-import math
-import weakref
+JAX 0.10 wraps a jaxpr and its constants in a ClosedJaxpr, and 0.12 keeps both in the Jaxpr. Only
+this file knows the difference.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
-import numpy as np
 from jax.extend import core
 
-_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_summaries: weakref.WeakKeyDictionary[Any, "Summary"] = weakref.WeakKeyDictionary()
-_FACTORISATIONS = {
-    "cholesky",
-    "eig",
-    "eigh",
-    "geqp3",
-    "geqrf",
-    "hessenberg",
-    "householder_product",
-    "lu",
-    "ormqr",
-    "qr",
-    "schur",
-    "svd",
-    "triangular_solve",
+from implicit_norms.core.types import PyTree
+
+Atom: TypeAlias = core.Var | core.Literal
+# Primitives that do no more than call their one jaxpr on their inputs.
+_CALLS = {
+    *("jit", "closed_call", "checkpoint", "remat2"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
 
 
-def digest(jaxpr: Any) -> str:
-    """Equal for two jaxprs that compute the same thing from their constants and inputs."""
-    if jaxpr in _digests:
-        return _digests[jaxpr]
-    numbers: dict[Any, int] = {}
+class Traced(NamedTuple):
+    """A jaxpr that holds no arrays: `constants`, then the arguments' leaves, are its inputs."""
 
-    def name(atom: Any) -> str:
-        if isinstance(atom, core.Literal):
-            return f"{_describe(atom.val)}:{_type_name(atom.aval)}"
-        return f"{numbers.setdefault(atom, len(numbers))}:{_type_name(atom.aval)}"
-
-    lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
-    for eqn in jaxpr.eqns:
-        # Custom rules are fresh closures in every trace, and matter only to later transformations.
-        has_rules = eqn.primitive.name.startswith("custom_")
-        params = {
-            key: _describe(value)
-            for key, value in eqn.params.items()
-            if not has_rules or _is_jaxpr(value) or key == "jaxprs"
-        }
-        if "callback" in eqn.params:  # two closures may print alike
-            params["callback"] += str(id(eqn.params["callback"]))
-        atoms = " ".join(map(name, [*eqn.invars, *eqn.outvars]))
-        lines.append(f"{eqn.primitive.name} {params} {atoms}")
-    lines.append(" ".join(map(name, jaxpr.outvars)))
-    return _digests.setdefault(jaxpr, hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    jaxpr: core.Jaxpr
+    constants: list[jax.Array]
+    shapes: PyTree
 
 
-_type_name = functools.lru_cache(4096)(str)
+def type_of(atom: Atom) -> jax.core.ShapedArray:
+    return cast(jax.core.ShapedArray, atom.aval)
 
 
-def _is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
 
 
-def _describe(value: Any) -> str:
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    if isinstance(value, core.ClosedJaxpr):
-        return digest(value.jaxpr) + _describe(value.consts)
-    if isinstance(value, core.Jaxpr):
-        return digest(value)
-    if isinstance(value, tuple | list):
-        return f"({','.join(map(_describe, value))})"
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value)
-        return (
-            f"{_type_name(array.dtype)}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
-        )
-    if inspect.isfunction(value) and value.__closure__ is None and "<" not in value.__qualname__:
-        return f"{value.__module__}.{value.__qualname__}"  # its address differs between processes
-    return repr(value)
+def opened(value: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, list[jax.Array]]:
+    """A jaxpr and the values of its constants."""
+    jaxpr = value if isinstance(value, core.Jaxpr) else value.jaxpr
+    return jaxpr, list(getattr(value, "consts", ()))
 
 
-def content_hash(tree: Any) -> str:
-    """A hash of the values of a pytree's leaves."""
-    return hashlib.sha256(_describe(jax.tree.leaves(tree)).encode()).hexdigest()
+def with_equations(
+    value: core.Jaxpr | core.ClosedJaxpr, eqns: Sequence[core.JaxprEqn]
+) -> core.Jaxpr | core.ClosedJaxpr:
+    jaxpr, constants = opened(value)
+    changed = jaxpr.replace(eqns=eqns)
+    return changed if value is jaxpr else core.ClosedJaxpr(changed, constants)
 
 
-class Summary(NamedTuple):
-    """The bytes of a program's largest array, and whether it factorises a batch of matrices."""
-
-    largest_array: int
-    batched_factorisation: bool
-
-
-def is_batched_factorisation(eqn: Any) -> bool:
-    return eqn.primitive.name in _FACTORISATIONS and math.prod(eqn.invars[0].aval.shape[:-2]) > 1
+def trace(function: Callable[..., PyTree], *examples: PyTree) -> Traced:
+    """Trace anew, whatever JAX has cached for `function`, so that no changed global is missed."""
+    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    jaxpr, constants = opened(closed)
+    if constants:
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return Traced(jaxpr, constants, shapes)
 
 
-def summarise(jaxpr: Any) -> Summary:
-    if jaxpr not in _summaries:
-        parts = [Summary(0, False)]
-        for eqn in jaxpr.eqns:
-            arrays = [var.aval for var in eqn.outvars if hasattr(var.aval, "dtype")]
-            largest = max((array.size * array.dtype.itemsize for array in arrays), default=0)
-            parts.append(Summary(largest, is_batched_factorisation(eqn)))
-            parts += map(summarise, core.jaxprs_in_params(eqn.params))
-        _summaries[jaxpr] = Summary(*map(max, zip(*parts, strict=True)))
-    return _summaries[jaxpr]
+def evaluate(jaxpr: core.Jaxpr, *inputs: jax.Array) -> list[jax.Array]:
+    return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
 
-def propagate(jaxpr: Any, marked_inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs the marked inputs may reach."""
+def shapes_of(tree: PyTree) -> PyTree:
+    def shape(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        kind = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+    return jax.tree.map(shape, tree)
+
+
+def called_jaxpr(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, list[jax.Array]] | None:
+    """The body of a plain call, or None for any other equation."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    bodies = [opened(value) for value in eqn.params.values() if is_jaxpr(value)]
+    fits = len(bodies) == 1 and len(bodies[0][0].invars) == len(eqn.invars)
+    return bodies[0] if fits else None
+
+
+def propagate(jaxpr: core.Jaxpr, marked_inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs the marked inputs may reach. True in doubt."""
     marked = {var for var, flag in zip(jaxpr.invars, marked_inputs, strict=True) if flag}
 
-    def is_marked(atom: Any) -> bool:
+    def is_marked(atom: Atom) -> bool:
         return not isinstance(atom, core.Literal) and atom in marked
 
     for eqn in jaxpr.eqns:
         inputs = [is_marked(atom) for atom in eqn.invars]
-        if eqn.primitive.name == "jit":
-            outputs = propagate(eqn.params["jaxpr"].jaxpr, inputs)
-        else:
-            outputs = [any(inputs)] * len(eqn.outvars)
+        if not any(inputs):
+            continue
+        outputs = [True] * len(eqn.outvars)
+        if eqn.primitive.name == "jit" and (body := called_jaxpr(eqn)):
+            outputs = propagate(body[0], inputs)
+        elif eqn.primitive.name == "cond" and not inputs[0]:
+            branches = [propagate(opened(b)[0], inputs[1:]) for b in eqn.params["branches"]]
+            outputs = list(map(any, zip(*branches, strict=True)))
         marked.update(var for var, flag in zip(eqn.outvars, outputs, strict=True) if flag)
     return [is_marked(atom) for atom in jaxpr.outvars]
 
 
-def depends_on_first(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+def depends_on_first(function: Callable[..., PyTree], first: PyTree, *others: PyTree) -> PyTree:
     """For each output leaf, whether the values of `first` may reach it. True in doubt."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(first, *others)
-    count = len(jax.tree.leaves(first))
-    marked = [index < count for index in range(len(closed.jaxpr.invars))]
-    return jax.tree.unflatten(jax.tree.structure(shapes), propagate(closed.jaxpr, marked))
+    jaxpr, constants, shapes = trace(function, first, *others)
+    start, count = len(constants), len(jax.tree.leaves(first))
+    marked = [start <= index < start + count for index in range(len(jaxpr.invars))]
+    return jax.tree.unflatten(jax.tree.structure(shapes), propagate(jaxpr, marked))

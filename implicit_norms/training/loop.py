@@ -10,31 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from implicit_norms.core.arrays import precise
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.problems.base import Problem, Split
-from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.training.schedule import epoch_order
 from implicit_norms.transforms.base import Transformation
 
 # Maps parameters and the number of steps taken to what is recorded.
 Measure = Callable[[Any, jax.Array], Any]
-
-
-class Objective:
-    """The loss on one batch, as passed to optimizers in `value_fn=`."""
-
-    def __init__(self, problem: Problem, batch: Split) -> None:
-        self._problem, self._batch = problem, batch
-        # Optax's line searches refuse unknown arguments, so this travels as an attribute.
-        self.logarithm = self._logarithm if problem._loss.logarithm else None
-
-    def _logarithm(self, params: Any) -> jax.Array:
-        log_loss: Any = self._problem._loss.logarithm
-        return log_loss(self._problem._outputs(params, self._batch), self._batch.y)
-
-    def __call__(self, params: Any) -> jax.Array:
-        return self._problem._loss.value(self._problem._outputs(params, self._batch), self._batch.y)
 
 
 class _Carry(NamedTuple):
@@ -43,43 +25,30 @@ class _Carry(NamedTuple):
     order: jax.Array | None
 
 
-@precise
-def _value_and_grad(problem: Problem, params: Any, batch: Split, X_T: Any) -> tuple[Any, Any]:
-    loss = problem._loss
-    if not isinstance(problem, LinearProblem):
-        outputs, pull_back = jax.vjp(lambda w: problem._outputs(w, batch), params)
-        return loss.value(outputs, batch.y), pull_back(loss.gradient(outputs, batch.y))[0]
-    # The weights go on the left of both products: under vmap the lanes then stay the leading axis,
-    # and the loop holds no transposes.
-    weights = problem.weight_matrix(params).T
-    outputs = (weights @ (batch.X.T if X_T is None else X_T)).T.reshape(batch.y.shape)
-    outputs = outputs if batch.offset is None else outputs + batch.offset
-    slopes = loss.gradient(outputs, batch.y).reshape(len(batch.y), -1)
-    _, restore = problem.columns.matrix(optax.tree.zeros_like(params), "X")
-    return loss.value(outputs, batch.y), cast_like(restore((slopes.T @ batch.X).T), params)
-
-
 def _stepper(
     problem: Problem, optimizer: Transformation, batch_size: int | None, key: Any
 ) -> tuple[_Carry, Callable[[jax.Array, _Carry], _Carry]]:
     examples = len(problem.y)
-    X_T = None
-    if batch_size is None and isinstance(problem, LinearProblem):
-        X_T = jax.lax.optimization_barrier(problem.X.T)
+    problem = problem.for_full_batches() if batch_size is None else problem
 
     def step(index: jax.Array, carry: _Carry) -> _Carry:
         params, state, order = carry
-        batch = problem.training_split
+        batch = problem.full_batch
         if batch_size is not None:
             epoch, position = jnp.divmod(index, examples // batch_size)
             order = jax.lax.cond(
                 position == 0, lambda: epoch_order(key, epoch, examples), lambda: carry.order
             )
             rows = jax.lax.dynamic_slice_in_dim(order, position * batch_size, batch_size)
-            batch = jax.tree.map(lambda array: array[rows], batch)
-        value, grad = _value_and_grad(problem, params, batch, X_T)
+            batch = problem.batch(rows)
+        value, grad, _ = problem.value_and_grad(params, batch, None, key)
         updates, new_state = optimizer.update(
-            grad, state, params, value=value, grad=grad, value_fn=Objective(problem, batch)
+            grad,
+            state,
+            params,
+            value=value,
+            grad=grad,
+            value_fn=BatchObjective(problem, batch, None, key),
         )
         return _Carry(optax.apply_updates(params, updates), cast_like(new_state, state), order)
 

@@ -18,6 +18,7 @@ from implicit_norms.core.flatten import is_array_like, ravel
 from implicit_norms.core.labels import as_signs
 from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
 from implicit_norms.geometry.sets import data_span
+from implicit_norms.losses.base import mean_value
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.least_squares import min_norm_solution
@@ -50,7 +51,7 @@ def _accuracy(name: str, view: View) -> Reading:
     labels = [part.y for part in (problem.training_split, problem.validation, problem.test) if part]
     positive = as_signs(split.y, f"y, for {name}_accuracy", among=labels) > 0
     threshold: Any = 0
-    if not problem._loss.signed_labels:
+    if not problem.criterion.signed_labels:
         pool = jnp.concatenate(labels)
         threshold = (pool.min() + pool.max()) / 2
     outputs = view.outputs(split)
@@ -263,6 +264,8 @@ _BLOW_UP = 1e6
 
 def has_diverged(problem: Problem, variables: Any, losses: jax.Array) -> jax.Array:
     # The loss of zero predictions sets the scale when the run starts at a solution.
-    scale = jnp.maximum(losses[0], problem._loss.value(jnp.zeros_like(problem.y), problem.y))
+    scale = jnp.maximum(
+        losses[0], mean_value(problem.criterion, jnp.zeros_like(problem.y), problem.y, None)
+    )
     finite = jnp.all(jnp.isfinite(ravel(variables)[0])) & jnp.isfinite(losses[-1])
     return ~finite | (losses[-1] > _BLOW_UP * scale)

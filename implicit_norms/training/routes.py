@@ -14,10 +14,10 @@ from implicit_norms.core.checks import jit_with_checks
 from implicit_norms.core.flatten import Columns
 from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span, norm_ball
-from implicit_norms.problems.base import Problem
+from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.tracing.staging import depends_on_first
-from implicit_norms.training.loop import Objective, run_loop
+from implicit_norms.training.loop import run_loop
 from implicit_norms.training.metrics import Metric, has_diverged, is_built_in, measurer
 from implicit_norms.training.spectral import eigenbasis, response
 from implicit_norms.training.views import EigenView, ProjectedView, ReducedView, View
@@ -145,7 +145,7 @@ def _solve(
     reduced = EigenView(problem, basis, features)
     view = reduced if span is None else ProjectedView(reduced, span)
     measure = measurer(dict(request.metrics), view)
-    residual = problem.y - problem._outputs(problem.w0, problem.training_split)
+    residual = problem.y - problem.outputs(problem.w0, problem.training_split)
     eigenvalues = jnp.sum(features**2, axis=0) / len(features)
     descent = features.T @ residual / len(features)
 
@@ -246,7 +246,7 @@ def _holds_rows(span: Span, X: jax.Array) -> Any:
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:
     def update(params: Any, grad: Any, state: Any, value: jax.Array) -> Any:
-        value_fn = Objective(problem, problem.training_split)
+        value_fn = BatchObjective(problem, problem.full_batch, None, jax.random.key(0))
         return optimizer.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
 
     w0, value = problem.w0, jnp.zeros((), problem.y.dtype)

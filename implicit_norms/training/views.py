@@ -10,6 +10,7 @@ import optax
 from implicit_norms.core.arrays import precise, safe_divide, safe_norm
 from implicit_norms.core.flatten import Columns, cast_like
 from implicit_norms.geometry.sets import Span
+from implicit_norms.losses.base import mean_value
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 
@@ -31,11 +32,11 @@ class View:
 
     def outputs(self, split: Split) -> Reading:
         """Work that all steps share is done here, outside the loop."""
-        return lambda variables, step: self.problem._outputs(self.params(variables, step), split)
+        return lambda variables, step: self.problem.outputs(self.params(variables, step), split)
 
     def loss(self, split: Split) -> Reading:
         outputs = self.outputs(split)
-        return lambda *at: self.problem._loss.value(outputs(*at), split.y)
+        return lambda *at: mean_value(self.problem.criterion, outputs(*at), split.y, None)
 
 
 class ReducedView(View):
@@ -48,7 +49,7 @@ class ReducedView(View):
         self.basis = basis
         self.reduced = problem._replace(
             X=features,
-            offset=problem._outputs(problem.w0, problem.training_split),
+            offset=problem.outputs(problem.w0, problem.training_split),
             w0=jnp.zeros(features.shape[1:] + problem.y.shape[1:], features.dtype),
             columns=Columns(features.shape[1]),
         )
@@ -65,9 +66,9 @@ class ReducedView(View):
             small = self.reduced.training_split
         else:
             small = Split(
-                split.X @ self.basis, split.y, self.problem._outputs(self.problem.w0, split)
+                split.X @ self.basis, split.y, self.problem.outputs(self.problem.w0, split)
             )
-        return lambda variables, step: self.reduced._outputs(variables, small)
+        return lambda variables, step: self.reduced.outputs(variables, small)
 
 
 class EigenView(ReducedView):
@@ -78,7 +79,7 @@ class EigenView(ReducedView):
         if not self._is_training(split):
             return super().loss(split)
         features, y = self.reduced.X, split.y
-        residual = (y - self.problem._outputs(self.problem.w0, split)).reshape(len(y), -1)
+        residual = (y - self.problem.outputs(self.problem.w0, split)).reshape(len(y), -1)
         lengths = safe_norm(features, axis=0)
         modes = safe_divide(features, lengths[None, :])
         targets = modes.T @ residual

@@ -13,8 +13,8 @@ import pytest
 import xarray
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import programs
 from implicit_norms.sweeps.jobs import Job
+from implicit_norms.tracing import programs
 from implicit_norms.training.metrics import resolve
 from implicit_norms.training.routes import Request, choose_route, take_route
 from tests.oracles import descend, gaussian, mean_loss

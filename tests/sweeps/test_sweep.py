@@ -8,8 +8,8 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import programs
 from implicit_norms.sweeps.placement import Placement
+from implicit_norms.tracing import programs
 from tests.oracles import definite, descend, gaussian, mean_loss, relative_error
 
 X, Y = gaussian(0, 6, 10), gaussian(1, 6)

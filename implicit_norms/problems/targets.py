@@ -1,0 +1,92 @@
+"""The targets of every split, in the form that a loss takes them."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from implicit_norms.core.checks import is_concrete, namespace, require, require_finite
+from implicit_norms.core.flatten import as_targets
+from implicit_norms.core.labels import as_signs
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.losses.base import Loss
+
+_MOST_CLASSES = 10**6
+
+
+def leaves_targets_alone(loss: Loss) -> bool:
+    return loss.targets == "any" and not loss.quadratic
+
+
+def checked_targets(loss: Loss, y: ArrayLike, examples: int, name: str) -> jax.Array:
+    """Floats of shape (n,) or (n, k); for a user's own loss, any numbers with n rows."""
+    if not leaves_targets_alone(loss):
+        return as_targets(y, examples, name)
+    given = namespace(y).asarray(y)
+    if given.dtype.kind in "OSUMm" or given.shape[:1] != (examples,) or given.size == 0:
+        raise ValueError(
+            f"{name} must hold numbers, with one row for each of the {examples} examples; it has "
+            f"shape {given.shape} and type {given.dtype}."
+        )
+    with jax.ensure_compile_time_eval():
+        targets = jnp.asarray(given)
+    if given.dtype.kind in "iu" and is_concrete(given):
+        require(np.asarray(targets) == given, f"{name} has integers too large for {targets.dtype}.")
+    return targets
+
+
+def count_classes(targets: Mapping[str, jax.Array]) -> int:
+    """The width of rows of probabilities, or else one more than the largest class number."""
+    for y in targets.values():
+        if y.ndim == 2:
+            return y.shape[1]
+    if not is_concrete(targets):
+        raise TypeError(
+            "The number of classes cannot be read from traced labels. Pass one-hot rows for y, or "
+            "w0 of shape (features, classes)."
+        )
+    classes = int(max(np.max(np.asarray(y)) for y in targets.values())) + 1
+    require(classes <= _MOST_CLASSES, f"y must hold class numbers from 0, but has {classes - 1}.")
+    return max(classes, 2)
+
+
+def encoded(loss: Loss, targets: Mapping[str, jax.Array], outputs: int) -> dict[str, jax.Array]:
+    """Signs or rows of probabilities, if the loss asks for them. The keys name the splits."""
+    if loss.targets == "classes":
+        return {name: _probabilities(y, outputs, name) for name, y in targets.items()}
+    if loss.targets == "signs":
+        labels = list(targets.values())
+        signs = {name: as_signs(y, among=labels) for name, y in targets.items()}
+        _warn_if_smoothed(labels[0])
+        return signs
+    return dict(targets)
+
+
+def _warn_if_smoothed(y: jax.Array) -> None:
+    xp = namespace(y)
+    values = xp.asarray(y)
+    require(
+        xp.any(xp.abs(values) > 1) | xp.all(values % 1 == 0),
+        "These labels look smoothed, but a built-in classification loss reads any two values as "
+        "two hard classes. To train on them as they are, pass your own loss, such as "
+        "loss=optax.sigmoid_binary_cross_entropy.",
+        fatal=False,
+        category=UserWarning,
+    )
+
+
+def _probabilities(y: jax.Array, classes: int, name: str) -> jax.Array:
+    if classes < 2:
+        raise ValueError('loss="softmax" needs two or more outputs; for one, use "logistic".')
+    require_finite(y, name)
+    xp = namespace(y)
+    values = xp.asarray(y)
+    if y.ndim == 2:
+        valid = (values >= 0) & (abs(values.sum(axis=1, keepdims=True) - 1) < 1e-2)
+        require(valid, f"Each row of {name} must hold probabilities that sum to 1.")
+        return y
+    valid = (values >= 0) & (values < classes) & (values % 1 == 0)
+    require(valid, f"{name} must hold class numbers from 0 to {classes - 1}, one for each output.")
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(values[:, None] == xp.arange(classes)[None, :], y.dtype)
