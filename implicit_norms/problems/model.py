@@ -164,8 +164,7 @@ class ModelProblem(Problem):
         """
         apply_fn, params, state = split_nnx(model, call)
         return cls.stateful(
-            *(apply_fn, params, state),
-            *(x, y, loss, validation, test),
+            *(apply_fn, params, state, x, y, loss, validation, test),
             sample_weight=sample_weight,
             penalty=penalty,
             unlabeled=unlabeled,
