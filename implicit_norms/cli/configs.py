@@ -58,7 +58,7 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
         for name, reason in checked.absent.items():
             click.echo(f"Skipped {name}: {reason}", err=True)
         result = compute(checked, out, progress=True, device=device)
-        _, verdicts = publish(checked, result, out)
+        _, verdicts = publish(checked, result, out, device)
     summary = summarize(checked, result)
     click.echo(f"\n{checked.title}\n\n{summary}\n\n{textwrap.fill(summary.caption, 100)}\n")
     for row in verdicts:

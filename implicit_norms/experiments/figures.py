@@ -3,20 +3,30 @@
 import io
 import os
 import textwrap
-from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from implicit_norms import plots
+from implicit_norms.experiments.building.preconditioners import (
+    as_linear,
+)
 from implicit_norms.experiments.building.predictions import PREDICTED
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import SIGNATURE
-from implicit_norms.experiments.schema.config import CASE, Config
-from implicit_norms.experiments.schema.keys import Settings
+from implicit_norms.experiments.schema.config import Config
+from implicit_norms.experiments.schema.figures import (
+    FigureKeys,
+    Panels,
+    is_predicted,
+)
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+)
 from implicit_norms.experiments.summary import conditions
 from implicit_norms.plots import style
 from implicit_norms.reports.pages import Image
@@ -29,8 +39,8 @@ def figure_names(config: Config) -> list[str]:
     """Returns a file name for each figure, made only of checked words."""
     names: list[str] = []
     stems = [
-        f"{figure['metric'][0]}-{figure.get('axis', 'step')}"
-        if "metric" in figure
+        f"{figure.metric[0]}-{figure.against or 'step'}"
+        if isinstance(figure, Panels)
         else "boundaries"
         for figure in config.figures
     ]
@@ -40,20 +50,20 @@ def figure_names(config: Config) -> list[str]:
     return names
 
 
-def _lines(config: Config, result: xr.Dataset, settings: Settings) -> xr.Dataset:
+def _lines(config: Config, result: xr.Dataset, settings: Panels) -> xr.Dataset:
     """The result with one `optimizer` for each line of the figure, and that line's style."""
-    groups = settings["optimizers"] or [(name,) for name in config.optimizers]
+    groups = settings.optimizers or [(name,) for name in config.optimizers]
     grouped = any(len(group) > 1 for group in groups)
-    if not settings["each"]:
+    if not settings.each:
         styles = [(c, d if grouped else c) for c, g in enumerate(groups) for d in range(len(g))]
         chosen = result.sel(optimizer=[name for group in groups for name in group])
         return style.with_styles(chosen, styles)
-    ((axis, values),) = settings["each"].items()
+    ((axis, values),) = settings.each.items()
     lines, styles, split, whole = {}, [], 0, 0
     for name in (name for group in groups for name in group):
         own = result.sel(optimizer=name, drop=True)
-        if name in settings["tuned"] or axis not in config.optimizers[name].axes:
-            lines[name] = select_best(own, config.training["select_by"], over=axis).drop_vars(axis)
+        if name in settings.tuned or axis not in config.optimizers[name].axes:
+            lines[name] = select_best(own, config.training.select_by, over=axis).drop_vars(axis)
             styles.append((-1, whole))
             whole += 1
             continue
@@ -67,8 +77,8 @@ def _lines(config: Config, result: xr.Dataset, settings: Settings) -> xr.Dataset
 
 
 def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
-    problem: Any = problem_factory(config)(jax.random.key(int(result["seed"][0])))
-    weights = select_best(result, config.training["select_by"])["params"].isel(seed=0)
+    problem = as_linear(problem_factory(config)(jax.random.key(int(result["seed"][0]))))
+    weights = select_best(result, config.training.select_by)["params"].isel(seed=0)
     lines = dict(zip(result["optimizer"].values, weights.values, strict=True))
     if problem.teacher is not None:
         lines["teacher"] = problem.teacher
@@ -77,34 +87,35 @@ def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
         ax.plot(*np.asarray(problem.test.X[:, :2]).T, ".", color="0.8", markersize=2, zorder=0)
 
 
-def _panel(config: Config, part: xr.Dataset, settings: Settings, index: int, ax: Axes) -> None:
-    metric, axis, by = settings["metric"][index], settings.get("axis"), config.training["select_by"]
+def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: Axes) -> None:
+    metric, axis, by = settings.metric[index], settings.against, config.training.select_by
     if axis is None:
         plots.curves(part, metric, by=by, ax=ax)
     else:
         plots.sensitivity(part, metric, axis=axis, by=by, ax=ax)
-    if settings["overlay"] or settings.get("predicted"):
-        overlay = settings["overlay"][index] if settings["overlay"] else PREDICTED
+    if settings.overlay or is_predicted(settings):
+        overlay = settings.overlay[index] if settings.overlay else PREDICTED
         # The panels share one entry of the legend.
-        label = os.path.commonprefix(settings["overlay"]).rpartition("_")[0] or "overlay"
-        label = overlay if len(settings["metric"]) == 1 else label
+        label = os.path.commonprefix(settings.overlay).rpartition("_")[0] or "overlay"
+        label = overlay if len(settings.metric) == 1 else label
         plots.predicted(part.assign({label: part[overlay]}), label, axis=axis, by=by, ax=ax)
     if axis == CASE:
         ax.set_xlabel(style.literal(config.case_label))
-    if metric in settings["log"] or metric in settings["linear"]:
-        ax.set_yscale("log" if metric in settings["log"] else "linear")
+    if metric in settings.log or metric in settings.linear:
+        ax.set_yscale("log" if metric in settings.log else "linear")
         ax.autoscale(axis="y")
-    if metric in settings["limits"]:
-        ax.set_ylim(*settings["limits"][metric])
-    if config.training["steps"] == 1:  # closed forms have no course that could be "final"
+    if metric in settings.limits:
+        ax.set_ylim(settings.limits[metric][0], settings.limits[metric][1])
+    if config.training.steps == 1:  # closed forms have no course that could be "final"
         ax.set_ylabel(ax.get_ylabel().removeprefix("final "))
 
 
 def _share_legend(figure: Figure, names: list[str]) -> None:
     """One legend below all the panels. What a panel's own said of diverged runs goes above it."""
-    entries: dict[str, Any] = {}
+    entries: dict[str, Artist | None] = {}
     for ax in figure.axes:
-        legend: Any = ax.get_legend()
+        legend = ax.get_legend()
+        assert legend is not None
         labels = [" ".join(text.get_text().split()) for text in legend.get_texts()]
         if any(label.endswith("diverged)") for label in labels):
             ax.set_title("diverged runs left out", loc="right", fontsize="x-small", color="0.3")
@@ -114,7 +125,7 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
         legend.remove()
     fitting = int(figure.get_figwidth() / (0.9 + 0.075 * max(map(len, entries))))
     figure.legend(
-        entries.values(),
+        list(filter(None, entries.values())),
         entries,
         title=title,
         loc="outside lower center",
@@ -126,24 +137,22 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
     )
 
 
-def _usual_title(config: Config, settings: Settings) -> str:
-    if settings["kind"] == "boundaries":
+def _usual_title(config: Config, settings: FigureKeys) -> str:
+    if not isinstance(settings, Panels):
         return "Decision boundaries for the first seed"
-    axis = settings.get("axis", "step")
-    title = f"{', '.join(settings['metric'])} against {config.case_label if axis == CASE else axis}"
-    if set(config.tuned) - {axis, *settings["each"]}:
-        title += f", tuned by {config.training['select_by']}"
+    axis = settings.against or "step"
+    title = f"{', '.join(settings.metric)} against {config.case_label if axis == CASE else axis}"
+    if set(config.tuned) - {axis, *settings.each}:
+        title += f", tuned by {config.training.select_by}"
     return title[0].upper() + title[1:].replace("_", " ")
 
 
-def _draw_panels(config: Config, result: xr.Dataset, settings: Settings) -> Figure:
-    for axis, values in settings["where"].items():
+def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure:
+    for axis, values in settings.where.items():
         result = result.sel({axis: [value for value in values if value in result[axis]]})
     result = _lines(config, result, settings)
-    apart = [
-        name for name in config.untuned if name in result.dims and name != settings.get("axis")
-    ]
-    parts, metrics = list(conditions(result, apart, config.case_label)), len(settings["metric"])
+    apart = [name for name in config.untuned if name in result.dims and name != settings.against]
+    parts, metrics = list(conditions(result, apart, config.case_label)), len(settings.metric)
     count = len(parts) * metrics
     columns = metrics if metrics > 1 else 2 if count == 4 else min(count, _MOST_COLUMNS)
     rows, lines = -(-count // columns), result.sizes["optimizer"]
@@ -160,18 +169,23 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Settings) -> Figu
     return figure
 
 
-def _render(config: Config, result: xr.Dataset, settings: Settings) -> Image:
-    if settings["kind"] == "boundaries":
+def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
+    if not isinstance(settings, Panels):
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
         with precision(config):
             _boundaries(config, result, figure.add_subplot())
     else:
         figure = _draw_panels(config, result, settings)
-    title = settings["title"] or _usual_title(config, settings)
+    title = settings.title or _usual_title(config, settings)
     figure.suptitle(style.literal(textwrap.fill(title, int(9.5 * figure.get_figwidth()))))
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": SIGNATURE})
     return Image(title, buffer.getvalue())
+
+
+def _has_cases(config: Config, settings: FigureKeys) -> bool:
+    wanted = settings.where.get(CASE) if isinstance(settings, Panels) else None
+    return not wanted or not set(wanted).isdisjoint(config.cases)
 
 
 def render_figures(config: Config, result: xr.Dataset) -> dict[str, Image]:
@@ -179,5 +193,5 @@ def render_figures(config: Config, result: xr.Dataset) -> dict[str, Image]:
     return {
         name: _render(config, result, settings)
         for name, settings in zip(figure_names(config), config.figures, strict=True)
-        if not config.cases or set(settings["where"].get(CASE, config.cases)) & set(config.cases)
+        if _has_cases(config, settings)
     }

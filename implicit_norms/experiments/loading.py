@@ -3,54 +3,86 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
 
-from implicit_norms.experiments.building.sources import SOURCES, MissingData
+from implicit_norms.experiments.building.sampling import MissingData
+from implicit_norms.experiments.building.sources import SOURCES
 from implicit_norms.experiments.claims.verdicts import check_claims
 from implicit_norms.experiments.schema.config import Config, read_config
 from implicit_norms.experiments.schema.consistency import check_config, check_figures
-from implicit_norms.experiments.schema.files import find_config, parse_toml, read_text
-from implicit_norms.experiments.schema.keys import (
+from implicit_norms.experiments.schema.errors import (
     ConfigError,
-    Field,
-    Settings,
-    case_name,
     fail,
-    read_table,
-    several,
     show,
     suggest,
-    table,
-    tables,
+)
+from implicit_norms.experiments.schema.files import find_config, parse_toml, read_text
+from implicit_norms.experiments.schema.keys import (
+    Keys,
+)
+from implicit_norms.experiments.schema.values import (
+    CaseName,
+    Several,
+    Subtable,
+    Subtables,
+    Toml,
 )
 
-_CHANGES = dict.fromkeys(
-    ("data", "features", "network", "training", "grid", "optimizers"), Field(table, {})
-)
 # Cases share one dataset, so they must agree on its other dimensions and variables.
 _SHARED_TRAINING = ("steps", "seeds", "metrics", "record", "spacing", "select_by", "compare")
 
 
-def _changed(top: Settings, changes: Settings, key: str) -> Settings:
+class _Changes(Keys):
+    """Keys that replace those of the config's own tables."""
+
+    data: Subtable = {}
+    features: Subtable = {}
+    network: Subtable = {}
+    training: Subtable = {}
+    grid: Subtable = {}
+    optimizers: Subtable = {}
+
+
+class _Case(_Changes):
+    name: CaseName
+
+
+class _Quick(_Changes):
+    cases: Several[CaseName] = ()
+
+
+class _Outline(Keys):
+    """What must have the right form before any table can be changed."""
+
+    data: Subtable = {}
+    features: Subtable = {}
+    network: Subtable = {}
+    training: Subtable = {}
+    grid: Subtable = {}
+    optimizers: Subtables = []
+    cases: Subtables = []
+    quick: Subtable = {}
+
+
+def _changed(top: Toml, changes: _Changes, key: str) -> Toml:
     top = dict(top)
-    for name in _CHANGES:
-        if name != "optimizers" and changes[name]:
-            top[name] = table(top.get(name, {}), name) | changes[name]
-    for name, value in changes["optimizers"].items():
-        entries = tables(top.get("optimizers", []), "optimizers")
+    for name in _Changes.model_fields:
+        if name != "optimizers" and getattr(changes, name):
+            top[name] = top.get(name, {}) | getattr(changes, name)
+    for name, value in changes.optimizers.items():
+        entries = top.get("optimizers", [])
         if not any(name in entry for entry in entries):
             fail(f"{key}.optimizers.{name}", "no optimizer sets this key, so nothing would change")
         top["optimizers"] = [entry | {name: value} if name in entry else entry for entry in entries]
     return top
 
 
-def _lacks_folder(top: Settings) -> bool:
-    data = table(top.get("data", {}), "data")
+def _lacks_folder(top: Toml) -> bool:
+    data = top.get("data", {})
     source = SOURCES.get(str(data.get("source")))
-    return source is not None and "folder" in source.fields and "folder" not in data
+    return source is not None and "folder" in source.model_fields and "folder" not in data
 
 
-def _read(top: Settings, content: str, name: str, folder: Path | None) -> Config:
+def _read(top: Toml, content: str, name: str, folder: Path | None) -> Config:
     if folder is not None and _lacks_folder(top):
         top = top | {"data": top["data"] | {"folder": str(folder)}}
     config = read_config(top, content, name)
@@ -58,18 +90,18 @@ def _read(top: Settings, content: str, name: str, folder: Path | None) -> Config
     return config
 
 
-def _read_cases(given: Any) -> dict[Any, Settings]:
-    cases: dict[Any, Settings] = {}
-    for index, entry in enumerate(tables(given, "cases"), 1):
+def _read_cases(given: list[Toml]) -> dict[CaseName, _Case]:
+    cases: dict[CaseName, _Case] = {}
+    for index, entry in enumerate(given, 1):
         key = f"cases[{index}]"
-        case = read_table(entry, key, {"name": Field(case_name), **_CHANGES})
-        if case["name"] in cases:
-            fail(f"{key}.name", f"{show(case['name'])} is taken; give each case its own name")
-        if len({isinstance(name, str) for name in (*cases, case["name"])}) > 1:
+        case = _Case.read(entry, key)
+        if case.name in cases:
+            fail(f"{key}.name", f"{show(case.name)} is taken; give each case its own name")
+        if len({isinstance(name, str) for name in (*cases, case.name)}) > 1:
             fail(f"{key}.name", "the names of cases must be all numbers or all text")
-        for name in set(case["training"]) & set(_SHARED_TRAINING):
+        for name in set(case.training) & set(_SHARED_TRAINING):
             fail(f"{key}.training.{name}", "all cases share this key; set it in [training]")
-        cases[case["name"]] = case
+        cases[case.name] = case
     return cases
 
 
@@ -81,19 +113,18 @@ def parse_config(
     `quick` applies its [quick] table. `folder` holds the published data sets that name none.
     """
     top = parse_toml(content)
-    fields = {**_CHANGES, "cases": Field(several(case_name), None)}
-    smaller = read_table(table(top.get("quick", {}), "quick"), "quick", fields)
-    cases = _read_cases(top.get("cases", []))
-    for label in smaller["cases"] or ():
+    outline = _Outline.read({n: v for n, v in top.items() if n in _Outline.model_fields}, "")
+    smaller, cases = _Quick.read(outline.quick, "quick"), _read_cases(outline.cases)
+    for label in smaller.cases:
         if label not in cases:
             fail("quick.cases", f"{show(label)} is no case; {suggest(label, [*map(str, cases)])}")
-    dropped = [label for label in cases if quick and label not in (smaller["cases"] or cases)]
+    dropped = [label for label in cases if quick and label not in (smaller.cases or cases)]
 
-    def sized(top: Settings) -> Settings:
+    def sized(top: Toml) -> Toml:
         return _changed(top, smaller, "quick") if quick else top
 
-    present: dict[Any, Config] = {}
-    absent: dict[Any, str] = {}
+    present: dict[CaseName, Config] = {}
+    absent: dict[CaseName, str] = {}
     for index, (label, case) in enumerate(cases.items(), 1):
         if label in dropped:
             continue

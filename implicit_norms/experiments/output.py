@@ -4,7 +4,7 @@ from pathlib import Path
 
 import h5netcdf
 
-from implicit_norms.experiments.schema.keys import ConfigError
+from implicit_norms.experiments.schema.errors import ConfigError
 from implicit_norms.reports.folders import ResultFolder, is_marked
 
 RESULTS, CLAIMS = "results.nc", "claims.csv"

@@ -12,8 +12,8 @@ from implicit_norms.experiments.loading import load_config
 from implicit_norms.experiments.output import CLAIMS, RunFolder
 from implicit_norms.experiments.report import Section, render_index
 from implicit_norms.experiments.running import check_output, compute, finished, publish
+from implicit_norms.experiments.schema.errors import ConfigError, show, suggest
 from implicit_norms.experiments.schema.files import bundled_configs
-from implicit_norms.experiments.schema.keys import ConfigError, show, suggest
 from implicit_norms.reports.pages import REPORT
 from implicit_norms.sweeps.placement import Placement, one_blas_thread, thread_pool
 
@@ -69,7 +69,7 @@ def reproduce_all(
         try:
             for name, result in zip(names, pool.map(result_of, names), strict=True):
                 config = configs[name]
-                sections.append(Section(name, config, *publish(config, result, out / name)))
+                sections.append(Section(name, config, *publish(config, result, out / name, device)))
                 note = "" if stored[name] is None else " (kept from an earlier run)"
                 tell(
                     f"[{len(sections)}/{len(names)}, {time.monotonic() - start:.0f} s] {name}{note}"

@@ -1,11 +1,11 @@
 """Runs a config from end to end."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from pathlib import Path
 
+import jax
 import xarray as xr
 
 from implicit_norms.experiments.claims.verdicts import Verdict, claims_csv, judge
@@ -13,8 +13,12 @@ from implicit_norms.experiments.figures import figure_names, render_figures
 from implicit_norms.experiments.loading import load_config
 from implicit_norms.experiments.output import CLAIMS, RESULTS, SIGNATURE, RunFolder
 from implicit_norms.experiments.report import render_report
-from implicit_norms.experiments.schema.config import CASE, Config
-from implicit_norms.experiments.schema.keys import ConfigError
+from implicit_norms.experiments.schema.config import Config
+from implicit_norms.experiments.schema.errors import ConfigError
+from implicit_norms.experiments.schema.identity import settings_key
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+)
 from implicit_norms.experiments.summary import summarize
 from implicit_norms.experiments.sweeping import Progress, sweep_config
 from implicit_norms.reports.pages import REPORT, Image
@@ -23,20 +27,9 @@ from implicit_norms.sweeps.placement import choose_devices
 from implicit_norms.sweeps.storage import load_results, provenance, save_results
 
 
-def _settings_key(config: Config) -> str:
-    """Names what a result depends on, which its texts, figures and claims are not part of."""
-    needs = [(figure["kind"] == "boundaries", figure.get("predicted")) for figure in config.figures]
-    parts = [
-        (name, case.data, case.features, case.network, case.training, case.optimizers)
-        for name, case in (config.cases or {None: config}).items()
-    ]
-    extras = [any(column) for column in zip((False, False), *needs, strict=True)]
-    return hashlib.sha256(repr((parts, extras)).encode()).hexdigest()[:12]
-
-
 def _checkpoint(config: Config, out: Path) -> Path:
     # Named after the settings, so that editing them starts afresh and leaves the old run resumable.
-    return out / f".checkpoint-{_settings_key(config)}"
+    return out / f".checkpoint-{settings_key(config)}"
 
 
 def _stored(out: Path) -> xr.Dataset | None:
@@ -63,7 +56,7 @@ def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None
     """The result in `out`, if these settings, this code and this kind of device made it."""
     stored = _stored(out)
     wanted = {
-        "settings_key": _settings_key(config),
+        "settings_key": settings_key(config),
         "source_key": source_code(),
         **provenance(choose_devices(device)[0]),
     }
@@ -77,7 +70,8 @@ def compute(
     devices, checkpoint = choose_devices(device), _checkpoint(config, out)
     try:
         # A quick run is over sooner than a checkpoint would repay.
-        return sweep_config(config, progress, None if config.quick else checkpoint, devices=devices)
+        with jax.default_device(devices[0]):
+            return sweep_config(config, progress, None if config.quick else checkpoint, devices)
     except (ValueError, MemoryError):
         if not any(checkpoint.rglob("*.npz")):  # a refused run leaves nothing behind
             shutil.rmtree(checkpoint, ignore_errors=True)
@@ -86,14 +80,18 @@ def compute(
         raise
 
 
-def publish(config: Config, result: xr.Dataset, out: Path) -> tuple[list[Image], list[Verdict]]:
+def publish(
+    config: Config, result: xr.Dataset, out: Path, device: str | None
+) -> tuple[list[Image], list[Verdict]]:
     """Stamps the result with its config, and writes it with its figures, claims and report."""
-    images, verdicts = render_figures(config, result), judge(config, result)
+    # A figure of boundaries draws its seed's rows again.
+    with jax.default_device(choose_devices(device)[0]):
+        images, verdicts = render_figures(config, result), judge(config, result)
     result.attrs.update(
         title=config.title,
         config=config.text,
         quick=int(config.quick),
-        settings_key=_settings_key(config),
+        settings_key=settings_key(config),
         source_key=source_code(),
         generator=SIGNATURE,
         figures=" ".join(images),
@@ -149,5 +147,5 @@ def run(
     checked = load_config(config, quick=quick, folder=None if data is None else Path(data))
     check_output(checked, Path(out))
     result = compute(checked, Path(out), progress, device)
-    publish(checked, result, Path(out))
+    publish(checked, result, Path(out), device)
     return result

@@ -3,12 +3,15 @@
 import itertools
 import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.config import Config
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+)
 from implicit_norms.reports.text import text_table
 from implicit_norms.sweeps.selection import select_best
 
@@ -22,7 +25,7 @@ class FinalTable(NamedTuple):
         return text_table(self.rows, self.header, rule=True)
 
 
-def _named(axis: str, value: Any) -> str:
+def _named(axis: str, value: str | float) -> str:
     return str(value) if isinstance(value, str) else f"{axis} = {value:g}"
 
 
@@ -55,26 +58,25 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
     data_axes, tuned, training = config.untuned, config.tuned, config.training
     rows = []
     for label, part in conditions(result, data_axes, config.case_label):
-        best = select_best(part, by=training["select_by"]) if tuned else part
+        best = select_best(part, by=training.select_by) if tuned else part
         for name, optimizer in config.optimizers.items():
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
-            finals = own[list(training["metrics"])].isel(step=-1).where(~own["diverged"])
+            finals = own[list(training.metrics)].isel(step=-1).where(~own["diverged"])
             # An axis that an optimizer lacks repeats its runs; count each once.
             flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
             ran = flags["ran"]
             rows.append(
-                [label] * bool(data_axes)
-                + [name]
+                ([label, name] if data_axes else [name])
                 + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
-                + [_spread(finals[metric].values) for metric in training["metrics"]]
+                + [_spread(finals[metric].values) for metric in training.metrics]
                 + [f"{int((flags['diverged'] & ran).sum())}/{int(ran.sum())}"]
                 + [str(runs["route"].values.flat[0])]
             )
-    header = ["data"] * bool(data_axes) + ["optimizer", *tuned, *training["metrics"]]
-    caption = f"After {training['steps']:,} steps: median [quartiles] over seeds."
+    header = [*(["data"] if data_axes else []), "optimizer", *tuned, *training.metrics]
+    caption = f"After {training.steps:,} steps: median [quartiles] over seeds."
     if tuned:
         caption += (
-            f" Each seed uses its best grid point by {training['select_by']}; the median choice"
+            f" Each seed uses its best grid point by {training.select_by}; the median choice"
             " is shown. Diverged runs are counted over the whole grid."
         )
     return FinalTable(caption, [*header, "diverged", "route"], rows)

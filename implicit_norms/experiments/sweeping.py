@@ -1,22 +1,31 @@
 """Turns a config into sweeps, and their results into one dataset."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+import jax
 import xarray as xr
 
 from implicit_norms.core.checks import require
-from implicit_norms.experiments.building import metrics as _metrics
-from implicit_norms.experiments.building import predictions as _predictions
-from implicit_norms.experiments.building.optimizers import optimizer_factory
+from implicit_norms.experiments.building import metrics, predictions
+from implicit_norms.experiments.building.optimizers.assembly import optimizer_factory
+from implicit_norms.experiments.building.preconditioners import (
+    Equivalent,
+)
 from implicit_norms.experiments.building.problem import precision, problem_factory
-from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.config import Config
+from implicit_norms.experiments.schema.figures import (
+    is_predicted,
+)
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+)
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
 
 Progress = bool | Callable[[int, int], None] | None
+_Devices = Sequence[jax.Device] | None
 _PASSED = ("steps", "seeds", "batch_size", "record", "spacing", "route")
 
 
@@ -35,9 +44,9 @@ def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
 
 def _stages(config: Config) -> list[list[str]]:
     """The optimizers that can share a sweep. One that follows another's solution comes later."""
-    later = [name for name, table in config.optimizers.items() if "equivalent_to" in table.fixed]
+    later = [name for name, table in config.optimizers.items() if isinstance(table, Equivalent)]
     first = [name for name in config.optimizers if name not in later]
-    if set(_metrics.OWN) & set(config.training["metrics"]):
+    if set(metrics.OWN) & set(config.training.metrics):
         return [[name] for name in first + later]
     return [first, *([name] for name in later)]
 
@@ -45,36 +54,39 @@ def _stages(config: Config) -> list[list[str]]:
 def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
     """The final weights of a tuned optimizer, for each seed."""
     runs = next(part for part in done if name in part["optimizer"]).sel(optimizer=name)
-    best = select_best(runs, by=config.training["select_by"])
+    best = select_best(runs, by=config.training.select_by)
     require(
         not best["diverged"].any(), f"{name!r} diverged, so it has no equivalent preconditioner."
     )
     return best["params"].transpose("seed", "parameter")
 
 
-def _sweep_case(config: Config, checkpoint: Path | None, **options: Any) -> xr.Dataset:
+def _sweep_case(
+    config: Config, checkpoint: Path | None, progress: Progress, devices: _Devices
+) -> xr.Dataset:
     stages, training = _stages(config), config.training
-    draws_weights = any(figure["kind"] == "boundaries" for figure in config.figures)
-    followed = any("equivalent_to" in table.fixed for table in config.optimizers.values())
+    draws_weights = any(figure.kind == "boundaries" for figure in config.figures)
+    followed = any(isinstance(table, Equivalent) for table in config.optimizers.values())
     done: list[xr.Dataset] = []
     for index, names in enumerate(stages):
         stage = dataclasses.replace(config, optimizers={n: config.optimizers[n] for n in names})
-        leader = config.optimizers[names[0]].fixed
+        leader = config.optimizers[names[0]]
         weights = None
-        if "equivalent_to" in leader:
-            weights = _weights(config, leader["equivalent_to"], done)
+        if isinstance(leader, Equivalent):
+            weights = _weights(config, leader.equivalent_to, done)
         part = sweep(
             problem_factory(config, weights),
             {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
             grid=stage.grid or None,
-            metrics=_metrics.for_sweep(training["metrics"], leader),
+            metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
             keep_params=draws_weights or followed,
             checkpoint=checkpoint and checkpoint / f"stage-{index}",
-            **{name: training[name] for name in _PASSED},
-            **options,
+            **{name: getattr(training, name) for name in _PASSED},
+            progress=progress,
+            devices=devices,
         )
-        if training["diverges_above"]:
-            ceiling = training["diverges_above"] * part["train_loss"].sel(step=0, drop=True)
+        if training.diverges_above:
+            ceiling = training.diverges_above * part["train_loss"].sel(step=0, drop=True)
             part["diverged"] |= part["train_loss"].max("step") > ceiling
         done.append(part)
     result = done[0]
@@ -82,11 +94,14 @@ def _sweep_case(config: Config, checkpoint: Path | None, **options: Any) -> xr.D
         result = joined(done, "optimizer").sel(optimizer=list(config.optimizers))
     if not draws_weights:
         result = result.drop_vars(["params", "leaf"], errors="ignore")
-    wanted = [name for name in training["metrics"] if name in _predictions.NAMES]
-    wanted += [_predictions.PREDICTED] * any(figure.get("predicted") for figure in config.figures)
+    wanted = [name for name in training.metrics if name in predictions.NAMES]
+    if any(map(is_predicted, config.figures)):
+        wanted.append(predictions.PREDICTED)
     make_problem = problem_factory(config)
     return result.assign(
-        _predictions.predictions(wanted, make_problem, config.data, config.optimizers, result)
+        predictions.predictions(
+            wanted, make_problem, config.data, config.optimizers, result, devices
+        )
     )
 
 
@@ -101,13 +116,16 @@ def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.
 
 
 def sweep_config(
-    config: Config, progress: Progress = None, checkpoint: Path | None = None, **options: Any
+    config: Config,
+    progress: Progress = None,
+    checkpoint: Path | None = None,
+    devices: _Devices = None,
 ) -> xr.Dataset:
     """Returns the sweep that a config describes, with a dimension `case` if it has cases."""
 
     def run(index: int, case: Config) -> xr.Dataset:
         folder = checkpoint and checkpoint / f"case-{index}"
         with precision(case):
-            return _sweep_case(case, folder, progress=progress, **options)
+            return _sweep_case(case, folder, progress, devices)
 
     return over_cases(config, run)

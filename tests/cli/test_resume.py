@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from implicit_norms import experiments
 from implicit_norms.cli import main
+from implicit_norms.experiments.building import predictions
 from implicit_norms.sweeps.jobs import Job
 
 CONFIG = """
@@ -57,3 +58,34 @@ def test_compiled_programs_are_kept_between_processes(config, tmp_path):
     del environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]
     subprocess.run([*command, "--out", tmp_path / "out"], check=True, env=environment)
     assert any((tmp_path / "implicit-norms" / "jax").iterdir())
+
+
+def run_alone(prelude, *arguments):
+    program = f"{prelude}; from implicit_norms.cli import main; main()"
+    command = [sys.executable, "-c", program, "run", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [12_000, 150_000])
+def test_a_full_disk_is_one_line_and_the_run_goes_on_elsewhere(config, tmp_path, room):
+    text = CONFIG.replace("[0.01, 0.1]", "{ from = 0.001, to = 0.1, count = 200 }")
+    config.write_text(text.replace("figures = []", "" if room > 12_000 else "figures = []"))
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    done = run_alone(limit, config, "--out", tmp_path / "full")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("Error: There is no room to write into")
+    assert [path.name[:11] for path in (tmp_path / "full").iterdir()] == [".checkpoint"]
+    assert experiments.run(config, (tmp_path / "full").rename(tmp_path / "roomy")).ran.all()
+
+
+def test_the_device_reaches_predicted_curves(config, tmp_path, monkeypatch):
+    def risks(*arguments):
+        used.append(jax.config.jax_default_device)
+        return original(*arguments)
+
+    used, original = [], predictions._risks
+    monkeypatch.setattr(predictions, "_risks", risks)
+    config.write_text(CONFIG.replace("seeds = 3", 'seeds = 1, metrics = ["exact_risk"]'))
+    experiments.run(config, tmp_path / "out", device="cpu")
+    assert set(used) == {jax.devices("cpu")[0]}

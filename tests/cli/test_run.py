@@ -91,6 +91,7 @@ def test_a_mistake_is_one_line_before_any_work(tmp_path, monkeypatch, text, out,
     "text",
     [
         edited('"wine"', '"gaussian"\ndimension = 2e9\ntest = 1e6'),
+        edited('"wine"', '"aligned"\ndimension = 2e9\ntest = 2e9'),
         with_network("network", "hidden = [1e7, 1e7]"),
     ],
 )

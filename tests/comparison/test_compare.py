@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,8 +11,6 @@ from click.testing import CliRunner
 
 from implicit_norms.cli import main
 from implicit_norms.comparison.compare import _subsample
-from implicit_norms.experiments.building.sources import SOURCES
-from implicit_norms.experiments.schema.keys import ConfigError, read_table
 
 FIXTURE = Path(__file__).with_name("model_format_1.json")
 QUICK = ("--folds", 3, "--repeats", 1)
@@ -106,21 +103,7 @@ def test_a_model_of_format_1_still_predicts():
         assert message in call("predict", ".", "t.csv", status=1).output
 
 
-def test_a_config_fills_gaps_from_the_training_rows_alone():
-    values = [np.nan, 1.0, np.nan, 4.0, 16.0, np.nan, 64.0, 256.0]
-    pd.DataFrame({"a": values, "y": np.arange(8)}).to_csv("t.csv", index=False)
-    source, sizes = SOURCES["table"], {"train": 5, "validation": 0, "unlabeled": 0, "test": None}
-    given = read_table(
-        {"path": "t.csv", "target": "y", "standardize": False}, "data", source.fields
-    )
-    with pytest.warns(UserWarning, match="3 missing"):
-        data = source.resolve(given | sizes)
-    sample = source.draw(jax.random.key(0), data)
-    drawn = np.array(values)[np.asarray(sample.clean, int)]
-    np.testing.assert_allclose(
-        sample.inputs[:, 0], np.nan_to_num(drawn, nan=np.nanmean(drawn[:5])), 1e-6
-    )
-    centred = source.draw(jax.random.key(0), data | {"standardize": True}).clean
-    np.testing.assert_allclose(centred, sample.clean - np.mean(sample.clean[:5]), atol=1e-6)
-    with pytest.raises(ConfigError, match="data.path: absent.csv: no such file"):
-        source.resolve(given | sizes | {"path": "absent.csv"})
+def test_a_released_kernel_model_with_quoted_names_predicts_what_it_did():
+    Path("t.csv").write_text("a,'kind'\n0.5,'p'\n0.5,'q'\n-1,'q'\n")
+    found = predictions(FIXTURE.with_name("model_ntk_format_1.json"), "t.csv")
+    np.testing.assert_allclose(found, [3.45, 0.5185087, -0.9299554], atol=1e-6)

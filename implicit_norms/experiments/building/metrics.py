@@ -1,30 +1,37 @@
 """The metrics that a config can name, beyond those of `sweep`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms import ntk
-from implicit_norms.experiments.building import predictions as _predictions
-from implicit_norms.experiments.building.optimizers import limit
-from implicit_norms.experiments.building.preconditioners import build_preconditioner
-from implicit_norms.experiments.schema.keys import Settings
+from implicit_norms.core.types import Params
+from implicit_norms.experiments.building import predictions
+from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, limit
+from implicit_norms.experiments.building.preconditioners import (
+    Equivalent,
+    as_linear,
+    build_preconditioner,
+)
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training import metrics
 from implicit_norms.training.metrics import Metric
 from implicit_norms.training.views import Reading, View
 
 
-def _parameter_distance(problem: Any, params: Any) -> jax.Array:
+def _parameter_distance(problem: Problem, params: Params) -> jax.Array:
     return ntk.parameter_distance(params, problem.w0)
 
 
-def _function_distance(problem: Any, params: Any) -> jax.Array:
+def _function_distance(problem: Problem, params: Params) -> jax.Array:
+    assert problem.test is not None
     return ntk.function_distance(problem.predict, params, problem.w0, problem.test.X)
 
 
-def _excess_risk(problem: Any, params: Any) -> jax.Array:
+def _excess_risk(problem: LinearProblem, params: Params) -> jax.Array:
+    assert problem.covariance is not None
     error = params - problem.teacher
     return jnp.sum(error * problem.covariance.apply(error))
 
@@ -36,29 +43,30 @@ def _misspecification(view: View) -> Reading:
     return lambda *_: value
 
 
-def _max_margin(problem: Any) -> jax.Array:
+def _max_margin(problem: Problem) -> jax.Array:
     solution = problem.extras["max_margin"]
     return jnp.where(solution.separable, solution.weights, 0)
 
 
-_SHARED = {
+# To add a metric, list a function of (problem, params) here. Those of `metrics.NAMES` need no line.
+_SHARED: dict[str, object] = {
     "max_margin_angle": metrics.angle(_max_margin),
     "parameter_distance": _parameter_distance,
     "function_distance": _function_distance,
     "excess_risk": _excess_risk,
-    "teacher_angle": metrics.angle(lambda problem: problem.teacher),
+    "teacher_angle": metrics.angle(lambda problem: as_linear(problem).teacher),
     "misspecification": Metric(_misspecification),
 }
 # These depend on the optimizer's preconditioner, so each optimizer needs a sweep of its own.
 OWN = ("solution_distance", "solution_angle")
-NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *_predictions.NAMES]))
+NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *predictions.NAMES]))
 
 
-def _own(optimizer: Settings) -> Settings:
-    def solution(problem: Any) -> jax.Array:
-        if "equivalent_to" in optimizer:
+def _own(optimizer: OptimizerKeys) -> dict[str, object]:
+    def solution(problem: Problem) -> jax.Array:
+        if isinstance(optimizer, Equivalent):
             return problem.extras["weights"]
-        return limit(problem, build_preconditioner(problem, optimizer))
+        return limit(as_linear(problem), build_preconditioner(problem, optimizer))
 
     def distance(view: View) -> Reading:
         target = solution(view.problem)
@@ -67,7 +75,9 @@ def _own(optimizer: Settings) -> Settings:
     return dict(zip(OWN, (Metric(distance), metrics.angle(solution)), strict=True))
 
 
-def for_sweep(names: Iterable[str], optimizer: Settings) -> dict[str, Any]:
+def for_sweep(names: Iterable[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
     """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
     known = _SHARED | _own(optimizer)
-    return {name: known.get(name, name) for name in names if name not in _predictions.NAMES}
+    if softmax:  # only the margin of two signed classes is solved with the data
+        del known["max_margin_angle"]
+    return {name: known.get(name, name) for name in names if name not in predictions.NAMES}

@@ -1,110 +1,166 @@
 """The preconditioners that a config can name: their keys, and how each is built."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import abc
+from typing import Annotated, ClassVar
 
 import jax
 import optax
 
 from implicit_norms import theory
-from implicit_norms.experiments.schema.keys import Field, Settings, choice, integer, number, text
+from implicit_norms.core.types import PyTree
+from implicit_norms.experiments.schema.keys import (
+    Keys,
+    Tunable,
+)
+from implicit_norms.experiments.schema.values import (
+    Count,
+    NonNegative,
+    Positive,
+    Share,
+    Text,
+    Whole,
+    by_type,
+    choice,
+)
 from implicit_norms.geometry.covariance import inverse_covariance
-from implicit_norms.geometry.preconditioners import Diagonal
+from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
 
-POWER = {"power": Field(number(least=0), 1.0, tunable=True)}
-_DAMPING = number(least=0)
-_ALPHA = {"alpha": Field(number(least=0, most=1), tunable=True)}
+
+def as_linear(problem: Problem) -> LinearProblem:
+    """For what the checks of a config allow only on linear problems."""
+    assert isinstance(problem, LinearProblem)
+    return problem
 
 
-def _damping_or_rule(value: Any, key: str) -> Any:
-    return (choice(("rkhs",)) if isinstance(value, str) else _DAMPING)(value, key)
+def rows(problem: Problem, name: str) -> jax.Array:
+    return getattr(problem, "X" if name == "training" else name)
 
 
-def rows(problem: Any, name: str) -> Any:
-    return problem.X if name == "training" else problem.unlabeled
-
-
-def population(problem: Any, *, averaged: bool = True) -> Settings:
+def population(problem: LinearProblem, *, averaged: bool = True) -> dict[str, PyTree]:
     """The keywords of `theory`. `averaged` takes the source's prior, if it has one."""
     prior = problem.extras.get("prior") if averaged else None
     target = {"teacher": problem.teacher} if prior is None else {"prior": prior}
     return {"covariance": problem.covariance, "noise_variance": problem.noise_variance, **target}
 
 
-def _sample(problem: Any, settings: Settings) -> Any:
-    X = rows(problem, settings["preconditioner"])
-    return inverse_covariance(X, power=settings["power"], damping=settings["damping"])
+class PreconditionerKeys(Keys):
+    """The keys that a preconditioner adds to its optimizer's table."""
+
+    needs_population: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        """P, for one seed and one grid point."""
 
 
-def _population(problem: Any, settings: Settings) -> Any:
-    damping = settings["damping"]
-    damping = problem.extras["rkhs_damping"] if isinstance(damping, str) else damping
-    # Every source with a population has independent columns.
-    return Diagonal((problem.covariance.values + damping) ** -settings["power"])
+class _OfTraining(PreconditionerKeys):
+    split: ClassVar[str] = "training"
+
+    damping: Tunable[NonNegative]
+    power: Tunable[NonNegative] = 1.0
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return inverse_covariance(rows(problem, self.split), power=self.power, damping=self.damping)
 
 
-def _interpolated(problem: Any, settings: Settings) -> Any:
-    kind = settings["preconditioner"]
-    return theory.interpolated_preconditioner(problem.covariance, settings["alpha"], kind=kind)
+class _OfUnlabeled(_OfTraining):
+    split = "unlabeled"
 
 
-def _random(problem: Any, settings: Settings) -> Any:
-    return Diagonal(jax.random.normal(jax.random.key(settings["draw"]), problem.X.shape[1:]) ** 2)
+class _FromPopulation(PreconditionerKeys):
+    needs_population = True
 
 
-def _learned(problem: Any, settings: Settings) -> Any:
-    return theory.learn_preconditioner(
-        problem.X,
-        optax.adam(settings["learner_rate"]),
-        steps=settings["learner_steps"],
-        form=settings["form"],
-        objective=settings["objective"],
-        **population(problem),
-    ).preconditioner
+class _Population(_FromPopulation):
+    damping: Tunable[
+        Annotated[float | str, by_type(str, Annotated[str, choice(("rkhs",))], NonNegative)]
+    ] = 0.0
+    power: Tunable[NonNegative] = 1.0
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        damping = problem.extras["rkhs_damping"] if isinstance(self.damping, str) else self.damping
+        # Every source with a population has independent columns.
+        return Diagonal((population(problem)["covariance"].values + damping) ** -self.power)
 
 
-def _equivalent(problem: Any, settings: Settings) -> Any:
-    w = problem.extras["weights"]
-    if problem.loss == "squared":
-        # Its own predictions, since an optimizer fits y only approximately.
-        return equivalent_preconditioner(w, problem.X, problem.predict(w, problem.X))
-    return margin_preconditioner(w, problem.X, problem.y)
+class _Additive(_FromPopulation):
+    path: ClassVar[str] = "additive"
+
+    alpha: Tunable[Share]
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return theory.interpolated_preconditioner(
+            population(problem)["covariance"], self.alpha, kind=self.path
+        )
 
 
-class Kind(NamedTuple):
-    fields: Mapping[str, Field]
-    build: Callable[[Any, Settings], Any]
-    needs_population: bool = False
+class _Geometric(_Additive):
+    path = "geometric"
 
 
-_SAMPLE = Kind({"damping": Field(_DAMPING, tunable=True), **POWER}, _sample)
-KINDS = {
-    "training": _SAMPLE,
-    "unlabeled": _SAMPLE,
-    "population": Kind(
-        {"damping": Field(_damping_or_rule, 0.0, tunable=True), **POWER}, _population, True
-    ),
-    "additive": Kind(_ALPHA, _interpolated, True),
-    "geometric": Kind(_ALPHA, _interpolated, True),
-    "prior": Kind({}, lambda p, _: theory.bias_optimal_preconditioner(p.extras["prior"]), True),
-    "optimal": Kind({}, lambda p, _: theory.optimal_preconditioner(p.X, **population(p)), True),
-    "learned": Kind(
-        {
-            "objective": Field(choice(("risk", "operator", "frobenius")), "risk"),
-            "form": Field(choice(("diagonal", "full")), "diagonal"),
-            "learner_steps": Field(integer(1), 200),
-            "learner_rate": Field(number(above=0), 0.1),
-        },
-        _learned,
-        True,
-    ),
-    "random": Kind({"draw": Field(integer(0), 0)}, _random),
-    "equivalent": Kind({"equivalent_to": Field(text)}, _equivalent),
+class _Prior(_FromPopulation):
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return theory.bias_optimal_preconditioner(problem.extras["prior"])
+
+
+class _Optimal(_FromPopulation):
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return theory.optimal_preconditioner(problem.X, **population(problem))
+
+
+class _Learned(_FromPopulation):
+    objective: Annotated[str, choice(("risk", "operator", "frobenius"))] = "risk"
+    form: Annotated[str, choice(("diagonal", "full"))] = "diagonal"
+    learner_steps: Count = 200
+    learner_rate: Positive = 0.1
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return theory.learn_preconditioner(
+            problem.X,
+            optax.adam(self.learner_rate),
+            steps=self.learner_steps,
+            form=self.form,
+            objective=self.objective,
+            **population(problem),
+        ).preconditioner
+
+
+class _Random(PreconditionerKeys):
+    draw: Whole = 0
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        return Diagonal(jax.random.normal(jax.random.key(self.draw), problem.X.shape[1:]) ** 2)
+
+
+class Equivalent(PreconditionerKeys):
+    equivalent_to: Text
+
+    def matrix(self, problem: LinearProblem) -> Preconditioner:
+        w = problem.extras["weights"]
+        if problem.loss == "squared":
+            # Its own predictions, since an optimizer fits y only approximately.
+            return equivalent_preconditioner(w, problem.X, problem.predict(w, problem.X))
+        return margin_preconditioner(w, problem.X, problem.y)
+
+
+PRECONDITIONERS: dict[str, type[PreconditionerKeys]] = {
+    "training": _OfTraining,
+    "unlabeled": _OfUnlabeled,
+    "population": _Population,
+    "additive": _Additive,
+    "geometric": _Geometric,
+    "prior": _Prior,
+    "optimal": _Optimal,
+    "learned": _Learned,
+    "random": _Random,
+    "equivalent": Equivalent,
 }
-FIELDS = {name: field for kind in KINDS.values() for name, field in kind.fields.items()}
 
 
-def build_preconditioner(problem: Any, settings: Settings) -> Any:
-    name = settings.get("preconditioner")
-    return None if name is None else KINDS[name].build(problem, settings)
+def build_preconditioner(problem: Problem, optimizer: Keys) -> Preconditioner | None:
+    if isinstance(optimizer, PreconditionerKeys):
+        return optimizer.matrix(as_linear(problem))
+    return None

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,39 +10,46 @@ import numpy as np
 import xarray as xr
 
 from implicit_norms import theory
-from implicit_norms.experiments.building.preconditioners import build_preconditioner, population
-from implicit_norms.experiments.schema.axes import Tunable
-from implicit_norms.experiments.schema.keys import Settings
+from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, Rated
+from implicit_norms.experiments.building.optimizers.kinds import Sgd, Solution
+from implicit_norms.experiments.building.preconditioners import (
+    Equivalent,
+    as_linear,
+    build_preconditioner,
+    population,
+)
+from implicit_norms.experiments.building.sampling import DataSource
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.sweeps.placement import Placement, one_blas_thread, thread_pool
 
 _PARTS = {"bias": "bias", "variance": "variance", "risk": "total"}
 NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for part in _PARTS)
 # The population risk for the seed's own teacher, which a figure can draw over the measured one.
 PREDICTED = "predicted"
-_CHANGES_THE_PATH = ("momentum", "project", "switch_at")
+_Point = dict[str, float]
+_CHANGES_THE_PATH = ("momentum", "project", "switch_at", "schedule", "weight_decay")
 
 
-def is_predictable(optimizer: Tunable) -> bool:
+def is_predictable(optimizer: OptimizerKeys) -> bool:
     """Whether the optimizer is plain GD or PGD, or their limit, whose risks have closed forms."""
-    settings = {**optimizer.fixed, **optimizer.axes}
-    plain = all(settings.get(name) in (None, ()) for name in _CHANGES_THE_PATH)
-    return (
-        settings["kind"] in ("sgd", "pgd", "solution") and plain and "equivalent_to" not in settings
-    )
+    plain = all(getattr(optimizer, name, None) in (None, ()) for name in _CHANGES_THE_PATH)
+    return plain and isinstance(optimizer, Sgd | Solution) and not isinstance(optimizer, Equivalent)
 
 
-def _risks(problem: Any, settings: Settings, names: Collection[str], steps: Any) -> Settings:
-    P = build_preconditioner(problem, settings)
-    path = {}
-    if "learning_rate" in settings:
-        path = {"learning_rate": settings["learning_rate"], "steps": steps}
+def _risks(
+    problem: LinearProblem, optimizer: OptimizerKeys, names: Collection[str], steps: np.ndarray
+) -> dict[str, jax.Array]:
+    P = build_preconditioner(problem, optimizer)
 
     @functools.cache
     def risk(when: str) -> theory.Risk:
         known = population(problem, averaged=when != PREDICTED)
         if when == "asymptotic":
             return theory.asymptotic_risk(len(problem.X), P, **known)
-        return theory.excess_risk(problem.X, P, **known, **({} if when == "limit" else path))
+        if when != "limit" and isinstance(optimizer, Rated):
+            known |= {"learning_rate": optimizer.learning_rate, "steps": steps}
+        return theory.excess_risk(problem.X, P, **known)
 
     def value(name: str) -> jax.Array:
         if name == PREDICTED:
@@ -56,39 +62,45 @@ def _risks(problem: Any, settings: Settings, names: Collection[str], steps: Any)
 
 def predictions(
     names: Collection[str],
-    make_problem: Callable[..., Any],
-    data: Tunable,
-    optimizers: dict[str, Tunable],
+    make_problem: Callable[..., Problem],
+    data: DataSource,
+    optimizers: dict[str, OptimizerKeys],
     result: xr.Dataset,
+    devices: Sequence[jax.Device] | None = None,
 ) -> dict[str, xr.DataArray]:
     """Returns each run's risks, averaged over label noise; NaN where they are unknown."""
     found = {
         name: xr.full_like(result["diverged"] * result["step"], np.nan, float) for name in names
     }
 
-    def at(fixed: Settings, seed: Any, data_values: Settings, values: Settings) -> Settings:
+    def at(
+        optimizer: OptimizerKeys, seed: jax.Array, data_values: _Point, values: _Point
+    ) -> dict[str, jax.Array]:
         problem = make_problem(jax.random.key(seed), **data_values)
-        return _risks(problem, fixed | values, names, result["step"].values)
+        return _risks(as_linear(problem), optimizer.at(**values), names, result["step"].values)
 
-    runs = []
+    runs: list[tuple[Callable[..., dict[str, jax.Array]], str, _Point]] = []
     for label, optimizer in optimizers.items():
         if names and is_predictable(optimizer):
-            compiled = jax.jit(functools.partial(at, optimizer.fixed))
+            compiled = jax.jit(functools.partial(at, optimizer))
             axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
             if all(name.startswith(("limit", "asymptotic")) for name in names):
                 axes.pop("learning_rate", None)
             for values in itertools.product(*axes.values()):
                 runs.append((compiled, label, dict(zip(axes, values, strict=True))))
-    x64 = bool(jax.config.read("jax_enable_x64"))
+    x64, placement = bool(jax.config.read("jax_enable_x64")), Placement.of(devices, None)
 
-    def predict(run: Any) -> Settings:
+    def predict(
+        run: tuple[Callable[..., dict[str, jax.Array]], str, _Point],
+    ) -> dict[str, np.ndarray]:
         compiled, label, point = run
         tables = data, optimizers[label]
         own = ({axis: point[axis] for axis in point if axis in table.axes} for table in tables)
-        with jax.enable_x64(x64):  # a setting of the calling thread
+        # Both are settings of one thread.
+        with jax.enable_x64(x64), jax.default_device(placement.devices[0]):
             return jax.device_get(compiled(np.uint32(point["seed"]), *own))
 
-    with one_blas_thread(True), thread_pool(Placement.of(None, None).workers) as pool:
+    with one_blas_thread(True), thread_pool(placement.workers) as pool:
         for (_, label, point), risks in zip(runs, pool.map(predict, runs), strict=True):
             for name, curve in risks.items():
                 found[name].loc[{"optimizer": label, **point}] = xr.DataArray(curve, dims="step")

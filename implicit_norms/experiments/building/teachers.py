@@ -1,81 +1,85 @@
 """The teachers that a config can put in place of its source's targets."""
 
-from typing import Any
+import abc
 
 import jax
 import optax
 
-from implicit_norms.experiments.building.networks import build_network, build_resnet20
+from implicit_norms.core.types import Key, Params
+from implicit_norms.experiments.building.networks import Architecture, build_network, build_resnet20
 from implicit_norms.experiments.schema.keys import (
-    Field,
-    Settings,
-    boolean,
-    integer,
-    number,
-    several,
+    Keys,
+    Tunable,
+)
+from implicit_norms.experiments.schema.values import (
+    Boolean,
+    Count,
+    Listed,
+    NonNegative,
+    Number,
+    Positive,
+    Whole,
 )
 from implicit_norms.problems import teachers
 from implicit_norms.problems.model import ModelProblem
 
-_NOISE = {"noise": Field(number(least=0), 0.0, tunable=True)}
-# The keys that each kind of teacher adds to [data].
-FIELDS = {
-    "fisher": {
-        **_NOISE,
-        "alignment": Field(number(), tunable=True),
-        "teacher_distance": Field(number(above=0), 1.0),
-    },
-    "trained": {
-        **_NOISE,
-        "teacher_steps": Field(integer(0), tunable=True),
-        "teacher_learning_rate": Field(number(above=0), 0.01),
-        "teacher_hidden": Field(several(integer(1), empty=True, distinct=False), None),
-        "teacher_channels": Field(several(integer(1), empty=True, distinct=False), None),
-        "teacher_resnet": Field(boolean, False),
-        "teacher_batch_size": Field(integer(1), None),
-        "teacher_standardize": Field(boolean, False),
-    },
-}
+
+class TeacherKeys(Keys):
+    """The keys that a teacher adds to [data]."""
+
+    noise: Tunable[NonNegative] = 0.0
+
+    @abc.abstractmethod
+    def outputs(
+        self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
+    ) -> jax.Array:
+        """The new targets of `inputs`, whose own are `y`. The student starts at `start`."""
 
 
-def _shaped_for(network: Settings, inputs: jax.Array) -> jax.Array:
-    return inputs if network["channels"] else inputs.reshape(len(inputs), -1)
+class _AlongFisher(TeacherKeys):
+    alignment: Tunable[Number]
+    teacher_distance: Positive = 1.0
+
+    def outputs(
+        self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
+    ) -> jax.Array:
+        inputs, apply = student.shaped(inputs), build_network(student).apply
+        teacher = teachers.along_fisher(
+            key, apply, start, inputs, alignment=self.alignment, distance=self.teacher_distance
+        )
+        return teacher(inputs).ravel()
 
 
-def _trained(
-    key: jax.Array, data: Settings, network: Settings, inputs: jax.Array, y: jax.Array
-) -> jax.Array:
-    if data["teacher_resnet"]:
-        own = build_resnet20()
-    else:
-        layers = {name: data[f"teacher_{name}"] for name in ("hidden", "channels")}
-        network = network | {name: value for name, value in layers.items() if value is not None}
-        own, inputs = build_network(network), _shaped_for(network, inputs)
-    task = ModelProblem(own.apply, own.init(key, inputs.shape)[1], inputs, y)
-    teacher = teachers.trained(
-        task,
-        optax.adam(data["teacher_learning_rate"]),
-        data["teacher_steps"],
-        batch_size=data["teacher_batch_size"],
-        key=key,
-    )
-    outputs = teacher(inputs).ravel()
-    return (outputs - outputs.mean()) / outputs.std() if data["teacher_standardize"] else outputs
+class _Trained(TeacherKeys):
+    teacher_steps: Tunable[Whole]
+    teacher_learning_rate: Positive = 0.01
+    teacher_hidden: Listed[Count] | None = None
+    teacher_channels: Listed[Count] | None = None
+    teacher_resnet: Boolean = False
+    teacher_batch_size: Count | None = None
+    teacher_standardize: Boolean = False
+
+    def outputs(
+        self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
+    ) -> jax.Array:
+        if self.teacher_resnet:
+            own = build_resnet20()
+        else:
+            layers = {"hidden": self.teacher_hidden, "channels": self.teacher_channels}
+            network = student.at(
+                **{n: widths for n, widths in layers.items() if widths is not None}
+            )
+            own, inputs = build_network(network), network.shaped(inputs)
+        task = ModelProblem(own.apply, own.init(key, inputs.shape)[1], inputs, y)
+        teacher = teachers.trained(
+            task,
+            optax.adam(self.teacher_learning_rate),
+            self.teacher_steps,
+            batch_size=self.teacher_batch_size,
+            key=key,
+        )
+        outputs = teacher(inputs).ravel()
+        return (outputs - outputs.mean()) / outputs.std() if self.teacher_standardize else outputs
 
 
-def teacher_targets(
-    key: jax.Array, data: Settings, network: Settings, start: Any, inputs: jax.Array, y: jax.Array
-) -> jax.Array:
-    """Returns the teacher's outputs on `inputs`. The student starts at `start`."""
-    if data["teacher"] == "trained":
-        return _trained(key, data, network, inputs, y)
-    inputs = _shaped_for(network, inputs)
-    teacher = teachers.along_fisher(
-        key,
-        build_network(network).apply,
-        start,
-        inputs,
-        alignment=data["alignment"],
-        distance=data["teacher_distance"],
-    )
-    return teacher(inputs).ravel()
+TEACHERS: dict[str, type[TeacherKeys]] = {"fisher": _AlongFisher, "trained": _Trained}

@@ -7,15 +7,17 @@ import ast
 import dataclasses
 import operator
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.schema.keys import show, suggest
+from implicit_norms.experiments.schema.errors import show, suggest
 from implicit_norms.sweeps.selection import select_best
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_Data = TypeVar("_Data", xr.Dataset, xr.DataArray)
+_Selection = str | float | list[str | float]
+_OPERATORS: dict[type, Callable[..., xr.DataArray]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -28,7 +30,11 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge,
     ast.Eq: operator.eq,
 }
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {"abs": np.abs, "log": np.log, "sqrt": np.sqrt}
+_ELEMENTWISE: dict[str, Callable[..., xr.DataArray]] = {
+    "abs": np.abs,
+    "log": np.log,
+    "sqrt": np.sqrt,
+}
 
 
 def _stderr(x: xr.DataArray, dim: str) -> xr.DataArray:
@@ -36,13 +42,13 @@ def _stderr(x: xr.DataArray, dim: str) -> xr.DataArray:
 
 
 def _slope(x: xr.DataArray, dim: str) -> xr.DataArray:
-    run: Any = np.log(x[dim])
+    run = x[dim].copy(data=np.log(x[dim].values))
     run = run - run.mean()
     return (run * np.log(x)).sum(dim, skipna=False) / (run**2).sum()
 
 
 # NaN, which marks a diverged run, is never skipped: it makes every comparison false.
-_ALONG: dict[str, Callable[[xr.DataArray, str], Any]] = {
+_ALONG: dict[str, Callable[[xr.DataArray, str], xr.DataArray]] = {
     "median": lambda x, dim: x.median(dim, skipna=False),
     "mean": lambda x, dim: x.mean(dim, skipna=False),
     "min": lambda x, dim: x.min(dim, skipna=False),
@@ -67,7 +73,7 @@ class Scope:
     own_axes: Mapping[str, Collection[str]]
     tuned: Collection[str]
     by: str
-    absent: Mapping[Any, str]
+    absent: Mapping[str | float, str]
     values: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, text: str) -> xr.DataArray:
@@ -79,7 +85,7 @@ class Scope:
         with np.errstate(all="ignore"), xr.set_options(arithmetic_join="exact"):
             return self._value(tree.body)
 
-    def _value(self, node: ast.AST) -> Any:
+    def _value(self, node: ast.AST) -> xr.DataArray:
         match node:
             case ast.Constant(value=int() | float() as number):
                 return xr.DataArray(float(number))
@@ -109,7 +115,9 @@ class Scope:
     def _axes(self) -> list[str]:
         return [str(dim) for dim in self.result.dims if dim not in ("optimizer", "parameter")]
 
-    def _call(self, name: str, arguments: list[ast.expr], keywords: list[ast.keyword]) -> Any:
+    def _call(
+        self, name: str, arguments: list[ast.expr], keywords: list[ast.keyword]
+    ) -> xr.DataArray:
         metrics = [str(name) for name in self.result.data_vars if "step" in self.result[name].dims]
         match arguments, keywords:
             case [ast.Constant(value=str() as optimizer)], _ if name in metrics:
@@ -124,12 +132,14 @@ class Scope:
         known = [*metrics, *_ELEMENTWISE, *_ALONG]
         if name not in known:
             raise ValueError(f"{name} is no recorded metric or function; {suggest(name, known)}")
-        usage = '"optimizer", axis=value' if name in metrics else "x" + ", axis" * (name in _ALONG)
+        usage = (
+            '"optimizer", axis=value' if name in metrics else "x, axis" if name in _ALONG else "x"
+        )
         raise ValueError(f"write {name}({usage})")
 
     def _metric(self, name: str, optimizer: str, keywords: list[ast.keyword]) -> xr.DataArray:
         runs = self._select(self.result, "optimizer", optimizer)
-        chosen: dict[str, Any] = {"step": int(runs["step"][-1])}
+        chosen: dict[str, _Selection | None] = {"step": int(runs["step"][-1])}
         for keyword in keywords:
             if keyword.arg is None or keyword.arg not in self._axes:
                 raise ValueError(f"{keyword.arg} is no axis; {suggest(keyword.arg, self._axes)}")
@@ -145,8 +155,8 @@ class Scope:
         values = best[name].where(~best["diverged"]).reset_coords(drop=True).astype(float)
         return values if step is None else self._select(values, "step", step)
 
-    def _select(self, data: Any, axis: str, wanted: Any) -> Any:
-        present = data[axis].values.tolist()
+    def _select(self, data: _Data, axis: str, wanted: _Selection) -> _Data:
+        present: list[str | float] = data[axis].values.tolist()
         for value in wanted if isinstance(wanted, list) else [wanted]:
             if axis == "case" and value in self.absent:
                 raise AbsentCase(self.absent[value])
@@ -158,7 +168,7 @@ class Scope:
         return data.sel({axis: ordered}, drop=True)
 
 
-def _selection(node: ast.expr) -> Any:
+def _selection(node: ast.expr) -> _Selection | None:
     if ast.unparse(node) == "all":
         return None
     try:

@@ -1,25 +1,29 @@
 """Claims: statements with a check on the result, and the verdict that the check gives."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from implicit_norms.experiments.claims.expressions import AbsentCase, Scope
-from implicit_norms.experiments.schema.config import CASE, Config
-from implicit_norms.experiments.schema.keys import (
+from implicit_norms.experiments.schema.config import Config
+from implicit_norms.experiments.schema.errors import (
     ConfigError,
-    Field,
-    Settings,
-    case_name,
     fail,
-    read_table,
-    several,
     show,
     suggest,
-    table,
-    text,
+)
+from implicit_norms.experiments.schema.keys import (
+    Keys,
+)
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+)
+from implicit_norms.experiments.schema.values import (
+    CaseName,
+    Several,
+    Text,
 )
 from implicit_norms.experiments.sweeping import over_cases
 from implicit_norms.reports.text import as_csv
@@ -27,15 +31,19 @@ from implicit_norms.sweeps.grid import as_seeds
 from implicit_norms.training.schedule import recorded_steps
 
 VERDICTS = ("holds", "corrected", "fails", "skipped")
-_CORRECTION = {"claim": Field(text), "check": Field(text)}
-_FIELDS = {
-    **_CORRECTION,
-    "paper": Field(text, ""),
-    "values": Field(table),
-    "cases": Field(several(case_name), None),
-    "corrected": Field(lambda value, key: read_table(table(value, key), key, _CORRECTION), None),
-}
 _LISTED_VALUES = 8
+
+
+class _Statement(Keys):
+    claim: Text
+    check: Text
+
+
+class _Claim(_Statement):
+    paper: Text = ""
+    values: dict[str, Text]
+    cases: Several[CaseName] | None = None
+    corrected: _Statement | None = None
 
 
 class Verdict(NamedTuple):
@@ -47,22 +55,23 @@ class Verdict(NamedTuple):
 
 def _described(name: str, value: xr.DataArray) -> str:
     """Medians over seeds, with what they are listed along."""
-    lost = f" [{int(value.isnull().sum())} of {value.size} diverged]" * bool(value.isnull().any())
+    diverged = int(value.isnull().sum())
+    lost = f" [{diverged} of {value.size} diverged]" if diverged else ""
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
     numbers = value.values.astype(float).ravel()
     shown = ", ".join(f"{number:.3g}" for number in numbers)
     if len(numbers) > _LISTED_VALUES:
         shown = f"{numbers.min():.3g} to {numbers.max():.3g}"
     along = " and ".join(str(dim) for dim in value.dims if value.sizes[dim] > 1)
-    return f"{name} {shown}{f' (by {along})' * bool(along)}{lost}".replace("_", " ")
+    along = f" (by {along})" if along else ""
+    return f"{name} {shown}{along}{lost}".replace("_", " ")
 
 
-def _judge(claim: Settings, key: str, scope: Scope) -> tuple[str, str]:
-    def evaluate(expression: Any, place: str) -> xr.DataArray:
-        expression = text(expression, f"{key}.{place}")
+def _judge(claim: _Claim, key: str, scope: Scope) -> tuple[str, str]:
+    def evaluate(expression: str, place: str) -> xr.DataArray:
         try:
             return scope.evaluate(expression)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             fail(f"{key}.{place}", str(error).split("\n")[0])
 
     def holds(check: str, place: str) -> bool:
@@ -71,40 +80,42 @@ def _judge(claim: Settings, key: str, scope: Scope) -> tuple[str, str]:
             fail(f"{key}.{place}", 'must be a comparison, such as "median(a) < median(b)"')
         return bool(outcome.all())
 
-    for name, expression in claim["values"].items():
+    for name, expression in claim.values.items():
         scope.values[name] = evaluate(expression, f"values.{name}")
     shown = {name: value for name, value in scope.values.items() if not name.startswith("_")}
     measured = "; ".join(_described(name, value) for name, value in shown.items())
-    correction = claim["corrected"]
-    mended = correction is not None and holds(correction["check"], "corrected.check")
-    if holds(claim["check"], "check"):
+    correction = claim.corrected
+    mended = correction is not None and holds(correction.check, "corrected.check")
+    if holds(claim.check, "check"):
         return measured, "holds"
     # A diverged run refutes nothing, so it cannot support a correction.
-    if mended and all(np.isfinite(value).all() for value in scope.values.values()):
-        return f"{measured}. Corrected: {correction['claim']}", "corrected"
+    if correction and mended and all(np.isfinite(value).all() for value in scope.values.values()):
+        return f"{measured}. Corrected: {correction.claim}", "corrected"
     return measured, "fails"
 
 
-def _rows(config: Config, claim: Settings, key: str, result: xr.Dataset) -> Iterator[Verdict]:
-    for case in claim["cases"] or [None]:
+def _rows(config: Config, claim: _Claim, key: str, result: xr.Dataset) -> Iterator[Verdict]:
+    for case in claim.cases or [None]:
         if case in config.dropped:
             continue
         known = [*config.cases, *config.absent]
         if case is not None and case not in known:
             fail(f"{key}.cases", f"{show(case)} is no case; {suggest(case, [*map(str, known)])}")
         try:
-            if case in config.absent:
+            if case is not None and case in config.absent:
                 raise AbsentCase(config.absent[case])
             part = result if case is None else result.sel({CASE: case}, drop=True)
             axes = {name: optimizer.axes for name, optimizer in config.optimizers.items()}
             missing = config.absent | dict.fromkeys(config.dropped, "")
-            scope = Scope(part, axes, config.tuned, config.training["select_by"], missing)
+            scope = Scope(part, axes, config.tuned, config.training.select_by, missing)
             outcome = _judge(claim, key, scope)
         except AbsentCase as reason:
             if not str(reason):  # the case is not part of a quick run
                 continue
             outcome = str(reason), "skipped"
-        yield Verdict(claim["claim"] + f" ({case})" * (case is not None), claim["paper"], *outcome)
+        yield Verdict(
+            claim.claim if case is None else f"{claim.claim} ({case})", claim.paper, *outcome
+        )
 
 
 def judge(config: Config, result: xr.Dataset) -> list[Verdict]:
@@ -114,7 +125,7 @@ def judge(config: Config, result: xr.Dataset) -> list[Verdict]:
     result = result.sortby([axis for axis in config.grid if config.claims])
     for index, given in enumerate(config.claims, 1):
         key = f"claims[{index}]"
-        verdicts += _rows(config, read_table(given, key, _FIELDS), key, result)
+        verdicts += _rows(config, _Claim.read(given, key), key, result)
     return verdicts
 
 
@@ -122,9 +133,9 @@ def _rehearsal(_: int, config: Config) -> xr.Dataset:
     """A dataset with the shape that the sweep will have."""
     training = config.training
     tables = (config.data, *config.optimizers.values())
-    coords: Settings = {
+    coords: dict[str, Collection[object]] = {
         "optimizer": list(config.optimizers),
-        "seed": as_seeds(training["seeds"]),
+        "seed": as_seeds(training.seeds),
         **{a: sorted({v for t in tables for v in t.axes.get(a, ())}) for a in config.grid},
     }
     ran = xr.DataArray(np.ones([len(values) for values in coords.values()], bool), coords)
@@ -132,10 +143,10 @@ def _rehearsal(_: int, config: Config) -> xr.Dataset:
         for name, optimizer in config.optimizers.items():
             if axis in optimizer.axes:
                 ran.loc[name] &= ran[axis].isin(optimizer.axes[axis])
-    steps = recorded_steps(training["steps"], training["record"], training["spacing"])
+    steps = recorded_steps(training.steps, training.record, training.spacing)
     curves = ran * xr.DataArray(np.ones(len(steps), np.float32), {"step": steps})
     return xr.Dataset(
-        {"ran": ran, "diverged": ran & False} | dict.fromkeys(training["metrics"], curves)
+        {"ran": ran, "diverged": ran & False} | dict.fromkeys(training.metrics, curves)
     )
 
 

@@ -1,78 +1,42 @@
 """Reads the tables of a config."""
 
 import dataclasses
-from typing import Any
 
-from implicit_norms.experiments.building import metrics as _metrics
-from implicit_norms.experiments.building import networks as _networks
-from implicit_norms.experiments.building import teachers as _teachers
-from implicit_norms.experiments.building.optimizers import ALL_FIELDS, read_optimizer
-from implicit_norms.experiments.building.sources import SOURCES, Source
-from implicit_norms.experiments.schema.axes import Tunable, split_axes
-from implicit_norms.experiments.schema.figures import read_figure, usual_figures
-from implicit_norms.experiments.schema.keys import (
-    Field,
-    Settings,
-    boolean,
-    choice,
-    fail,
-    integer,
-    number,
-    one_or_several,
-    read_selector,
-    read_table,
-    several,
-    show,
-    suggest,
-    table,
-    tables,
-    text,
+from implicit_norms.experiments.building.networks import BY_QUADRATURE, Architecture
+from implicit_norms.experiments.building.optimizers.assembly import optimizer_axes, read_optimizer
+from implicit_norms.experiments.building.optimizers.base import (
+    OptimizerKeys,
 )
-
-CASE = "case"
-_TOP = {
-    "title": Field(text, None),
-    "description": Field(text, ""),
-    "data": Field(table),
-    "features": Field(table, {}),
-    "network": Field(table, None),
-    "training": Field(table),
-    "grid": Field(table, {}),
-    "optimizers": Field(tables),
-    "figures": Field(tables, None),
-    "claims": Field(tables, ()),
-    "cases": Field(tables, ()),
-    "case_label": Field(text, CASE),
-    "quick": Field(table, None),
-}
-_DATA = {
-    "source": Field(text),
-    "train": Field(integer(1)),
-    "validation": Field(integer(0), 0),
-    "unlabeled": Field(integer(0), 0),
-    "test": Field(integer(0), None),
-    "teacher": Field(choice(_teachers.FIELDS), None),
-}
-_FEATURES: dict[str, dict[str, Field]] = {
-    "raw": {"intercept": Field(boolean, False)},
-    "empirical_ntk": {"offset": Field(boolean, False)},
-    "analytic_ntk": {},
-    "network": {},
-}
-_TRAINING = {
-    "loss": Field(choice(("squared", "logistic", "exponential", "squared_hinge")), "squared"),
-    "steps": Field(integer(1)),
-    "batch_size": Field(integer(1), None),
-    "seeds": Field(one_or_several(integer(1), integer(0)), 10),
-    "metrics": Field(several(choice(_metrics.NAMES)), None),
-    "record": Field(one_or_several(integer(3), integer(0)), 50),
-    "spacing": Field(choice(("log", "linear")), "log"),
-    "select_by": Field(choice(("train_loss", "validation_loss")), "train_loss"),
-    "diverges_above": Field(number(above=1), None),
-    "compare": Field(several(text), ()),
-    "route": Field(choice(("auto", "general")), "auto"),
-    "float64": Field(boolean, False),
-}
+from implicit_norms.experiments.building.sampling import DataSource
+from implicit_norms.experiments.building.sources import SOURCES, data_axes, read_data
+from implicit_norms.experiments.schema.errors import (
+    fail,
+    require_among,
+    show,
+    shown_key,
+    suggest,
+)
+from implicit_norms.experiments.schema.figures import (
+    FigureKeys,
+    read_figure,
+    usual_figures,
+)
+from implicit_norms.experiments.schema.keys import (
+    read_selector,
+)
+from implicit_norms.experiments.schema.tables import (
+    CASE,
+    FEATURES,
+    EmpiricalFeatures,
+    Features,
+    RawFeatures,
+    Top,
+    Training,
+)
+from implicit_norms.experiments.schema.values import (
+    CaseName,
+    Toml,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,175 +47,162 @@ class Config:
     text: str
     title: str
     description: str
-    data: Tunable
-    features: Settings
-    network: Settings
-    training: Settings
-    optimizers: dict[str, Tunable]
-    figures: list[Settings]
-    claims: list[Settings]
+    data: DataSource
+    features: Features
+    network: Architecture | None
+    training: Training
+    optimizers: dict[str, OptimizerKeys]
+    figures: list[FigureKeys]
+    claims: list[Toml]
     case_label: str
-    cases: dict[Any, "Config"] = dataclasses.field(default_factory=dict)
+    cases: dict[CaseName, "Config"] = dataclasses.field(default_factory=dict)
     # Cases that do not run: those whose data is absent, with the reason, and those [quick] drops.
-    absent: dict[Any, str] = dataclasses.field(default_factory=dict)
-    dropped: list[Any] = dataclasses.field(default_factory=list)
+    absent: dict[CaseName, str] = dataclasses.field(default_factory=dict)
+    dropped: list[CaseName] = dataclasses.field(default_factory=list)
     quick: bool = False
 
     @property
-    def source(self) -> Source:
-        return SOURCES[self.data.fixed["source"]]
+    def has_intercept(self) -> bool:
+        return isinstance(self.features, RawFeatures) and self.features.intercept
+
+    @property
+    def has_offset(self) -> bool:
+        return isinstance(self.features, EmpiricalFeatures) and self.features.offset
 
     @property
     def has_classes(self) -> bool:
-        labelled = self.source.has_classes and not self.data.fixed["teacher"]
-        return labelled or self.training["loss"] != "squared"
+        labelled = self.data.has_classes and not self.data.teacher
+        return labelled or self.training.signed or self.training.softmax
 
     @property
     def has_margin(self) -> bool:
-        return self.has_classes and not self.features.get("offset")
+        return self.has_classes and not self.has_offset
 
     @property
     def has_teacher(self) -> bool:
         """Whether the source's true weights apply to the features."""
-        raw = self.features == {"kind": "raw", "intercept": False}
-        return self.source.has_teacher and raw and not self.data.fixed.get("standardize")
+        raw = self.features.kind == "raw" and not self.has_intercept
+        scaled = getattr(self.data, "standardize", False)
+        return self.data.has_teacher and raw and not scaled and not self.training.softmax
 
     @property
     def has_population(self) -> bool:
-        return self.has_teacher and not self.has_classes
+        return self.has_teacher and not self.has_classes and self.training.loss == "squared"
 
     @property
     def untuned(self) -> list[str]:
         """The axes whose values are reported side by side."""
-        return list(
-            dict.fromkeys([*[CASE] * bool(self.cases), *self.data.axes, *self.training["compare"]])
-        )
+        cases = [CASE] if self.cases else []
+        return list(dict.fromkeys([*cases, *self.data.axes, *self.training.compare]))
 
     @property
     def tuned(self) -> list[str]:
         return [axis for axis in self.grid if axis not in self.untuned]
 
     @property
-    def grid(self) -> dict[str, Any]:
+    def grid(self) -> dict[str, list[float] | dict[str, list[float]]]:
         """The `grid` argument of `sweep`."""
-        grid: dict[str, Any] = {axis: list(values) for axis, values in self.data.axes.items()}
-        for name, optimizer in self.optimizers.items():
-            for axis, values in optimizer.axes.items():
-                grid.setdefault(axis, {})[name] = list(values)
-        for axis, owners in grid.items():
-            if isinstance(owners, dict) and len(set(map(tuple, owners.values()))) == 1:
-                grid[axis] = next(iter(owners.values()))
-        return grid
+        owners: dict[str, dict[str, list[float]]] = {}
+        for name, table in (("", self.data), *self.optimizers.items()):
+            for axis, values in table.axes.items():
+                owners.setdefault(axis, {})[name] = list(values)
+        return {
+            axis: next(iter(lists.values())) if len(set(map(tuple, lists.values()))) == 1 else lists
+            for axis, lists in owners.items()
+        }
 
 
-def _read_grid(given: Settings) -> Settings:
+def _check_grid(top: Top) -> None:
     """Checks the names of the axes. Each table that takes one checks its values."""
-    groups = (*(source.fields for source in SOURCES.values()), *_teachers.FIELDS.values())
-    fields = [pair for group in groups for pair in group.items()]
-    names = dict.fromkeys(name for name, field in (*ALL_FIELDS.items(), *fields) if field.tunable)
-    for name in given:
+    names = dict.fromkeys([*optimizer_axes(top.optimizers), *data_axes()])
+    for name in top.grid:
         if name not in names:
-            fail(f"grid.{name}", f"unknown axis; {suggest(name, names)}")
-    return given
+            fail(f"grid.{shown_key(name)}", f"unknown axis; {suggest(name, names)}")
 
 
-def _read_data(given: Settings, grid: Settings) -> Tunable:
-    source = SOURCES[read_selector(given, "data", "source", SOURCES, _DATA)]
-    fields = {**_DATA, **source.fields}
-    if "teacher" in given:
-        fields |= _teachers.FIELDS[_DATA["teacher"].read(given["teacher"], "data.teacher")]
-        if "label_noise" in given:
-            fail("data.label_noise", 'has no effect under a teacher; the nearest is "noise"')
-        grid = {axis: values for axis, values in grid.items() if axis != "label_noise"}
-    return split_axes(source.resolve(read_table(given, "data", fields, grid)), fields, grid)
-
-
-def _read_features(given: Settings) -> Settings:
-    if given.keys() <= _FEATURES["raw"].keys():
+def _read_features(given: Toml) -> Features:
+    if given.keys() <= {"intercept"}:
         given = {"kind": "raw", **given}
-    kind = read_selector(given, "features", "kind", _FEATURES, ())
-    return read_table(given, "features", {"kind": Field(text), **_FEATURES[kind]})
+    return FEATURES[read_selector(given, "features", "kind", FEATURES, ())].read(given, "features")
 
 
-def _read_network(given: Settings | None, kind: str, data: Settings) -> Settings:
+def _read_network(given: Toml | None, kind: str, data: DataSource) -> Architecture | None:
     if kind == "raw":
-        if data["teacher"]:
+        if data.teacher:
             fail("data.teacher", 'needs a student network; set features.kind = "network"')
         if given is not None:
             fail("network", 'has no effect on raw features; set features.kind = "empirical_ntk"')
-        return {}
+        return None
     if given is None:
-        fail(
-            "network",
-            f"missing; features.kind = {show(kind)} needs a [network] table",
-        )
-    network = read_table(given, "network", _networks.FIELDS)
+        fail("network", f"missing; features.kind = {show(kind)} needs a [network] table")
+    network = Architecture.read(given, "network")
     for name in ("kernel_size", "pooling"):
-        if name in given and not network["channels"]:
+        if name in given and not network.channels:
             fail(f"network.{name}", "has no effect unless channels is set too")
     convolutions = {
-        "network.channels": network["channels"],
-        **{f"data.{name}": data.get(name) for name in ("teacher_channels", "teacher_resnet")},
+        "network.channels": network.channels,
+        **{f"data.{n}": getattr(data, n, None) for n in ("teacher_channels", "teacher_resnet")},
     }
     for key, wanted in convolutions.items():
-        if wanted and not SOURCES[data["source"]].has_images:
+        if wanted and not data.has_images:
             images = ", ".join(name for name, source in SOURCES.items() if source.has_images)
-            fail(key, f"convolutions need images ({images}), not {data['source']}")
-    by_quadrature = network["activation"] in _networks.BY_QUADRATURE
-    if kind == "analytic_ntk" and by_quadrature and network["pooling"] == "average":
+            fail(key, f"convolutions need images ({images}), not {data.source}")
+    by_quadrature = network.activation in BY_QUADRATURE
+    if kind == "analytic_ntk" and by_quadrature and network.pooling == "average":
         fail(
             "network.activation",
-            f"the analytic kernel of {network['activation']} is too large to integrate under "
+            f"the analytic kernel of {network.activation} is too large to integrate under "
             'pooling; the nearest with a closed form is "erf"',
         )
     return network
 
 
-def _read_optimizers(given: list[Settings], grid: Settings) -> dict[str, Tunable]:
+def _read_optimizers(given: list[Toml], grid: Toml, steps: int) -> dict[str, OptimizerKeys]:
     if not given:
         fail("optimizers", "the list is empty; add an [[optimizers]] table")
-    optimizers: dict[str, Tunable] = {}
+    optimizers: dict[str, OptimizerKeys] = {}
     for index, entry in enumerate(given, 1):
-        optimizer = read_optimizer(entry, f"optimizers[{index}]", grid)
-        name = optimizer.fixed["name"]
+        optimizer = read_optimizer(entry, f"optimizers[{index}]", grid, steps)
+        name = optimizer.name
         if name in optimizers:
             fail(f"optimizers[{index}].name", f"{show(name)} is taken; give each its own name")
         optimizers[name] = optimizer
     return optimizers
 
 
-def read_config(given: Settings, content: str, name: str) -> Config:
+def read_config(given: Toml, content: str, name: str) -> Config:
     """Reads the tables of one case. `name` is its title unless it has one."""
-    top = read_table(given, "", _TOP)
-    grid = _read_grid(top["grid"])
-    data, features = _read_data(top["data"], grid), _read_features(top["features"])
-    training = read_table(top["training"], "training", _TRAINING)
-    usual = ("train_loss", "test_loss") if data.fixed["test"] else ("train_loss",)
-    needed = [training["select_by"], *["train_loss"] * bool(training["diverges_above"])]
-    metrics = tuple(dict.fromkeys([*(training["metrics"] or usual), *needed]))
-    optimizers = _read_optimizers(top["optimizers"], grid)
+    top = Top.read(given, "")
+    _check_grid(top)
+    grid, training = top.grid, Training.read(top.training, "training")
+    data, features = read_data(top.data, grid, training.softmax), _read_features(top.features)
+    usual = ("train_loss", "test_loss") if data.test else ("train_loss",)
+    needed = [training.select_by, "train_loss"] if training.diverges_above else [training.select_by]
+    metrics = tuple(dict.fromkeys([*(training.metrics or usual), *needed]))
+    optimizers = _read_optimizers(top.optimizers, grid, training.steps)
     axes = list(dict.fromkeys(a for part in (data, *optimizers.values()) for a in part.axes))
     for axis in grid:
         if axis not in axes:
             fail(f"grid.{axis}", "no table takes this axis: each lacks the key, or sets it itself")
-    for axis in training["compare"]:
-        choice(axes)(axis, "training.compare")
-    figures = usual_figures(metrics, axes) if top["figures"] is None else top["figures"]
-    axes += [CASE] * bool(top["cases"])
+    for axis in training.compare:
+        require_among(axis, axes, "training.compare")
+    figures = usual_figures(metrics, axes) if top.figures is None else top.figures
+    if top.cases:
+        axes.append(CASE)
     return Config(
         name=name,
         text=content,
-        title=top["title"] or name,
-        description=top["description"],
+        title=top.title or name,
+        description=top.description,
         data=data,
         features=features,
-        network=_read_network(top["network"], features["kind"], data.fixed),
-        training={**training, "metrics": metrics},
+        network=_read_network(top.network, features.kind, data),
+        training=training.at(metrics=metrics),
         optimizers=optimizers,
         figures=[
             read_figure(figure, f"figures[{index}]", metrics, axes, optimizers)
             for index, figure in enumerate(figures, 1)
         ],
-        claims=top["claims"],
-        case_label=top["case_label"],
+        claims=top.claims,
+        case_label=top.case_label,
     )

@@ -1,47 +1,71 @@
 """The keys of a [[figures]] table."""
 
 from collections.abc import Collection
-from typing import Any
 
-from implicit_norms.experiments.building import metrics as _metrics
-from implicit_norms.experiments.schema.keys import (
-    Field,
-    Reader,
-    Settings,
-    boolean,
-    case_name,
-    choice,
-    fail,
-    number,
-    read_selector,
-    read_table,
-    several,
-    show,
-    table,
-    text,
+from implicit_norms.experiments.schema.errors import fail, require_among, show, shown_key, suggest
+from implicit_norms.experiments.schema.keys import Keys, read_selector
+from implicit_norms.experiments.schema.tables import MetricName
+from implicit_norms.experiments.schema.values import (
+    Boolean,
+    CaseName,
+    Number,
+    OneOrSeveral,
+    Several,
+    Text,
+    Toml,
 )
 
 
-def _listed(item: Reader) -> Reader:
-    return lambda value, key: several(item)(value if isinstance(value, list) else [value], key)
+class FigureKeys(Keys):
+    """On its own, a figure of decision boundaries."""
+
+    kind: Text
+    title: Text | None = None
 
 
-def _mapping(names: Collection[str], item: Reader) -> Reader:
-    def read(value: Any, key: str) -> Settings:
-        found = read_table(table(value, key), key, dict.fromkeys(names, Field(item, None)))
-        return {name: entry for name, entry in found.items() if entry is not None}
+class Panels(FigureKeys):
+    """A figure of metrics."""
 
-    return read
+    metric: OneOrSeveral[MetricName]
+    overlay: OneOrSeveral[MetricName] = ()
+    optimizers: Several[OneOrSeveral[Text]] = ()
+    where: dict[str, OneOrSeveral[CaseName]] = {}
+    each: dict[str, Several[Number]] = {}
+    tuned: Several[Text] = ()
+    log: OneOrSeveral[MetricName] = ()
+    linear: OneOrSeveral[MetricName] = ()
+    limits: dict[str, Several[Number]] = {}
+
+    @property
+    def drawn(self) -> list[str]:
+        return [name for group in self.optimizers for name in group]
+
+    @property
+    def against(self) -> str | None:
+        """The grid axis along the bottom, or None for the steps."""
+        return self.axis if isinstance(self, Sensitivity) else None
 
 
-def _limits(value: Any, key: str) -> tuple[float, ...]:
-    ends = several(number())(value, key)
-    if len(ends) != 2 or ends[0] > ends[1]:
-        fail(key, f"expected [lowest, highest], got {show(value)}")
-    return ends
+class Curves(Panels):
+    predicted: Boolean = False
 
 
-def usual_figures(metrics: Collection[str], axes: list[str]) -> list[Settings]:
+class Sensitivity(Panels):
+    axis: Text
+
+
+_KINDS: dict[str, type[FigureKeys]] = {
+    "curves": Curves,
+    "sensitivity": Sensitivity,
+    "boundaries": FigureKeys,
+}
+
+
+def is_predicted(figure: FigureKeys) -> bool:
+    return isinstance(figure, Curves) and figure.predicted
+
+
+def usual_figures(metrics: Collection[str], axes: list[str]) -> list[Toml]:
     figures = [{"kind": "curves", "metric": metric} for metric in metrics]
     if axes:
         metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
@@ -49,46 +73,41 @@ def usual_figures(metrics: Collection[str], axes: list[str]) -> list[Settings]:
     return figures
 
 
+def _check_names(
+    figure: Panels, key: str, metrics: Collection[str], axes: list[str], optimizers: Collection[str]
+) -> None:
+    for name, chosen in (("optimizers", figure.drawn), ("tuned", figure.tuned)):
+        for optimizer in chosen:
+            require_among(optimizer, optimizers, f"{key}.{name}")
+    for name, known in (("where", axes), ("each", axes), ("limits", metrics)):
+        for word in getattr(figure, name).keys() - set(known):
+            fail(f"{key}.{name}.{shown_key(word)}", f"unknown key; {suggest(word, known)}")
+    if figure.against:
+        require_among(figure.against, axes, f"{key}.axis")
+    for name in ("metric", "overlay"):
+        for metric in set(getattr(figure, name)) - set(metrics):
+            fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
+
+
 def read_figure(
-    given: Settings,
-    key: str,
-    metrics: Collection[str],
-    axes: list[str],
-    optimizers: Collection[str],
-) -> Settings:
-    named = _listed(choice(_metrics.NAMES))
-    fields = {
-        "kind": Field(text),
-        "title": Field(text, None),
-        "metric": Field(named),
-        "overlay": Field(named, ()),
-        "optimizers": Field(several(_listed(choice(optimizers))), ()),
-        "where": Field(_mapping(axes, _listed(case_name)), {}),
-        "each": Field(_mapping(axes, several(number())), {}),
-        "tuned": Field(several(choice(optimizers)), ()),
-        "log": Field(named, ()),
-        "linear": Field(named, ()),
-        "limits": Field(_mapping(metrics, _limits), {}),
-    }
-    kind = read_selector(given, key, "kind", ("curves", "sensitivity", "boundaries"), fields)
-    if kind == "boundaries":
-        return read_table(given, key, {name: fields[name] for name in ("kind", "title")})
+    given: Toml, key: str, metrics: Collection[str], axes: list[str], optimizers: Collection[str]
+) -> FigureKeys:
+    kind = read_selector(given, key, "kind", _KINDS, Panels.model_fields)
     if kind == "sensitivity":
         if not axes:
             fail(f"{key}.kind", "a sensitivity figure needs an axis; add one to [grid]")
-        usual = "learning_rate" if "learning_rate" in axes else axes[0]
-        fields["axis"] = Field(choice(axes), usual)
-    else:
-        fields["predicted"] = Field(boolean, False)
-    figure = read_table(given, key, fields)
-    for name in ("metric", "overlay"):
-        for metric in set(figure[name]) - set(metrics):
-            fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
-    if len(figure["overlay"]) not in (0, len(figure["metric"])):
+        given = {"axis": "learning_rate" if "learning_rate" in axes else axes[0], **given}
+    figure = _KINDS[kind].read(given, key)
+    if not isinstance(figure, Panels):
+        return figure
+    _check_names(figure, key, metrics, axes, optimizers)
+    for metric, ends in figure.limits.items():
+        if len(ends) != 2 or ends[0] > ends[1]:
+            fail(f"{key}.limits.{metric}", f"expected [lowest, highest], got {show(ends)}")
+    if len(figure.overlay) not in (0, len(figure.metric)):
         fail(f"{key}.overlay", "needs one entry for each metric of the figure")
-    if len(figure["each"]) > 1 or set(figure["each"]) & {figure.get("axis"), *figure["where"]}:
+    if len(figure.each) > 1 or set(figure.each) & {figure.against, *figure.where}:
         fail(f"{key}.each", "takes one axis, which neither axis nor where may name")
-    drawn = [name for group in figure["optimizers"] for name in group]
-    if len(set(drawn)) < len(drawn):
+    if len(set(figure.drawn)) < len(figure.drawn):
         fail(f"{key}.optimizers", "lists an optimizer twice")
     return figure

@@ -7,7 +7,16 @@ import tomllib
 from pathlib import Path
 
 from implicit_norms.data.text import decode
-from implicit_norms.experiments.schema.keys import ConfigError, Settings, fail, show, suggest
+from implicit_norms.experiments.schema.errors import (
+    ConfigError,
+    fail,
+    show,
+    shown_key,
+    suggest,
+)
+from implicit_norms.experiments.schema.values import (
+    Toml,
+)
 
 _DEEPEST = 20
 
@@ -54,14 +63,13 @@ def _check_size(value: object, key: str, depth: int) -> None:
         fail(key, "this number is too large")
     if isinstance(value, dict):
         for name, entry in value.items():
-            shown = name if name.isidentifier() else show(name)
-            _check_size(entry, f"{key}.{shown}" if key else shown, depth + 1)
+            _check_size(entry, f"{key}.{shown_key(name)}".lstrip("."), depth + 1)
     if isinstance(value, list):
         for index, entry in enumerate(value, 1):
             _check_size(entry, f"{key}[{index}]" if isinstance(entry, dict) else key, depth + 1)
 
 
-def parse_toml(content: str) -> Settings:
+def parse_toml(content: str) -> Toml:
     try:
         top = tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:

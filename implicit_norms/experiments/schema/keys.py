@@ -1,197 +1,154 @@
-"""The value types of a config, and their one-line errors."""
+"""The tables of a config as pydantic models, whose tunable keys can be axes of a sweep."""
 
-import dataclasses
 import difflib
-import json
-import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Self, TypeVar, cast
 
 import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-Settings = dict[str, Any]
-# Takes a value and its dotted key; returns the value to use, or raises ConfigError.
-Reader = Callable[[Any, str], Any]
+from implicit_norms.experiments.schema.errors import (
+    ConfigError,
+    fail,
+    require_among,
+    show,
+    shown_key,
+    suggest,
+)
+from implicit_norms.experiments.schema.values import Positive, Toml, at_least, at_most, check_axis
 
-REQUIRED: Any = object()
-_LARGEST_INTEGER = 2**31 - 1
+_T = TypeVar("_T")
+_Keys = TypeVar("_Keys", bound="Keys")
 _LONGEST_RANGE = 10_000
 
 
-class ConfigError(ValueError):
-    """A config or an output folder cannot be used. The message is one line and names the mend."""
+class _KeyMistake(ValueError):
+    """What a table's validator raises to blame one of its keys."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(problem)
+        self.name = name
 
 
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """One key of a table. A tunable one may hold several values, which makes it a grid axis."""
+class Keys(BaseModel):
+    """One checked table. A `Tunable` key that is an axis holds a tuple, until `at` picks one."""
 
-    read: Reader
-    default: Any = REQUIRED
-    tunable: bool = False
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            raise ValueError(f"expected a table, got {show(given)}")
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name in given:
+            if name not in known:
+                raise _KeyMistake(shown_key(name), f"unknown key; {suggest(name, known)}")
+        return given
 
-def show(value: Any) -> str:
-    """Writes a value on one line, much as TOML would."""
-    written = json.dumps(value, default=str, ensure_ascii=False)
-    return written if len(written) <= 60 else written[:57] + "..."
+    @classmethod
+    def tunable(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if _AXIS in field.metadata]
 
+    @classmethod
+    def read(cls, given: Toml, key: str, grid: Toml | None = None) -> Self:
+        """Checks the table at `key`. A tunable key that it does not set comes from `grid`."""
+        shared = {n: v for n, v in (grid or {}).items() if n in cls.tunable() and n not in given}
+        for name, values in shared.items():
+            if not isinstance(values, list | dict):
+                fail(f"grid.{name}", f"expected a list in square brackets, got {show(values)}")
+        try:
+            return cls.model_validate(given | shared)
+        except ValidationError as error:
+            path, problem = cls._first_mistake(error)
+            table = "grid" if path and path[0] in shared else key
+            raise ConfigError(f"{'.'.join(filter(None, [table, *path]))}: {problem}") from None
 
-def fail(key: str, problem: str) -> NoReturn:
-    raise ConfigError(f"{key}: {problem}")
+    @classmethod
+    def _first_mistake(cls, error: ValidationError) -> tuple[list[str], str]:
+        first = error.errors()[0]
+        path = [shown_key(part) for part in first["loc"] if isinstance(part, str)]
+        cause = first.get("ctx", {}).get("error", first["msg"])
+        if isinstance(cause, _KeyMistake):
+            path.append(cause.name)
+        if first["type"] == "missing":
+            cause = "missing; set it" + (" here or in [grid]" if path[-1] in cls.tunable() else "")
+        if first["type"] == "dict_type":
+            cause = f"expected a table, got {show(first['input'])}"
+        return path, str(cause)
 
+    @property
+    def axes(self) -> dict[str, tuple[float, ...]]:
+        """The keys that take several values."""
+        values = {name: getattr(self, name) for name in self.tunable()}
+        return {name: value for name, value in values.items() if isinstance(value, tuple)}
 
-def suggest(word: Any, choices: Collection[str]) -> str:
-    """Names the nearest of `choices`, then all of them."""
-    if not choices:
-        return "there is none to choose from here"
-    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0)[0]
-    return f"the nearest is {show(nearest)} (choices: {', '.join(choices)})"
-
-
-def number(
-    *,
-    above: float | None = None,
-    least: float | None = None,
-    below: float | None = None,
-    most: float | None = None,
-) -> Reader:
-    limits = {"above": above, "at least": least, "below": below, "at most": most}
-    wanted = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
-
-    def read(value: Any, key: str) -> float:
-        if (
-            type(value) not in (int, float)
-            or not abs(value) < math.inf
-            or (above is not None and value <= above)
-            or (least is not None and value < least)
-            or (below is not None and value >= below)
-            or (most is not None and value > most)
-        ):
-            fail(key, f"expected a number {wanted}".rstrip() + f", got {show(value)}")
-        return float(value)
-
-    return read
-
-
-def integer(least: int) -> Reader:
-    def read(value: Any, key: str) -> int:
-        # TOML reads 1e4 as a float.
-        whole = type(value) is int or (type(value) is float and value.is_integer())
-        if not whole or value < least:
-            fail(key, f"expected a whole number of at least {least}, got {show(value)}")
-        if value > _LARGEST_INTEGER:
-            fail(key, f"expected at most {_LARGEST_INTEGER}, got {show(value)}")
-        return int(value)
-
-    return read
+    def at(self, **values: object) -> Self:
+        """A copy with these values, which may be traced, and so are not checked."""
+        return self.model_copy(update=values)
 
 
-def boolean(value: Any, key: str) -> bool:
-    if not isinstance(value, bool):
-        fail(key, f"expected true or false, without quotes, got {show(value)}")
-    return value
+class _Range(Keys):
+    start: Positive = Field(alias="from")
+    to: Positive
+    count: Annotated[int, at_least(2), at_most(_LONGEST_RANGE)]
 
 
-def text(value: Any, key: str) -> str:
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        fail(key, f"expected some text in quotes, got {show(value)}")
-    return value
-
-
-def case_name(value: Any, key: str) -> Any:
-    """Text, or a number that a figure can put on an axis."""
-    if not isinstance(value, str):
-        number()(value, key)
-        return value
-    return text(value, key)
-
-
-def choice(choices: Collection[str]) -> Reader:
-    def read(value: Any, key: str) -> str:
-        if not isinstance(value, str) or value not in choices:
-            fail(key, f"{show(value)} is not a valid choice; {suggest(value, choices)}")
-        return value
-
-    return read
-
-
-def several(item: Reader, *, empty: bool = False, distinct: bool = True) -> Reader:
-    def read(value: Any, key: str) -> tuple[Any, ...]:
-        if not isinstance(value, list):
-            fail(key, f"expected a list in square brackets, got {show(value)}")
-        if not value and not empty:
-            fail(key, "the list is empty; give at least one value")
-        items = tuple(item(entry, key) for entry in value)
-        if distinct and len(set(items)) < len(items):
-            fail(key, f"{show(next(v for v in items if items.count(v) > 1))} is listed twice")
-        return items
-
-    return read
-
-
-def one_or_several(item: Reader, entry: Reader) -> Reader:
-    return lambda value, key: (several(entry) if isinstance(value, list) else item)(value, key)
-
-
-def axis_values(item: Reader, value: Any, key: str) -> tuple[Any, ...]:
-    """Reads a list, or a geometric range such as { from = 0.01, to = 10, count = 4 }."""
+def _one_or_an_axis(value: object, check: ValidatorFunctionWrapHandler) -> object:
     if isinstance(value, dict):
-        ends = Field(number(above=0))
-        span = read_table(value, key, {"from": ends, "to": ends, "count": Field(integer(2))})
-        if span["count"] > _LONGEST_RANGE:
-            fail(f"{key}.count", f"expected at most {_LONGEST_RANGE}, got {span['count']}")
+        span = _Range.model_validate(value)
         # Rounded, so that 0.1 in a range and 0.1 in a list are the same coordinate.
-        value = [float(f"{v:.6g}") for v in np.geomspace(span["from"], span["to"], span["count"])]
-    values = several(item)(value, key)
-    if any(isinstance(entry, str) for entry in values):
-        fail(key, f"a list of values may hold only numbers, got {show(value)}")
-    return values
+        value = [float(f"{v:.6g}") for v in np.geomspace(span.start, span.to, span.count)]
+    return check_axis(tuple(map(check, value))) if isinstance(value, list) else check(value)
 
 
-def table(value: Any, key: str) -> Settings:
-    if not isinstance(value, dict):
-        fail(key, f"expected a table, written [{key}], got {show(value)}")
-    return value
+_AXIS = WrapValidator(_one_or_an_axis)
+# A value; or a list, or a geometric range such as { from = 0.01, to = 10, count = 4 }.
+Tunable = Annotated[_T, _AXIS]
 
 
-def tables(value: Any, key: str) -> list[Settings]:
-    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
-        fail(key, f"expected tables, each written [[{key}]] with double brackets")
-    return value
+@functools.cache
+def _combined(*parts: type[Keys]) -> type[Keys]:
+    return type(parts[0].__name__, parts[::-1], {"__module__": __name__})
 
 
-def read_table(
-    given: Settings, key: str, fields: Mapping[str, Field], shared: Collection[str] = ()
-) -> Settings:
-    """Checks a table and fills in defaults. Tunable keys left to `shared` axes stay absent."""
-    prefix = f"{key}." if key else ""
-    for name in given:
-        if name not in fields:
-            shown = name if name.isidentifier() else show(name)
-            fail(prefix + shown, f"unknown key; {suggest(name, fields)}")
-    settings = {}
-    for name, field in fields.items():
-        if name in given and field.tunable and isinstance(given[name], list | dict):
-            settings[name] = axis_values(field.read, given[name], prefix + name)
-        elif name in given:
-            settings[name] = field.read(given[name], prefix + name)
-        elif field.tunable and name in shared:
-            continue
-        elif field.default is REQUIRED:
-            fail(prefix + name, "missing; set it" + (" here or in [grid]" if field.tunable else ""))
-        else:
-            settings[name] = field.default
-    return settings
+def combined(main: type[_Keys], *more: type[Keys]) -> type[_Keys]:
+    """A table with the keys and methods of all these, in their order."""
+    return cast(type[_Keys], _combined(cast(type[Keys], main), *more)) if more else main
 
 
 def read_selector(
-    given: Settings, key: str, name: str, choices: Collection[str], others: Collection[str]
+    given: Toml, key: str, name: str, choices: Collection[str], others: Collection[str]
 ) -> str:
     """Reads the key that decides which other keys a table may have."""
     if name not in given:
         unknown = [word for word in given if word not in others]
         for word in difflib.get_close_matches(name, unknown, n=1):
-            fail(f"{key}.{word}", f"unknown key; the nearest is {show(name)}")
+            fail(f"{key}.{shown_key(word)}", f"unknown key; the nearest is {show(name)}")
         fail(f"{key}.{name}", f"missing; choose from {', '.join(choices)}")
-    return choice(choices)(given[name], f"{key}.{name}")
+    return require_among(given[name], choices, f"{key}.{name}")
+
+
+def with_axes(build: Callable[..., _T], keys: Keys) -> Callable[..., _T]:
+    """Returns f(first, **axes) = build(first, keys at those values).
+
+    It has the signature from which `sweep` learns its axes.
+    """
+
+    def factory(first: object, /, **values: object) -> _T:
+        return build(first, keys.at(**values))
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind) for name in ("first", *keys.axes)]
+    vars(factory)["__signature__"] = inspect.Signature(parameters)
+    return factory

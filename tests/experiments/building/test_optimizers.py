@@ -4,7 +4,8 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.experiments.building.optimizers import _KINDS, optimizer_factory
+from implicit_norms.experiments.building.optimizers.assembly import optimizer_factory
+from implicit_norms.experiments.building.optimizers.kinds import KINDS
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config
 from tests.experiments.configs import edited, with_network
@@ -59,7 +60,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("kind", _KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_the_call_that_it_stands_for(kind):
     keys, expected = CASES[kind]
     rate = "" if kind in ("cocob", "solution") else "learning_rate = 0.1"

@@ -7,10 +7,12 @@ from matplotlib.figure import Figure
 
 from implicit_norms import plots
 from implicit_norms.experiments.building.problem import problem_factory
-from implicit_norms.experiments.building.synthetic import GENERATORS
+from implicit_norms.experiments.building.sampling import DataSource
+from implicit_norms.experiments.building.sources import SOURCES
+from implicit_norms.experiments.building.synthetic import Generated
 from implicit_norms.experiments.figures import render_figures
 from implicit_norms.experiments.loading import parse_config
-from implicit_norms.experiments.schema.keys import ConfigError
+from implicit_norms.experiments.schema.errors import ConfigError
 from implicit_norms.experiments.sweeping import sweep_config
 
 CONFIG = """
@@ -51,13 +53,13 @@ def test_a_prediction_that_cannot_be_made_is_refused():
         parse_config(CONFIG.replace("steps = 30", "steps = 30, batch_size = 2"), "predicted")
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", [n for n in SOURCES if issubclass(SOURCES[n], Generated)])
 def test_every_synthetic_problem_is_a_source_with_the_same_defaults(name):
-    generator = GENERATORS[name]
-    defaults = inspect.signature(generator.function).parameters
-    for key, field in generator.fields.items():
+    generator = SOURCES[name]
+    defaults = inspect.signature(generator.generator).parameters
+    for key in generator.model_fields.keys() - {*DataSource.model_fields, "standardize"}:
         renamed = {"dimension": "d", "population_seed": "population_key"}
-        assert field.default == defaults[renamed.get(key, key)].default
+        assert generator.model_fields[key].default == defaults[renamed.get(key, key)].default
     text = f"""
         data = {{ source = "{name}", train = 5, validation = 2, test = 3 }}
         training = {{ steps = 1 }}

@@ -6,7 +6,7 @@ import scipy.special
 from implicit_norms import ntk
 from implicit_norms.data.datasets import load_dataset
 from implicit_norms.experiments.building.networks import build_network
-from implicit_norms.experiments.building.problem import _draw, problem_factory
+from implicit_norms.experiments.building.problem import draw, problem_factory
 from implicit_norms.experiments.loading import load_config, parse_config
 from tests.experiments.configs import SMALL, edited, with_network
 
@@ -50,7 +50,7 @@ def test_gaussians_have_the_stated_covariance_teacher_and_noise():
 
 def test_wine_ntk_features_are_the_gradients_of_a_true_sigmoid_network():
     config = load_config("wine-ntk")
-    sample, ((W, b), _, (v, _)) = _draw(config, KEY, config.data.fixed)
+    sample, ((W, b), _, (v, _)) = draw(config, KEY, config.data)
     x, W, b, v = (np.float64(array) for array in (sample.inputs[:50], W, b, v))
     hidden = scipy.special.expit(x @ W / np.sqrt(13) + b)
     slopes = hidden * (1 - hidden) * v.T / 10
@@ -59,7 +59,7 @@ def test_wine_ntk_features_are_the_gradients_of_a_true_sigmoid_network():
     expected = np.hstack([by_weight, slopes, hidden / 10, np.ones((50, 1))])
     np.testing.assert_allclose(problem.X, expected, atol=1e-6)
     assert problem.unlabeled.shape == (50, 1501) and problem.test.X.shape == (78, 1501)
-    other = _draw(config, jax.random.key(1), config.data.fixed)[1]
+    other = draw(config, jax.random.key(1), config.data)[1]
     assert not np.allclose(other[0][0], W)
 
 
@@ -89,7 +89,7 @@ def test_analytic_features_of_a_linear_network():
 )
 def test_wide_convolutional_networks_approach_their_analytic_kernels(network):
     config = parse_config(with_network("network", network, '"wine"', '"digits"'), "name")
-    sample, start = _draw(config, KEY, config.data.fixed)
+    sample, start = draw(config, KEY, config.data)
     built, x = build_network(config.network), sample.inputs[:3]
     limit = jax.jit(lambda x: built.kernel(x, None, "ntk"))(x)
     # Four times the relative scale of a mean of 2048 squared Gaussians.

@@ -96,6 +96,7 @@ def test_a_diverged_run_is_counted_and_earns_no_correction(result):
         (claim("-(a > 0)"), "check: "),
         (claim(value='test_loss("sgd", learning_rate=9)'), "no learning_rate is 9"),
         (claim(value='test_loss("adam", learning_rate=1)').replace("[1, 9]", "9"), "has no axis"),
+        (claim(f"a > {10**400}"), "check: .*too large"),
         (claim("a >"), "is not an expression"),
         (claim("a and a > 0"), "joins comparisons"),
         (claim("a.values > 0"), "not allowed"),

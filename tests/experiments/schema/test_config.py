@@ -59,6 +59,7 @@ MISTAKES = [
     (edited('"wine"', "wine"), "not valid TOML.*line 4.*source = wine"),
     (edited('"wine"', "\u201cwine\u201d"), "typographic quotes"),
     ("", "data: missing"),
+    (edited(SEEDS, "seeds = 1e9"), "training.seeds: expected at most 1000000"),
     (edited(RATES, f"[{10**400}]"), "grid.learning_rate: this number is too large"),
     (edited("steps = 20", "steps = 0x" + "f" * 5000), "training.steps: this number is too large"),
     (edited("steps = 20", "steps = " + "9" * 5000), "a number is too large"),
@@ -113,7 +114,7 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.toml").write_text(SMALL)
     (tmp_path / "wine-ntk").mkdir()
-    assert load_config("wine-ntk").data.fixed["test"] == 78
+    assert load_config("wine-ntk").data.test == 78
     for name, message in [
         ("wine_ntk", 'nearest is "wine-ntk"'),
         ("mien.toml", 'nearest is "mine.toml"'),

@@ -1,0 +1,1 @@
+"""The optimizers that a config can name. To add one, subclass `Rated` and list it in `KINDS`."""

@@ -1,0 +1,173 @@
+"""Reads an [[optimizers]] table, and wraps its optimizer in projections, a switch and decay."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.experiments.building.optimizers.base import (
+    Descent,
+    OptimizerKeys,
+    Parts,
+    Projections,
+    Rated,
+    max_margin,
+)
+from implicit_norms.experiments.building.optimizers.from_optax import optax_factories, optax_keys
+from implicit_norms.experiments.building.optimizers.kinds import KINDS
+from implicit_norms.experiments.building.preconditioners import (
+    PRECONDITIONERS,
+    as_linear,
+    build_preconditioner,
+)
+from implicit_norms.experiments.building.schedules import read_schedule
+from implicit_norms.experiments.schema.errors import fail
+from implicit_norms.experiments.schema.keys import Keys, Tunable, combined, read_selector, with_axes
+from implicit_norms.experiments.schema.values import (
+    Boolean,
+    Positive,
+    Toml,
+    by_type,
+    choice,
+)
+from implicit_norms.geometry.sets import Ball, Span, norm_ball
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.transforms.projections import projected
+from implicit_norms.transforms.switching import switch_to_gd
+
+
+class _Projections(Keys):
+    project: Projections
+
+
+class BallKeys(Keys):
+    radius: Tunable[
+        Annotated[float | str, by_type(str, Annotated[str, choice(("max_margin",))], Positive)]
+    ]
+    mend: Boolean = True
+
+
+class _SwitchKeys(Keys):
+    switch_learning_rate: Tunable[Positive]
+    switch_projects: Boolean = False
+
+
+def _kind(name: object) -> type[OptimizerKeys] | None:
+    """A bare name is Optax's unless `KINDS` has it; one that starts with `optax.` always is."""
+    if not isinstance(name, str):
+        return None
+    bare = name.removeprefix("optax.contrib.").removeprefix("optax.")
+    return KINDS.get(name) or (optax_keys(bare) if bare in optax_factories() else None)
+
+
+def _tables(given: Iterable[Toml]) -> list[type[Keys]]:
+    named = filter(None, (_kind(entry.get("kind")) for entry in given))
+    return [*KINDS.values(), *PRECONDITIONERS.values(), BallKeys, _SwitchKeys, *named]
+
+
+def optimizer_axes(given: Iterable[Toml]) -> list[str]:
+    """The keys that this library's optimizers, or those of Optax in `given`, can tune."""
+    return [name for keys in _tables(given) for name in keys.tunable()]
+
+
+def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKeys:
+    """Checks one [[optimizers]] table, for a run of so many steps."""
+    known = {name for keys in _tables([]) for name in keys.model_fields}
+    kinds = dict.fromkeys([*KINDS, *optax_factories()])
+    kind = _kind(given.get("kind")) or KINDS[read_selector(given, key, "kind", kinds, known)]
+    more: list[type[Keys]] = []
+    # Keys that mean something only beside another, and what that other one is.
+    needs = dict.fromkeys(BallKeys.model_fields, 'project = ["ball"]')
+    needs |= dict.fromkeys(_SwitchKeys.model_fields, "switch_at")
+    if field := kind.model_fields.get("preconditioner"):
+        for keys in PRECONDITIONERS.values():
+            needs |= dict.fromkeys(keys.model_fields, "a preconditioner that takes it")
+        if "preconditioner" in given or field.is_required():
+            more.append(
+                PRECONDITIONERS[read_selector(given, key, "preconditioner", PRECONDITIONERS, known)]
+            )
+    if "ball" in _Projections.read({"project": given.get("project", [])}, key).project:
+        more.append(BallKeys)
+    if "switch_at" in given or ("switch_at" in grid and _SwitchKeys.model_fields.keys() & given):
+        more.append(_SwitchKeys)
+    else:  # a shared switch_at must not make every optimizer switch
+        grid = {name: values for name, values in grid.items() if name != "switch_at"}
+    table = combined(kind, *more)
+    for name in given:
+        if name in needs and name not in table.model_fields:
+            fail(f"{key}.{name}", f"has no effect unless {needs[name]} is set too")
+    if "schedule" in given and issubclass(kind, Rated):
+        given = given | {"schedule": read_schedule(given["schedule"], f"{key}.schedule", steps)}
+    optimizer = table.read(given, key, grid)
+    optimizer.check(key)
+    return optimizer.at(name=optimizer.name or optimizer.kind)
+
+
+def _plainly_projected(
+    optimizer: optax.GradientTransformation, *sets: Span | Ball
+) -> optax.GradientTransformation:
+    """Projection as Vaswani et al. print it, which has false fixed points around Adam."""
+
+    def update(step: Updates, params: Params) -> Updates:
+        moved = functools.reduce(lambda w, s: s.project(w), sets, optax.apply_updates(params, step))
+        return optax.tree.sub(moved, params)
+
+    return optax.chain(optimizer, optax.stateless(update))
+
+
+def _decayed(optimizer: optax.GradientTransformation, decay: float) -> optax.GradientTransformation:
+    """The optimizer on loss + decay |w|² / 2. Line searches and Hessians see the penalty too."""
+    inner = optax.with_extra_args_support(optimizer)
+
+    def penalty(params: Params) -> jax.Array:
+        return decay * jnp.asarray(optax.tree.vdot(params, params)) / 2
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra: PyTree
+    ) -> tuple[Updates, OptState]:
+        grad = optax.tree.add_scale(updates, decay, params)
+        value, loss = extra["value"] + penalty(params), extra["value_fn"]
+        return inner.update(
+            grad, state, params, value=value, grad=grad, value_fn=lambda w: loss(w) + penalty(w)
+        )
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _build(problem: Problem, keys: OptimizerKeys) -> optax.GradientTransformation:
+    parts = Parts(problem, build_preconditioner(problem, keys), [])
+    if "span" in keys.project:
+        parts.sets.append(parts.span())
+    if isinstance(keys, BallKeys):
+        radius = keys.radius
+        size = (
+            1 / max_margin(as_linear(problem), parts.preconditioner).margin
+            if isinstance(radius, str)
+            else radius
+        )
+        origin = None if isinstance(problem, LinearProblem) else problem.w0
+        parts.sets.append(norm_ball(size, parts.preconditioner, origin=origin))
+    optimizer = keys.build(parts)
+    if parts.sets and not keys.projects_itself:
+        plainly = isinstance(keys, BallKeys) and not keys.mend
+        optimizer = (
+            _plainly_projected(optimizer, *parts.sets)
+            if plainly
+            else projected(optimizer, *parts.sets)
+        )
+    if isinstance(keys, _SwitchKeys) and keys.switch_at is not None:
+        span = parts.span() if keys.switch_projects else None
+        optimizer = switch_to_gd(optimizer, keys.switch_learning_rate, keys.switch_at, project=span)
+    if isinstance(keys, Descent) and keys.weight_decay is not None and not keys.decays_itself:
+        optimizer = _decayed(optimizer, keys.weight_decay)
+    return optimizer
+
+
+def optimizer_factory(keys: OptimizerKeys) -> Callable[..., optax.GradientTransformation]:
+    """Returns the function from a problem, and the optimizer's axes, to its transformation."""
+    return with_axes(_build, keys)

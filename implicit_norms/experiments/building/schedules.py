@@ -1,0 +1,95 @@
+"""The schedules that a config can name. Each is a factor on the optimizer's `learning_rate`."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from implicit_norms.experiments.schema.errors import fail
+from implicit_norms.experiments.schema.keys import Keys, read_selector
+from implicit_norms.experiments.schema.values import Count, Positive, Several, Share, Text, Whole
+
+
+class Schedule(Keys):
+    """A linear warm-up from 0, and then a decay that ends at step `steps`."""
+
+    kind: Text
+    warmup_steps: Whole = 0
+    # By default training.steps, which `lasting` fills in.
+    steps: Count = 0
+
+    def _decay(self, steps: int) -> optax.Schedule:
+        return optax.constant_schedule(1.0)
+
+    def lasting(self, steps: int, key: str) -> Self:
+        schedule = self.at(steps=self.steps or steps)
+        if self.warmup_steps >= schedule.steps:
+            fail(f"{key}.warmup_steps", f"must be below the schedule's {schedule.steps} steps")
+        return schedule
+
+    def factor(self) -> optax.Schedule:
+        decay = self._decay(self.steps - self.warmup_steps)
+        if not self.warmup_steps:
+            return decay
+        warmup = optax.linear_schedule(0.0, 1.0, self.warmup_steps)
+        return optax.join_schedules([warmup, decay], [self.warmup_steps])
+
+
+class _Linear(Schedule):
+    final: Share = 0.0
+
+    def _decay(self, steps: int) -> optax.Schedule:
+        return optax.linear_schedule(1.0, self.final, steps)
+
+
+class _Cosine(Schedule):
+    final: Share = 0.0
+
+    def _decay(self, steps: int) -> optax.Schedule:
+        return optax.cosine_decay_schedule(1.0, steps, self.final)
+
+
+class _Exponential(Schedule):
+    final: Positive
+
+    def _decay(self, steps: int) -> optax.Schedule:
+        return optax.exponential_decay(1.0, steps, self.final, end_value=self.final)
+
+
+class _InverseSqrt(Schedule):
+    def _decay(self, steps: int) -> optax.Schedule:
+        scale = max(self.warmup_steps, 1)
+        return lambda count: jax.lax.rsqrt(1 + jnp.clip(count, 0, steps) / scale)
+
+
+class _Piecewise(Schedule):
+    boundaries: Several[Count]
+    scale: Positive = 0.1
+
+    def lasting(self, steps: int, key: str) -> Self:
+        schedule = super().lasting(steps, key)
+        if not self.warmup_steps <= min(self.boundaries) <= max(self.boundaries) < schedule.steps:
+            fail(f"{key}.boundaries", f"must lie after the warm-up and below {schedule.steps}")
+        return schedule
+
+    def _decay(self, steps: int) -> optax.Schedule:
+        scales = {step - self.warmup_steps: self.scale for step in self.boundaries}
+        return optax.piecewise_constant_schedule(1.0, scales)
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    "constant": Schedule,
+    "linear": _Linear,
+    "cosine": _Cosine,
+    "exponential": _Exponential,
+    "inverse_sqrt": _InverseSqrt,
+    "piecewise": _Piecewise,
+}
+
+
+def read_schedule(given: object, key: str, steps: int) -> Schedule:
+    """Checks a schedule's table, or its bare name."""
+    table = given if isinstance(given, dict) else {"kind": given}
+    kind = read_selector(table, key, "kind", SCHEDULES, Schedule.model_fields)
+    return SCHEDULES[kind].read(table, key).lasting(steps, key)
