@@ -10,9 +10,9 @@ from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.diagnostics.families import Families, choose, errors
 from implicit_norms.diagnostics.findings import Diagnosis, Score
 from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.losses.named import LOSSES
 from implicit_norms.solutions.equivalent import equivalent_preconditioner
 
-_LOSSES = ("squared", "logistic", "exponential", "squared_hinge")
 _INTERPOLATES, _RIGHT_ANGLE, _FOLDS = 1e-3, 1e-5, 5
 
 
@@ -155,7 +155,8 @@ def diagnose(
     <BLANKLINE>
     Pass validation=(X, y) to see whether another norm would do better.
     """
-    require_choice(loss, _LOSSES, "loss")
+    known = [name for name, kind in LOSSES.items() if name == "squared" or kind.signed_labels]
+    require_choice(loss, known, "loss")
     paired = isinstance(validation, tuple | list) and len(validation) == 2
     if validation is not None and not paired:
         raise ValueError("validation must be a pair (X, y).")

@@ -76,7 +76,7 @@ class NamedData(DataSource):
             known = f"{self.source} has the classes 0 to {max(present)}"
             known = f"data.classes is {show(self.classes)}" if self.classes else known
             fail("data.positive_classes", f"{known}; list some, but not all")
-        return keys._with_test_rows(self.source, len(self._chosen().labels))
+        return keys.with_test_rows(self.source, len(self._chosen().labels))
 
     def _examples(self, key: Key) -> tuple[jax.Array, jax.Array]:
         dataset = self._chosen()
@@ -171,7 +171,7 @@ class TableFile(DataSource):
         return features, np.where(np.isin(labels, positive), 1.0, -1.0)
 
     def resolve(self, softmax: bool) -> Self:
-        return self._with_test_rows(self.path, len(self._read(softmax)[1]))
+        return self.with_test_rows(self.path, len(self._read(softmax)[1]))
 
     def _draw(self, key: Key, softmax: bool) -> Sample:
         with warnings.catch_warnings():
@@ -210,7 +210,7 @@ class Points(DataSource):
             fail("data.inputs", "expected rows of one length, one for each of data.targets")
         if softmax and len(set(self.targets)) < 2:
             fail("data.targets", "softmax needs two or more classes")
-        return self._with_test_rows("data.inputs", len(self.targets))
+        return self.with_test_rows("data.inputs", len(self.targets))
 
     def draw(self, key: Key) -> Sample:
         targets = jnp.array(self.targets)

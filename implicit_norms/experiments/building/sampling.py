@@ -77,7 +77,7 @@ class DataSource(Keys):
         clean, noisy = (jax.nn.one_hot(1 * (y > 0), 2) for y in (sample.clean, sample.noisy))
         return Sample(sample.inputs, clean, noisy)
 
-    def _with_test_rows(self, name: str, available: int) -> Self:
+    def with_test_rows(self, name: str, available: int) -> Self:
         """By default, the test rows are all the others."""
         given = "test" in self.model_fields_set
         counted = self if given else self.at(test=0)

@@ -18,7 +18,7 @@ from implicit_norms.experiments.schema.values import (
     by_type,
     choice,
 )
-from implicit_norms.losses.base import LOSSES
+from implicit_norms.losses.named import LOSSES
 
 CASE = "case"
 MetricName = Annotated[str, choice(NAMES)]
@@ -86,4 +86,5 @@ class Training(Keys):
 
     @property
     def softmax(self) -> bool:
-        return self.loss == "softmax"
+        """Whether the loss takes one-hot targets, as softmax does."""
+        return LOSSES[self.loss].targets == "classes"

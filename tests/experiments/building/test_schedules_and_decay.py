@@ -1,6 +1,7 @@
 """Schedules, weight decay and Optax's optimizers, against loops and closed forms in NumPy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -108,17 +109,28 @@ def test_an_optax_optimizer_gets_its_own_arguments(given, expected):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", optax_factories())
-def test_every_optax_optimizer_descends_in_a_sweep(name):
-    keys = type(
-        table(kind=f"optax.{name}", **({} if name == "polyak_sgd" else {"learning_rate": 1}))
-    )
-    axis = "learning_rate" if "learning_rate" in keys.model_fields else "max_learning_rate"
+def test_every_optax_optimizer_sweeps_as_its_own_loop_runs(name):
+    axis = "max_learning_rate" if name == "polyak_sgd" else "learning_rate"
     text = f"""
         data = {{ source = "points", inputs = {X.tolist()}, targets = {Y.tolist()}, train = 2 }}
-        training = {{ steps = 30, seeds = 1 }}
+        training = {{ steps = 3, seeds = 1, metrics = ["norm"] }}
         optimizers = [{{ kind = "optax.{name}", {axis} = [0.01, 0.3] }}]"""
-    loss = sweep_config(parse_config(text, "name"))["train_loss"]
-    assert loss.isel(step=-1).min() < loss.isel(step=0).min()
+    found = sweep_config(parse_config(text, "name"))["norm"].sel({axis: 0.3, "step": 3})
+    factory = getattr(optax, name, None) or getattr(optax.contrib, name)
+    optimizer = optax.with_extra_args_support(factory(**{axis: 0.3}))
+    loss = lambda w: jnp.mean((X @ w - Y) ** 2) / 2
+
+    @jax.jit
+    def step(w, state):
+        value, grad = jax.value_and_grad(loss)(w)
+        extra = {"obj_fn": loss} if name == "sophia" else {"value_fn": loss}
+        updates, state = optimizer.update(grad, state, w, value=value, grad=grad, **extra)
+        return w + updates, state
+
+    w, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))
+    for _ in range(3):
+        w, state = step(w, state)
+    np.testing.assert_allclose(found.item(), np.linalg.norm(w), rtol=1e-3)
 
 
 @pytest.mark.parametrize(

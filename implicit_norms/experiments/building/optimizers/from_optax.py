@@ -65,9 +65,9 @@ def _given_the_loss(optimizer: optax.GradientTransformation) -> optax.GradientTr
 
 class _FromOptax(OptimizerKeys):
     def build(self, parts: Parts) -> optax.GradientTransformation:
-        return self._optimizer()
+        return self.optax_optimizer()
 
-    def _optimizer(self) -> optax.GradientTransformation:
+    def optax_optimizer(self) -> optax.GradientTransformation:
         name = self.kind.rpartition(".")[2]
         factory = optax_factories()[name]
         given = self.model_fields_set & set(inspect.signature(factory).parameters)
@@ -82,7 +82,7 @@ class _FromOptax(OptimizerKeys):
         first = self.at(**{name: values[0] for name, values in self.axes.items()})
 
         def step(w: jax.Array) -> Updates:
-            optimizer = optax.with_extra_args_support(first._optimizer())
+            optimizer = optax.with_extra_args_support(first.optax_optimizer())
             return optimizer.update(
                 w, optimizer.init(w), w, value=w.sum(), grad=w, value_fn=jnp.sum
             )[0]
