@@ -66,6 +66,7 @@ FORMS = {
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
     "titles": "Trial 7\nyield,,\n\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "full-width digits": CLEAN.replace("1.25", "\uff11\uff0e\uff12\uff15"),
     "totals": CLEAN + "Total,,17\n",
     "pandas index": FRAME.to_csv(),
     "R index": FRAME.to_csv(index_label=False),
@@ -280,3 +281,8 @@ def test_single_quotes_are_removed_and_older_levels_still_match(read, tmp_path):
     assert table.columns == ("kind=1", "kind=b", "kind=it's")
     older = [Column("'kind'", ("'1.0'", "'b'", "'it's'"))]
     np.testing.assert_array_equal(parse_like(tmp_path / "table", older).features, table.features)
+
+
+@pytest.mark.parametrize("typed", ["Tea", "tea."])
+def test_labels_that_nearly_agree_get_a_note(read, typed):
+    assert "kept apart" in read(CLEAN.replace("tea", typed, 1)).notes[0]

@@ -28,6 +28,8 @@ _DRESSED = re.compile(
     r"|[-+]?\d+[.,]\d+ ?[^\W\d]+|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?"
     r"|[-+\u2212]?\d[\d.,]*([eE][-+]?\d+)?|[<>≤≥] ?[\d.,]+"
 )
+# The typographic minus, and the full-width signs of East Asian keyboards.
+_PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\u2019 \xa0\u202f]\d{{3}})+([{mark}]\d*)?")
     for mark, other in (".,", ",.")
@@ -62,7 +64,7 @@ def find(names: Sequence[str], wanted: str | int, role: str) -> int:
 def _number(cell: str, decimal: str) -> float:
     if isinstance(cell, Typed):
         return float(cell)
-    cell = cell.replace("\u2212", "-")
+    cell = cell.translate(_PLAIN_SIGNS)
     if _GROUPED[decimal].fullmatch(cell):
         cell = re.sub(rf"[^-+\d{decimal}]", "", cell)
     if "_" in cell or (decimal == "," and "." in cell):
@@ -138,9 +140,13 @@ def as_label(written: str) -> str:
 
 def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...]:
     levels = tuple(np.unique(labels).tolist())
-    counts = collections.Counter(map(fold, levels))
-    if alike := [level for level in levels if counts[fold(level)] > 1]:
-        notes.append(f"In {name!r}, {alike[:4]} differ only in letter case, and are kept apart.")
+    plain = {level: fold(level).rstrip(".,;") for level in levels}
+    counts = collections.Counter(plain.values())
+    if alike := [level for level in levels if counts[plain[level]] > 1]:
+        notes.append(
+            f"In {name!r}, {alike[:4]} differ only in letter case, width or a final stop, and are "
+            "kept apart."
+        )
     return levels
 
 

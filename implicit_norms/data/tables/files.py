@@ -102,7 +102,7 @@ def open_table(path: Path, dialect: Dialect, known: set[str]) -> Lines | pd.Data
         text = decode(data, dialect.encoding)
     except (UnicodeError, LookupError):
         raise ValueError(
-            f"this is not text in {dialect.encoding or 'UTF-8, UTF-16 or Windows-1252'}. Set the "
-            "option `encoding`, or save it as CSV, xlsx, Parquet, npz or svmlight."
+            f"this is not text in {dialect.encoding or 'UTF-8, UTF-16 or Windows-1252'}, or it "
+            "holds NUL characters. Set the option `encoding`, or save it as CSV, xlsx or Parquet."
         ) from None
     return _text(text, dialect.separator)
