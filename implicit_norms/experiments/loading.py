@@ -31,14 +31,17 @@ from implicit_norms.experiments.schema.values import (
 _SHARED_TRAINING = ("steps", "seeds", "metrics", "record", "spacing", "select_by", "compare")
 
 
-class _Changes(Keys):
-    """Keys that replace those of the config's own tables."""
-
+class _Tables(Keys):
     data: Subtable = {}
     features: Subtable = {}
     network: Subtable = {}
     training: Subtable = {}
     grid: Subtable = {}
+
+
+class _Changes(_Tables):
+    """Keys that replace those of the config's own tables."""
+
     optimizers: Subtable = {}
 
 
@@ -50,14 +53,9 @@ class _Quick(_Changes):
     cases: Several[CaseName] = ()
 
 
-class _Outline(Keys):
+class _Outline(_Tables):
     """What must have the right form before any table can be changed."""
 
-    data: Subtable = {}
-    features: Subtable = {}
-    network: Subtable = {}
-    training: Subtable = {}
-    grid: Subtable = {}
     optimizers: Subtables = []
     cases: Subtables = []
     quick: Subtable = {}
@@ -65,8 +63,8 @@ class _Outline(Keys):
 
 def _changed(top: Toml, changes: _Changes, key: str) -> Toml:
     top = dict(top)
-    for name in _Changes.model_fields:
-        if name != "optimizers" and getattr(changes, name):
+    for name in _Tables.model_fields:
+        if getattr(changes, name):
             top[name] = top.get(name, {}) | getattr(changes, name)
     for name, value in changes.optimizers.items():
         entries = top.get("optimizers", [])

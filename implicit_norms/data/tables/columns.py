@@ -164,7 +164,8 @@ def _may_be_codes(grid: Grid, index: int, values: np.ndarray) -> bool:
 
 def _note_runs(grid: Grid, index: int) -> None:
     cells = grid.cells[index][:200]
-    if cells.dtype == object and sum(map(is_run_of_numbers, cells)) > len(cells) / 2:
+    spaced = cells.dtype == object and " " in "".join(cells)
+    if spaced and sum(map(is_run_of_numbers, cells)) > len(cells) / 2:
         grid.notes.append(
             f"Took {grid.names[index]!r} as text, though its cells hold several numbers each; "
             "the option `separator` can cut at spaces."

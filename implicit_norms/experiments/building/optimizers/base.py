@@ -9,7 +9,7 @@ import optax
 from pydantic import InstanceOf
 
 from implicit_norms.core.checks import require
-from implicit_norms.core.types import PyTree, ScalarOrSchedule
+from implicit_norms.core.types import ScalarOrSchedule
 from implicit_norms.experiments.building.schedules import Schedule
 from implicit_norms.experiments.schema.keys import (
     Keys,
@@ -29,7 +29,7 @@ from implicit_norms.geometry.sets import Ball, Span, data_span
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.least_squares import min_norm_solution
-from implicit_norms.solutions.max_margin import max_margin_solution
+from implicit_norms.solutions.max_margin import MaxMargin, max_margin_solution
 
 Projections = Distinct[Annotated[str, choice(("span", "ball"))]]
 
@@ -89,7 +89,7 @@ class Rated(Descent):
         return lambda count: self.learning_rate * jnp.asarray(factor(count))
 
 
-def max_margin(problem: LinearProblem, preconditioner: Preconditioner | None) -> PyTree:
+def max_margin(problem: LinearProblem, preconditioner: Preconditioner | None) -> MaxMargin:
     solution = problem.extras.get("max_margin")
     if solution is None or preconditioner is not None:
         solution = max_margin_solution(problem.X, problem.y, preconditioner)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ def _value_type(argument: inspect.Parameter) -> object:
 def optax_keys(name: str) -> type[OptimizerKeys]:
     """The table of the Optax optimizer of that name."""
     arguments = inspect.signature(optax_factories()[name]).parameters
-    fields: dict[str, PyTree] = {
+    fields: dict[str, Any] = {
         argument.name: (
             _value_type(argument),
             ... if argument.default is argument.empty else argument.default,
