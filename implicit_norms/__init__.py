@@ -11,12 +11,13 @@ from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.matrix_free import MatrixFree
+from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.preconditioners import (
     Dense,
     Diagonal,
-    Preconditioner,
     as_preconditioner,
 )
+from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
 from implicit_norms.losses.base import Loss
 from implicit_norms.problems import synthetic, teachers
@@ -48,6 +49,7 @@ __all__ = [
     "LowRank",
     "MatrixFree",
     "ModelProblem",
+    "Norm",
     "PrecisionWarning",
     "Preconditioner",
     "Span",

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,40 @@ def named_leaves(tree: PyTree) -> dict[str, PyTree]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def _explicit_sharding(leaf: object) -> jax.sharding.NamedSharding | None:
+    """A leaf's sharding, if its type says that it is split over the axes of a mesh."""
+    if not isinstance(leaf, jax.Array) or not any(jax.typeof(leaf).sharding.spec):
+        return None
+    # Only a concrete array knows its devices.
+    sharding = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+    return cast(jax.sharding.NamedSharding, sharding)
+
+
+def is_sharded(tree: PyTree) -> bool:
+    return any(_explicit_sharding(leaf) is not None for leaf in jax.tree.leaves(tree))
+
+
+def gathered(tree: PyTree) -> PyTree:
+    """`tree` with each explicitly sharded leaf whole on every device."""
+
+    def gather(leaf: jax.Array) -> jax.Array:
+        if (sharding := _explicit_sharding(leaf)) is None:
+            return leaf
+        return jax.sharding.reshard(leaf, sharding.update(spec=jax.sharding.PartitionSpec()))
+
+    return jax.tree.map(gather, tree) if is_sharded(tree) else tree
+
+
+def sharded_like(array: jax.Array, like: jax.Array) -> jax.Array:
+    sharding = _explicit_sharding(like)
+    return gathered(array) if sharding is None else jax.sharding.reshard(array, sharding)
+
+
 def ravel(tree: PyTree, dtype: DType | None = None) -> tuple[jax.Array, Restore]:
-    """`ravel_pytree`'s order, in at least float32. The inverse keeps the type it is given."""
+    """`ravel_pytree`'s order, in at least float32. The inverse keeps the type it is given.
+
+    Sharded leaves are gathered, and the inverse shards them as they were.
+    """
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         raise ValueError("The parameters hold no arrays.")
@@ -44,26 +77,36 @@ def ravel(tree: PyTree, dtype: DType | None = None) -> tuple[jax.Array, Restore]
         )
     dtype = dtype or working_dtype(leaves)
     shapes = [jnp.shape(leaf) for leaf in leaves]
-    flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf, dtype)) for leaf in leaves])
+    flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf, dtype)) for leaf in gathered(leaves)])
     ends = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
 
     def restore(vector: jax.Array) -> PyTree:
         parts = jnp.split(jnp.ravel(vector), ends) if ends else [vector]
-        return jax.tree.unflatten(
-            structure, [p.reshape(s) for p, s in zip(parts, shapes, strict=True)]
-        )
+        parts = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return jax.tree.unflatten(structure, map(sharded_like, parts, leaves))
 
     return flat, restore
+
+
+def spread(source: PyTree, leaves: list[jax.Array]) -> list[jax.Array]:
+    """The entries of `source`, shaped and sharded like `leaves`; d serve a whole (d, k) matrix."""
+    parts, shapes = jax.tree.leaves(source), [jnp.shape(leaf) for leaf in leaves]
+    if [jnp.shape(part) for part in parts] != shapes:
+        flat = parts[0] if [jnp.ndim(part) for part in parts] == [1] else ravel(parts)[0]
+        if flat.size == sum(map(math.prod, shapes)):
+            return ravel(leaves)[1](gathered(flat))
+        parts = [jnp.broadcast_to(flat[:, None], shapes[0])]
+    return list(map(sharded_like, parts, leaves))
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the float types of `like`; integer leaves of `like` impose nothing."""
 
-    def cast(leaf: jax.Array, model: jax.Array) -> jax.Array:
+    def convert(leaf: jax.Array, model: jax.Array) -> jax.Array:
         dtype = jnp.result_type(model)
         return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, np.floating) else leaf
 
-    return jax.tree.map(cast, tree, like)
+    return jax.tree.map(convert, tree, like)
 
 
 def widen(tree: PyTree) -> PyTree:
@@ -96,10 +139,16 @@ class Columns:
         prefixes = tuple(name + mark for name in self.frozen for mark in "[.")
         return not (path in self.frozen or path.startswith(prefixes))
 
-    def matrix(
-        self, tree: PyTree, owner: str, dtype: DType | None = None
-    ) -> tuple[jax.Array, Restore]:
-        """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves."""
+    def without_frozen(self, tree: PyTree) -> PyTree:
+        """`tree` with zeros for the leaves that the operator does not act on."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: leaf if self.covers(_name(path)) else jnp.zeros_like(leaf), tree
+        )
+
+    def select(
+        self, tree: PyTree, owner: str
+    ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
+        """The leaves that the operator acts on, in its order, and the way back from new ones."""
         if is_array_like(tree) and not isinstance(tree, jax.Array):
             tree = as_float(tree, "The parameters")
         named, structure = named_leaves(tree), jax.tree.structure(tree)
@@ -108,26 +157,33 @@ class Columns:
         if self.leaves and "" not in shapes:
             self._require_same_leaves(shapes, owner)
             active = {path: active[path] for path, _ in self.leaves}
-        flat, split = ravel(list(active.values()), dtype)
-        (first, *others) = shapes.values()
-        if self.size in (None, flat.size):
-            matrix = flat[:, None]
-        elif not others and len(first) == 2 and first[0] == self.size:
-            matrix = flat.reshape(first)
-        else:
+        if not active:
+            raise ValueError("The parameters hold no arrays.")
+        (first, *others), entries = shapes.values(), sum(map(math.prod, shapes.values()))
+        by_outputs = not others and len(first) == 2 and first[0] == self.size
+        if self.size not in (None, entries) and not by_outputs:
             shown = first if "" in shapes else shapes
             raise ValueError(
-                f"{owner} has {self.size} columns, but the parameters have {flat.size} entries "
+                f"{owner} has {self.size} columns, but the parameters have {entries} entries "
                 f"(shaped {shown})." + ("" if "" in shapes else _MASK_HINT)
             )
 
-        def restore(result: jax.Array) -> PyTree:
-            replaced = dict(zip(active, split(result), strict=True))
+        def restore(leaves: list[jax.Array]) -> PyTree:
+            replaced = dict(zip(active, leaves, strict=True))
             return jax.tree.unflatten(
                 structure, [replaced.get(path, leaf) for path, leaf in named.items()]
             )
 
-        return matrix, restore
+        return list(active.values()), restore
+
+    def matrix(
+        self, tree: PyTree, owner: str, dtype: DType | None = None
+    ) -> tuple[jax.Array, Restore]:
+        """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves."""
+        leaves, restore = self.select(tree, owner)
+        flat, split = ravel(leaves, dtype)
+        matrix = flat[:, None] if self.size in (None, flat.size) else flat.reshape(self.size, -1)
+        return matrix, lambda result: restore(split(result))
 
     def _require_same_leaves(self, shapes: dict[str, tuple[int, ...]], owner: str) -> None:
         if shapes != dict(self.leaves):
@@ -164,6 +220,11 @@ def as_rows(X: Inputs, name: str = "X") -> tuple[jax.Array, Columns]:
         raise ValueError(f"{name} is empty: its shape is {rows.shape}.")
     require_finite(rows, name)
     return rows, columns
+
+
+def gathered_rows(X: Inputs, name: str = "X") -> tuple[jax.Array, Columns]:
+    """`as_rows` for a factorisation, which needs the whole matrix on every device."""
+    return as_rows(gathered(X), name)
 
 
 def as_targets(y: ArrayLike, examples: int, name: str = "y") -> jax.Array:

@@ -1,6 +1,6 @@
 """Rank-revealing bases of the span of P X'."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +8,22 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.core.arrays import (
-    any_lane,
     epsilon,
     precise,
     safe_divide,
     safe_norm,
     safe_power,
 )
-from implicit_norms.core.checks import require
+from implicit_norms.core.types import Flag
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.eigen import tangent_only
-
-# Singular values of unit rows below this many eps are rounding; a cut at 2 eps keeps noise.
-RANK_CUTOFF = 8
+from implicit_norms.linalg.rank import (
+    eigen_floor,
+    ranked_svd,
+    real_eigenvalues,
+    resolved_condition,
+    warn_if_ill_conditioned,
+)
 
 
 class Bases(NamedTuple):
@@ -59,60 +62,35 @@ def escaping(
     return tangent_only(jnp.where(jnp.all(bases.kept), 0, change - basis @ (dual.T @ change)))
 
 
-def warn_if_ill_conditioned(condition: jax.Array, subject: str) -> None:
-    mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
-    if condition.dtype != jnp.float64:
-        mend = "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
-    require(
-        ~(condition * epsilon(condition) > 1e-2),
-        f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
-        f"the result may be inaccurate. {mend}",
-        fatal=False,
-    )
-
-
 def _orthonormal_rows(X: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Q spanning X's rows, W with X'W = Q, the mask of kept columns, and the condition number."""
     inverse_length = safe_divide(1, safe_norm(X, axis=1))[:, None]
-    Q, singular, Vt = jnp.linalg.svd((X * inverse_length).T, full_matrices=False)
-    kept = singular > RANK_CUTOFF * epsilon(X) * singular[0]
-    inverse = safe_divide(1, jnp.where(kept, singular, 0))
-    # NaN in X fails the comparison above; multiplying by the mask lets it show in Q.
-    Q = Q * kept.astype(X.dtype)[None, :]
-    condition = singular[0] * jnp.max(inverse)
-    hidden = jax.lax.cond(
-        any_lane(~jnp.all(kept)),
-        lambda: _rank_in_equal_units(X * inverse_length) > jnp.sum(kept),
-        lambda: jnp.bool_(False),
-    )
-    W = inverse_length * Vt.T * inverse[None, :]
-    return Q, W, kept, jnp.where(hidden, 1 / epsilon(X), condition)
-
-
-def _rank_in_equal_units(X: jax.Array) -> jax.Array:
-    """A cautious rank with unit columns. It shows directions that one huge column hides."""
-    columns = safe_divide(X, safe_norm(X, axis=0)[None, :]).T
-    # With full matrices, room for a d x d factor is reserved although it is never computed.
-    singular = jnp.linalg.svd(columns, full_matrices=False, compute_uv=False)
-    return jnp.sum(singular > 10 * epsilon(X) ** 0.5 * singular[0])
+    features = (X * inverse_length).T
+    found = ranked_svd(features)
+    # NaN in X keeps nothing; multiplying by the mask lets it show in Q.
+    Q = found.U * found.kept.astype(X.dtype)[None, :]
+    W = inverse_length * found.Vt.T * found.inverse[None, :]
+    return Q, W, found.kept, resolved_condition(features, found)
 
 
 def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, jax.Array]:
-    factor = P._factor()
+    factor = P.factor()
     if factor is not None:
         Q, W, kept, condition = _orthonormal_rows(factor.transposed(X.T).T)
         basis = factor.times(Q)
         # The dual lies in X's rows. Where P is singular, P⁺ basis does not, so X'W mends it.
-        dual = P._solve(basis)
+        dual = P.inverse().matmul(basis)
         dual = jnp.where(_hides_rows(P, X), X.T @ W, dual)
         return Bases(basis, dual, kept), W, condition
     # In the units that give P a unit diagonal, the scales of the features cost no accuracy.
-    units = safe_power(P._diagonal_estimate(X.dtype), 0.5)[:, None]
+    units = safe_power(P.diagonal_estimate(X.dtype), 0.5)[:, None]
     Q, W, independent, condition = _orthonormal_rows(X * units.T)
     Q = jnp.where(units > 0, safe_divide(Q, units), X.T @ W)
     PQ = P.matmul(Q)
-    eigenvalues, vectors = jnp.linalg.eigh(Q.T @ PQ)
-    kept = eigenvalues > 4 * epsilon(X) * eigenvalues[-1]
+    gram = Q.T @ PQ
+    eigenvalues, vectors = jnp.linalg.eigh(gram)
+    real = real_eigenvalues(gram, eigenvalues, vectors, eigen_floor(eigenvalues[-1]))
+    kept = real & (eigenvalues > 0)
     whiten = vectors * safe_power(jnp.where(kept, eigenvalues, 0), -0.5)[None, :]
     spread = eigenvalues[-1] / jnp.min(jnp.where(kept, eigenvalues, jnp.inf))
     # A singular P cannot be told from one whose small eigenvalues are lost to rounding.
@@ -120,18 +98,20 @@ def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, 
     return Bases(PQ @ whiten, Q @ whiten, kept), W @ whiten, jnp.maximum(condition, spread)
 
 
-def _hides_rows(P: Preconditioner, X: jax.Array) -> Any:
+def _hides_rows(P: Preconditioner, X: jax.Array) -> Flag:
     """Whether part of X's row space lies in the null space of P."""
     if isinstance(P, Scalar):
         return False
     weights = safe_divide(jnp.cos(jnp.arange(len(X), dtype=X.dtype)), safe_norm(X, axis=1))
     probe = (weights @ X)[:, None]
-    return safe_norm(P._solve(P.matmul(probe)) - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
+    restored = P.inverse().matmul(P.matmul(probe))
+    return safe_norm(restored - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
 
 
 @jax.jit
 @precise
 def conditioned_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array]:
+    """`span_bases`, and the condition number to warn of: 1/eps if a real direction may be lost."""
     (basis, dual, kept), W, condition = _constant_bases(*stop_gradient((X, P)))
     # X'W spans the rows of every nearby X of the same rank, and Cholesky restores its
     # normalisation smoothly. This supplies the derivatives, of every order, and no value.

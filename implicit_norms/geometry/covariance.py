@@ -1,12 +1,10 @@
 """Powers of a damped sample covariance."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.arrays import precise, safe_divide, safe_power
 from implicit_norms.core.checks import (
     is_concrete,
     namespace,
@@ -14,15 +12,18 @@ from implicit_norms.core.checks import (
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.core.flatten import as_rows
-from implicit_norms.geometry.bases import conditioned_bases, escaping, warn_if_ill_conditioned
+from implicit_norms.core.flatten import gathered_rows
+from implicit_norms.core.types import Inputs, ScalarLike
+from implicit_norms.geometry.bases import conditioned_bases, escaping
 from implicit_norms.geometry.low_rank import LowRank, from_parts, reorthonormalised
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.eigen import in_eigenbasis
+from implicit_norms.linalg.rank import is_resolved, singular_floor, warn_if_ill_conditioned
+from implicit_norms.linalg.svd import svd
 
 
 def inverse_covariance(
-    X: Any, *, power: Any = 1.0, damping: Any = 0.0, pseudo: bool = False
+    X: Inputs, *, power: ScalarLike = 1.0, damping: ScalarLike = 0.0, pseudo: bool = False
 ) -> LowRank:
     """(X'X/n + damping I) ** -power, in O(n² d) time and O(n d) memory for n < d.
 
@@ -41,7 +42,7 @@ def inverse_covariance(
     >>> P.apply([1.0, 1.0]).round(4).tolist()
     [0.5, 1.0]
     """
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     require_finite(power, "power")
     require_finite(damping, "damping")
     require_nonnegative(damping, "damping")
@@ -55,10 +56,9 @@ def inverse_covariance(
     valid = (invertible | (rank == d)) & (jnp.asarray(damping) >= 0)
     shown = f" {rank}" if is_concrete(rank) else ""
     require(valid, f"X has rank{shown} less than {d}, so its covariance is singular. {mend}")
-    # Damping hides the directions that rounding leaves in doubt.
-    warn_if_ill_conditioned(jnp.where(damping > 0, 1, condition), "The rows of X")
+    warn_if_ill_conditioned(condition, "The rows of X")
     require(
-        ~(spread * epsilon(rows) > 1e-2),
+        is_resolved(spread),
         f"So little damping amplifies {rows.dtype} rounding to over 1% of the result. Raise "
         "damping, or use float64.",
         fatal=False,
@@ -68,13 +68,13 @@ def inverse_covariance(
 
 @jax.jit
 @precise
-def _decompose(rows: jax.Array, power: Any, damping: Any) -> tuple[jax.Array, ...]:
+def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple[jax.Array, ...]:
     n, d = rows.shape
     power, damping = jnp.asarray(power, rows.dtype), jnp.asarray(damping, rows.dtype)
     bases, condition = conditioned_bases(rows, Scalar(1.0))
     basis, _, kept = bases
     inside = rows @ basis / n**0.5
-    U, singular, rotation = jnp.linalg.svd(stop_gradient(inside), full_matrices=False)
+    U, singular, rotation = svd(stop_gradient(inside))
     mask = kept.astype(rows.dtype)  # both are sorted, so the dropped directions come last
     rotation = rotation.T * mask[None, :]
     inside = inside @ rotation
@@ -86,6 +86,8 @@ def _decompose(rows: jax.Array, power: Any, damping: Any) -> tuple[jax.Array, ..
     core = in_eigenbasis(inverse_power, singular**2 * mask, inside.T @ inside)
     rest = inverse_power(jnp.zeros((), rows.dtype))
     rank = jnp.sum(kept)
+    # Enough damping hides the directions that rounding leaves in doubt.
+    condition = jnp.where(damping > 100 * singular_floor(singular[0]) ** 2, 1, condition)
     spread = jnp.where(rank < d, rest / core[0, 0], 1)
     duals = U * safe_divide(mask, singular * n**0.5)[None, :]
     basis = basis @ rotation + escaping(rows, Scalar(1.0), bases, duals, rotation)

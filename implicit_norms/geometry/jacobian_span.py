@@ -1,25 +1,29 @@
 """The row space of a network's Jacobian, without storing the Jacobian."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require, require_count
-from implicit_norms.core.flatten import Columns
+from implicit_norms.core.flatten import Columns, gathered
 from implicit_norms.core.memory import require_memory
+from implicit_norms.core.types import Inputs, Params, PyTree
 from implicit_norms.geometry.sets import Span
+from implicit_norms.linalg.rank import warn_if_ill_conditioned
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.network import ApplyFn, Model, as_inputs, map_blocks, trainable_part
 
 _KERNEL_COLUMNS_AT_ONCE = 32
+_PROBES = 4
 
 
 @jax.jit
 @precise
-def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array]:
-    """Returns W such that W'J has nearly orthonormal or zero rows, and the number of the first.
+def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns W such that W'J has nearly orthonormal or zero rows, the number of the first, and
+    whether a real direction may be missing from them.
 
     The kernel J J' squares the condition number, so its small eigenvalues are only rounding.
     A second pass measures those directions again through J itself, after scaling them up.
@@ -31,6 +35,7 @@ def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array]:
     values, vectors = jnp.linalg.eigh(scale * kernel * scale.T)
     floor = jnp.maximum(eps * values[-1], -values[0])
     first = scale * vectors * safe_power(jnp.maximum(values, floor), -0.5)[None]
+    spectrum = values
     doubtful = jnp.sum(values <= floor * eps**-0.5)
 
     def measure(block: jax.Array, gram: jax.Array) -> jax.Array:
@@ -45,13 +50,38 @@ def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array]:
     values, vectors = jnp.linalg.eigh(jnp.triu(gram) + jnp.triu(gram, 1).T)
     kept = values > 10 * eps**0.5
     whitening = first @ (vectors * jnp.where(kept, safe_power(values, -0.5), 0)[None])
-    return jnp.where(jnp.isfinite(kernel).all(), whitening, jnp.nan), jnp.sum(kept)
+    rank = jnp.sum(kept)
+    # A spectrum that falls through the kernel's rounding has no gap at which to end.
+    blurred = spectrum[rows - rank] < 4 * floor
+    condition = jnp.sqrt(spectrum[-1] / spectrum[rows - rank])
+    lost = jax.lax.cond(
+        (rank > 0) & (rank < min(J.shape)),
+        lambda: blurred | _loses_a_column(J, whitening, scale[:, 0], 16 * eps * condition),
+        lambda: jnp.bool_(False),
+    )
+    return jnp.where(jnp.isfinite(kernel).all(), whitening, jnp.nan), rank, lost
+
+
+def _loses_a_column(
+    J: Jacobian, whitening: jax.Array, scale: jax.Array, tolerance: jax.Array
+) -> jax.Array:
+    """Whether projecting moves some entry of random mixtures of J's rows, relative to its size."""
+
+    def probe(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mixture = J.transposed(scale * weights)
+        return mixture, mixture - _project(J, whitening, mixture, 3)
+
+    weights = jax.random.normal(jax.random.key(0), (_PROBES, len(scale)), scale.dtype)
+    mixtures, errors = jax.lax.map(probe, weights)
+    sizes, moved = safe_norm(mixtures, axis=0), safe_norm(errors, axis=0)
+    overall = safe_norm(moved) > tolerance * safe_norm(sizes)
+    return overall | jnp.any(moved > jnp.maximum(100 * tolerance, 0.1) * sizes)
 
 
 @jax.jit(static_argnums=3)
 @precise
 def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) -> jax.Array:
-    def refine(_: Any, inside: jax.Array) -> jax.Array:
+    def refine(_: jax.Array, inside: jax.Array) -> jax.Array:
         return inside + J.transposed(whitening @ (J.times(vector - inside) @ whitening))
 
     return jax.lax.fori_loop(0, passes, refine, jnp.zeros_like(vector))
@@ -60,15 +90,17 @@ def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) 
 class JacobianSpan(Span):
     """What `jacobian_span` returns: a `Span` that also reports its `residual`."""
 
-    _static: ClassVar[Any] = ("columns", "_passes")
+    _static: ClassVar[tuple[str, ...]] = ("columns", "_passes")
 
-    def __init__(self, J: Jacobian, origin: Any, refinements: int) -> None:
+    def __init__(self, J: Jacobian, origin: Params, refinements: int) -> None:
         self.columns, self._passes = Columns.of_tree(origin), 1 + refinements
         self._set_origin(origin)
         self._jacobian = J
         # Refinement converges to the exact projection whatever W is, and so do its derivatives.
-        self._whitening, self.rank = _whiten(jax.lax.stop_gradient(J))
+        self._whitening, self.rank, lost = _whiten(jax.lax.stop_gradient(J))
         require(jnp.isfinite(self._whitening), "The model's Jacobian has NaN or infinite values.")
+        condition = jnp.where(lost, jnp.inf, 1).astype(J.dtype)
+        warn_if_ill_conditioned(condition, "The rows of the Jacobian, as its kernel holds them,")
 
     def project_displacement(self, displacement: jax.Array) -> jax.Array:
         J = self._jacobian
@@ -78,7 +110,7 @@ class JacobianSpan(Span):
 
         return jax.vmap(column, 1, 1)(displacement).astype(displacement.dtype)
 
-    def residual(self, w: Any) -> jax.Array:
+    def residual(self, w: Params) -> jax.Array:
         """|J (project(w) - w)| / |J (w - origin)|: how far projecting moves the predictions.
 
         It is zero for an exact projection. If it is large, raise `refinements` or use float64.
@@ -91,10 +123,10 @@ class JacobianSpan(Span):
 
 def jacobian_span(
     apply_fn: ApplyFn,
-    params: Any,
-    x: Any,
+    params: Params,
+    x: Inputs,
     *,
-    trainable: Any = None,
+    trainable: PyTree = None,
     refinements: int = 2,
     batch_size: int | None = None,
 ) -> JacobianSpan:
@@ -105,7 +137,7 @@ def jacobian_span(
     by J through jvp and vjp, and stores only a square matrix of side examples * outputs.
     Projection keeps the predictions of the linearised model, not those of the model itself.
     `.residual(θ)` measures how well. In float32, directions whose singular value is below
-    about 2e-5 of the largest count as outside the span.
+    about 2e-5 of the largest count as outside the span, with a `PrecisionWarning`.
 
     Args:
         apply_fn, params, x, trainable: as in `ntk.empirical_features`. `params` is copied, and
@@ -121,7 +153,9 @@ def jacobian_span(
     """
     refinements = require_count(refinements, "refinements")
     # Copies, since a training step may donate the buffers of `params`.
-    model, x = jax.tree.map(jnp.array, (Model(apply_fn, params, trainable), as_inputs(x)))
+    model, x = jax.tree.map(
+        jnp.array, (Model(apply_fn, gathered(params), trainable), as_inputs(gathered(x)))
+    )
     J = Jacobian(model, x, batch_size, width=_KERNEL_COLUMNS_AT_ONCE)
     rows = J.shape[0]
     require_memory(

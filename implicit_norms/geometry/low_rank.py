@@ -1,6 +1,6 @@
 """Preconditioners that are low rank beside a scalar or a diagonal."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +9,36 @@ from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
 from implicit_norms.core.checks import is_concrete, namespace, require, require_finite
-from implicit_norms.core.flatten import Columns
-from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
+from implicit_norms.core.flatten import Columns, gathered
+from implicit_norms.core.types import ArrayLike, ScalarLike
+from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import (
-    Factor,
-    Preconditioner,
     Scalar,
     checked_diagonal,
     require_definite,
 )
+from implicit_norms.geometry.quadratic import Factor, Preconditioner
 from implicit_norms.linalg.eigen import (
     graded_eigh,
     matrix_power,
     root_condition,
     scaled_eigh,
     tangent_only,
-    warn_if_unresolved,
 )
+from implicit_norms.linalg.rank import ranked_svd, warn_if_unresolved
+
+
+class Spectrum(NamedTuple):
+    """S (Q C Q' + rest (I - Q Q')) S, with Q the `basis`, C the `core` and S = diag(`scale`) or I.
+
+    Keeping the eigenvalues inside and outside Q's span apart avoids the cancellation in
+    c I + U diag(s) U'. C is built diagonal, so a large eigenvalue cannot round a small one away.
+    """
+
+    basis: jax.Array
+    core: jax.Array
+    rest: jax.Array
+    scale: jax.Array | None = None
 
 
 class LowRank(Preconditioner):
@@ -42,18 +55,16 @@ class LowRank(Preconditioner):
     [[5.0, 3.0], [3.0, 5.0]]
     """
 
-    # Stored as S (Q C Q' + rest (I - Q Q')) S, with S diagonal or None. Keeping the eigenvalues
-    # inside and outside Q's span apart avoids the cancellation in c I + U diag(s) U'. C is built
-    # diagonal, so that a large eigenvalue cannot round a small one away.
+    # The parts of a `Spectrum`. Stored pickles and key paths hold these names.
     _basis: jax.Array
     _core: jax.Array
     _rest: jax.Array
     _scale: jax.Array | None
 
     @precise
-    def __init__(self, factors: Any, weights: Any = 1.0, base: Any = 1.0) -> None:
+    def __init__(self, factors: ArrayLike, weights: ArrayLike = 1.0, base: ArrayLike = 1.0) -> None:
         U = _as_tall(factors, "factors")
-        weights, base = as_float(weights, "weights"), as_float(base, "base")
+        weights, base = as_float(weights, "weights"), gathered(as_float(base, "base"))
         if weights.shape not in ((), U.shape[1:]) or base.shape not in ((), U.shape[:1]):
             raise ValueError(
                 f"With factors of shape {U.shape}, weights must be a scalar or {U.shape[1:]} and "
@@ -76,7 +87,7 @@ class LowRank(Preconditioner):
         warn_if_unresolved(condition, "the preconditioner")
 
     @classmethod
-    def from_subspace(cls, basis: Any, core: Any, rest: Any) -> "LowRank":
+    def from_subspace(cls, basis: ArrayLike, core: ArrayLike, rest: ScalarLike) -> "LowRank":
         """P = Q C Q' + rest (I - Q Q'), accurate however far `rest` is from C's eigenvalues.
 
         Args:
@@ -102,46 +113,64 @@ class LowRank(Preconditioner):
                 "The columns of basis must be orthonormal. For other factors, call "
                 "inorm.LowRank(factors, weights, base).",
             )
+        Q, C = basis, core
         if not diagonal:
-            basis, core, condition = _diagonalised(basis, core)
+            Q, C, condition = _diagonalised(Q, C)
             warn_if_unresolved(condition, "the preconditioner")
-        return from_parts(basis, core, checked_diagonal(rest), Columns(len(basis)))
+        return from_parts(Q, C, checked_diagonal(rest), Columns(len(Q)))
+
+    @property
+    def spectrum(self) -> Spectrum:
+        """The stored form."""
+        return Spectrum(self._basis, self._core, self._rest, self._scale)
 
     def _scaled(self, matrix: jax.Array) -> jax.Array:
         return matrix if self._scale is None else self._scale.astype(matrix.dtype)[:, None] * matrix
 
-    def _unscaled_apply(self, matrix: jax.Array) -> jax.Array:
-        Q, core, rest = (x.astype(matrix.dtype) for x in (self._basis, self._core, self._rest))
-        inside = Q.T @ matrix
-        outside = matrix - Q @ inside
-        # A second pass, or a large `rest` would amplify the rounding left inside the span.
-        leftover = Q.T @ outside
-        return rest * outside + Q @ (core @ (inside + leftover) - rest * leftover)
-
     def matmul(self, matrix: jax.Array) -> jax.Array:
-        return self._scaled(self._unscaled_apply(self._scaled(matrix)))
+        return self._scaled(_unscaled_product(self.spectrum, self._scaled(matrix)))
 
-    def _inner_power(self, exponent: Any) -> "LowRank":
+    def _inner_power(self, exponent: ScalarLike) -> "LowRank":
         return self._replace(
             _core=matrix_power(self._core, exponent), _rest=safe_power(self._rest, exponent)
         )
 
-    def _power(self, exponent: Any) -> Preconditioner:
+    def power(self, exponent: ScalarLike) -> Preconditioner:
         if self._scale is None:
             return self._inner_power(exponent)
         if is_concrete(exponent) and exponent == -1:
             return self._inner_power(-1.0)._replace(_scale=1 / self._scale)
         return _ScaledPower(self, exponent)
 
-    def _factor(self) -> Factor:
-        root = self._inner_power(0.5)._unscaled_apply
-        return Factor(lambda m: self._scaled(root(m)), lambda m: root(self._scaled(m)))
+    def factor(self) -> Factor:
+        root = self._inner_power(0.5).spectrum
+        return Factor(
+            lambda matrix: self._scaled(_unscaled_product(root, matrix)),
+            lambda matrix: _unscaled_product(root, self._scaled(matrix)),
+        )
 
 
-def from_parts(basis: jax.Array, core: jax.Array, rest: jax.Array, columns: Columns) -> LowRank:
-    """`LowRank.from_subspace` without its checks."""
-    parts = {"_basis": basis, "_core": core, "_rest": _unless_full(basis, rest), "_scale": None}
-    return object.__new__(LowRank)._replace(columns=columns, **parts)
+def _unscaled_product(spectrum: Spectrum, matrix: jax.Array) -> jax.Array:
+    Q, core, rest = (x.astype(matrix.dtype) for x in (spectrum.basis, spectrum.core, spectrum.rest))
+    inside = Q.T @ matrix
+    outside = matrix - Q @ inside
+    # A second pass, or a large `rest` would amplify the rounding left inside the span.
+    leftover = Q.T @ outside
+    return rest * outside + Q @ (core @ (inside + leftover) - rest * leftover)
+
+
+def from_parts(
+    basis: jax.Array,
+    core: jax.Array,
+    rest: jax.Array,
+    columns: Columns,
+    scale: jax.Array | None = None,
+) -> LowRank:
+    """A `LowRank` from the parts of its `Spectrum`, with no checks."""
+    parts = {"_basis": basis, "_core": core, "_rest": _unless_full(basis, rest), "_scale": scale}
+    P = object.__new__(LowRank)
+    vars(P).update(parts, columns=columns)
+    return P
 
 
 def _unless_full(basis: jax.Array, rest: jax.Array) -> jax.Array:
@@ -157,8 +186,8 @@ def reorthonormalised(basis: jax.Array) -> jax.Array:
     return basis - fixed @ (fixed.T @ fixed - jnp.eye(basis.shape[1], dtype=basis.dtype)) / 2
 
 
-def _as_tall(value: Any, name: str) -> jax.Array:
-    matrix = as_float(value, name)
+def _as_tall(value: ArrayLike, name: str) -> jax.Array:
+    matrix = gathered(as_float(value, name))
     if matrix.ndim != 2 or matrix.size == 0:
         raise ValueError(f"{name} must have shape (d, rank), not {matrix.shape}.")
     require_finite(matrix, name)
@@ -184,14 +213,14 @@ def split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[j
     def weighted(matrix: jax.Array) -> jax.Array:
         return matrix * weights[None, :] if weights.ndim == 1 else matrix @ weights
 
-    (basis, _, kept), _ = conditioned_bases(U.T, Scalar(1.0))
+    (basis, _, kept), independence = conditioned_bases(U.T, Scalar(1.0))
     identity = jnp.eye(len(kept), dtype=U.dtype)
     strength = stop_gradient(jnp.abs(weights).reshape(len(weights), -1).sum(axis=1))
     # Along the singular vectors, a long factor leaves the entries of the short ones alone.
     columns = stop_gradient(basis.T @ U) * jnp.sqrt(strength)[None, :]
     order = jnp.argsort(-jnp.max(jnp.abs(columns), axis=0))
-    turn, singular, _ = jnp.linalg.svd(columns[:, order], full_matrices=False)
-    live = jnp.where(jnp.all(strength > 0), kept, singular > RANK_CUTOFF * epsilon(U) * singular[0])
+    turn, _, _, weighty = ranked_svd(columns[:, order])
+    live = jnp.where(jnp.all(strength > 0), kept, weighty)
     inside = turn.T @ (basis.T @ U)
     clean = jnp.where(live[:, None], inside, 0)
     core = stop_gradient(weighted(clean) @ clean.T + rest * identity)
@@ -206,7 +235,9 @@ def split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[j
     # Dependent columns can move apart. Their span does not follow that, so the basis tilts for it.
     tilt = stop_gradient(weighted(inside).T) @ jnp.linalg.pinv(stop_gradient(bump), hermitian=True)
     basis += tangent_only((U - basis @ inside) @ tilt)
-    return reorthonormalised(basis), (core + core.T) / 2, root_condition(values)
+    # A direction that the factors lost has the eigenvalue `rest`, which only counts if positive.
+    condition = jnp.maximum(root_condition(values), jnp.where(rest > 0, 1, independence))
+    return reorthonormalised(basis), (core + core.T) / 2, condition
 
 
 class _ScaledPower(Preconditioner):
@@ -216,21 +247,18 @@ class _ScaledPower(Preconditioner):
     geometrically on it, each node is one Woodbury solve, and both tails sum in closed form.
     """
 
-    _static = ("columns", "_exponent")
+    static_fields = ("_exponent",)
 
-    def __init__(self, base: LowRank, exponent: Any) -> None:
+    def __init__(self, base: LowRank, exponent: ScalarLike) -> None:
         if not is_concrete(exponent):
             raise ValueError("A power of a low rank beside a diagonal needs a concrete exponent.")
         self._base, self._exponent, self.columns = base, float(exponent), base.columns
 
-    def _power(self, exponent: Any) -> Preconditioner:
-        return self._base._power(self._exponent * exponent)
-
-    def _factor(self) -> None:
-        return None
+    def power(self, exponent: ScalarLike) -> Preconditioner:
+        return self._base.power(self._exponent * exponent)
 
     def matmul(self, matrix: jax.Array) -> jax.Array:
-        base: Any = self._base if self._exponent >= 0 else self._base._power(-1.0)
+        base = self._base if self._exponent >= 0 else self._base.inverse()
         whole, fraction = divmod(abs(self._exponent), 1)
         for _ in range(int(whole)):
             matrix = base.matmul(matrix)
@@ -241,13 +269,13 @@ class _ScaledPower(Preconditioner):
 @precise
 def _fractional_power(P: LowRank, matrix: jax.Array, fraction: float) -> jax.Array:
     P = jax.tree.map(lambda leaf: leaf.astype(matrix.dtype), P)
-    assert P._scale is not None
-    eps, identity = epsilon(matrix), jnp.eye(len(P._core), dtype=matrix.dtype)
-    full = P._rest == 0  # Q is square, so any value serves outside it
-    rest = jnp.where(full, 1, P._rest)
-    diagonal, U, bump = rest * P._scale**2, P._scale[:, None] * P._basis, P._core - rest * identity
-    spectrum = jnp.append(jnp.linalg.eigvalsh(stop_gradient(P._core)), stop_gradient(rest))
-    squares = stop_gradient(P._scale) ** 2
+    basis, core, rest, scale = P.spectrum
+    assert scale is not None
+    eps, identity = epsilon(matrix), jnp.eye(len(core), dtype=matrix.dtype)
+    rest = jnp.where(rest == 0, 1, rest)  # Q is then square, so any value serves outside it
+    diagonal, U, bump = rest * scale**2, scale[:, None] * basis, core - rest * identity
+    spectrum = jnp.append(jnp.linalg.eigvalsh(stop_gradient(core)), stop_gradient(rest))
+    squares = stop_gradient(scale) ** 2
     low = jnp.log(jnp.min(squares) * jnp.maximum(jnp.min(spectrum), eps)) + np.log(eps).item()
     high = jnp.log(jnp.max(squares) * jnp.max(spectrum)) - np.log(eps).item()
     nodes, spacing = jnp.linspace(low, high, 256 if eps < 1e-10 else 80, retstep=True)

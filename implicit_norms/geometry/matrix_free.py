@@ -2,22 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise, safe_norm
 from implicit_norms.core.checks import is_concrete, require, require_count
 from implicit_norms.core.flatten import Columns, cast_like, is_array_like, ravel
-from implicit_norms.geometry.preconditioners import Preconditioner
-from implicit_norms.linalg.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
+from implicit_norms.core.types import DType, Params, ScalarLike
+from implicit_norms.geometry.quadratic import KrylovPower, Preconditioner
+from implicit_norms.linalg.counts import as_limit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
-    jaxpr: Any
-    dtype: Any
+    jaxpr: jax.extend.core.Jaxpr
+    dtype: DType
 
 
 class MatrixFree(Preconditioner):
@@ -38,11 +39,11 @@ class MatrixFree(Preconditioner):
     [1.0, 1.0, 1.0]
     """
 
-    _static = ("columns", "_program", "_iterations")
+    static_fields = ("_program", "_iterations")
 
     @precise
     def __init__(
-        self, matvec: Callable[[Any], Any], like: Any, *, max_iterations: int = 300
+        self, matvec: Callable[[Params], Params], like: int | Params, *, max_iterations: int = 300
     ) -> None:
         if isinstance(like, int):
             like = jnp.zeros(require_count(like, "like", 1))
@@ -58,7 +59,7 @@ class MatrixFree(Preconditioner):
         self.columns = Columns(flat.size) if is_array_like(like) else Columns.of_tree(like)
         self._program = _Program(closed.jaxpr, flat.dtype)
         self._constants = [jnp.asarray(constant) for constant in closed.consts]
-        self._iterations = require_count(max_iterations, "max_iterations", 1)
+        self._iterations = as_limit(max_iterations, "max_iterations", 1)
         self._probe(flat)
 
     def _probe(self, like: jax.Array) -> None:
@@ -80,48 +81,7 @@ class MatrixFree(Preconditioner):
     def matmul(self, matrix: jax.Array) -> jax.Array:
         return jax.vmap(self._product, 1, 1)(matrix)
 
-    def _power(self, exponent: Any) -> Preconditioner:
-        return self if is_concrete(exponent) and exponent == 1 else _KrylovPower(self, exponent)
-
-    def _factor(self) -> None:
-        return None
-
-
-class _KrylovPower(Preconditioner):
-    _static = ("columns", "_is_inverse")
-
-    def __init__(self, base: MatrixFree, exponent: Any) -> None:
-        self._base, self.columns = base, base.columns
-        self._is_inverse = bool(is_concrete(exponent) and exponent == -1)
-        self._exponent = None if self._is_inverse else exponent
-
-    def _power(self, exponent: Any) -> Preconditioner:
-        return self._base._power(exponent * (-1 if self._exponent is None else self._exponent))
-
-    def _factor(self) -> None:
-        return None
-
-    def matmul(self, matrix: jax.Array) -> jax.Array:
-        result, error, hidden = _krylov_apply(self, matrix)
-        converged = error <= 3 * max(epsilon(matrix), epsilon(self._base._program.dtype)) ** 0.5
-        require(
-            converged,
-            f"The matrix-free preconditioner did not converge in {self._base._iterations} "
-            "products. Raise max_iterations, damp it, or check that it is positive definite.",
-        )
-        warn_if_hidden(hidden, "the matrix-free preconditioner")
-        return jnp.where(converged[None, :], result, jnp.nan)
-
-
-@jax.jit
-@precise
-def _krylov_apply(power: _KrylovPower, matrix: jax.Array) -> tuple[jax.Array, ...]:
-    product, iterations = power._base._product, power._base._iterations
-
-    def column(vector: jax.Array) -> tuple[jax.Array, ...]:
-        if power._is_inverse:
-            return *conjugate_gradients(product, vector, iterations), jnp.bool_(False)
-        return lanczos_power(product, vector, power._exponent, iterations)
-
-    results, errors, hidden = jax.lax.map(column, matrix.T)
-    return results.T, errors, hidden
+    def power(self, exponent: ScalarLike) -> Preconditioner:
+        if is_concrete(exponent) and exponent == 1:
+            return self
+        return KrylovPower(self, exponent, self._iterations, epsilon(self._program.dtype))

@@ -1,15 +1,13 @@
-"""The preconditioner interface, and its scalar, diagonal and dense forms."""
+"""The scalar, diagonal and dense preconditioners."""
 
-import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.arrays import as_float, epsilon, safe_power
 from implicit_norms.core.checks import (
     is_collecting,
     is_concrete,
@@ -17,118 +15,48 @@ from implicit_norms.core.checks import (
     require,
     require_finite,
 )
-from implicit_norms.core.flatten import Columns, cast_like, is_array_like, ravel
-from implicit_norms.core.pytrees import Node, trees_equal
-from implicit_norms.linalg.eigen import graded_power, pseudo_solve, warn_if_unresolved
+from implicit_norms.core.flatten import (
+    Columns,
+    cast_like,
+    gathered,
+    is_array_like,
+    is_sharded,
+    ravel,
+    spread,
+)
+from implicit_norms.core.pytrees import trees_equal
+from implicit_norms.core.types import ArrayLike, DType, Flag, Params, ScalarLike
+from implicit_norms.geometry.norm import Norm, as_arrays
+from implicit_norms.geometry.quadratic import OWNER, Factor, Preconditioner
+from implicit_norms.linalg.eigen import graded_power, pseudo_solve
+from implicit_norms.linalg.leaves import in_common_type
+from implicit_norms.linalg.rank import warn_if_unresolved
 
-Operator = Callable[[jax.Array], jax.Array]
-
-
-class Factor(NamedTuple):
-    """L with L L' = P, as maps of (d, k) matrices."""
-
-    times: Operator
-    transposed: Operator
-
-
-class Preconditioner(Node, abc.ABC):
-    """A symmetric positive semi-definite matrix P, standing for the norm |w|² = w'P⁻¹w.
-
-    It acts on a vector or pytree of d entries, or on each column of a (d, k) matrix. Where P is
-    singular, inverses are pseudo-inverses. Every form is a pytree.
-
-    >>> import implicit_norms as inorm
-    >>> float(inorm.as_preconditioner([4.0, 1.0]).norm([6.0, 4.0]))
-    5.0
-    """
-
-    _static: ClassVar[Any] = ("columns",)
-    columns: Columns
-
-    @abc.abstractmethod
-    def matmul(self, matrix: jax.Array) -> jax.Array:
-        """P times a (d, k) matrix."""
-
-    @abc.abstractmethod
-    def _power(self, exponent: Any) -> "Preconditioner": ...
-
-    def _solve(self, matrix: jax.Array) -> jax.Array:
-        return self._power(-1.0).matmul(matrix)
-
-    def _factor(self) -> Factor | None:
-        """A cheap factor, if there is one: it halves the digits lost to P's conditioning."""
-        root = self._power(0.5).matmul
-        return Factor(root, root)
-
-    def _diagonal_estimate(self, dtype: Any) -> jax.Array:
-        """P's diagonal, if it can be read off. It is only used to choose units."""
-        return jnp.ones(self.size or 1, dtype)
-
-    @property
-    def size(self) -> int | None:
-        """d, or None for a multiple of the identity, which fits any size."""
-        return self.columns.size
-
-    @precise
-    def _act(self, operator: Operator, tree: Any) -> Any:
-        tree = as_float(tree, "The vector") if _is_plain_data(tree) else tree
-        matrix, restore = self.columns.matrix(tree, "The preconditioner")
-        return cast_like(restore(operator(matrix)), tree)
-
-    def apply(self, v: Any) -> Any:
-        """P v, shaped like v."""
-        return self._act(self.matmul, v)
-
-    def solve(self, v: Any) -> Any:
-        """P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
-        return self._act(self._solve, v)
-
-    @precise
-    def norm(self, w: Any) -> jax.Array:
-        """sqrt(w'P⁻¹w), summed over the outputs of a matrix. Its derivative at 0 is 0."""
-        matrix, _ = self.columns.matrix(w, "The preconditioner")
-        largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
-        unit = matrix / jnp.where(largest > 0, largest, 1)
-        return largest * safe_power(jnp.vdot(unit, self._solve(unit)), 0.5)
-
-    @precise
-    def power(self, exponent: Any) -> "Preconditioner":
-        """The symmetric power P ** exponent, in a form as compact as this one."""
-        return self._power(exponent)
-
-    def sqrt(self) -> "Preconditioner":
-        """The symmetric root S, with S S = P."""
-        return self.power(0.5)
-
-    def inverse(self) -> "Preconditioner":
-        """P⁻¹."""
-        return self.power(-1.0)
-
-    @precise
-    def to_dense(self, size: int | None = None) -> jax.Array:
-        """The d x d matrix. `size` is needed only for a multiple of the identity."""
-        size = self.size or size
-        if size is None:
-            raise ValueError("A scalar preconditioner has no size: call to_dense(size).")
-        return self.matmul(jnp.eye(size, dtype=working_dtype(self)))
-
-
-def _is_plain_data(value: Any) -> bool:
-    return is_array_like(value) and not isinstance(value, jax.Array)
+# None is the identity; an array is a scalar, a (d,) diagonal or a (d, d) matrix.
+PreconditionerLike: TypeAlias = Preconditioner | ArrayLike | None
+NormLike: TypeAlias = Norm | PreconditionerLike
 
 
 class Scalar(Preconditioner):
     """P = c I, for parameters of any shape."""
 
-    def __init__(self, value: Any) -> None:
-        self.columns = Columns(None)
-        self.value = checked_diagonal(as_float(value, "The preconditioner"))
+    def __init__(self, value: ScalarLike) -> None:
+        super().__init__()
+        self.value = checked_diagonal(as_float(value, OWNER))
 
     def matmul(self, matrix: jax.Array) -> jax.Array:
         return self.value.astype(matrix.dtype) * matrix
 
-    def _power(self, exponent: Any) -> Preconditioner:
+    def apply(self, v: Params) -> Params:
+        v = as_arrays(v)
+        return cast_like(jax.tree.map(self.matmul, in_common_type(v)), v)
+
+    def power(self, exponent: ScalarLike) -> Preconditioner:
         return self._replace(value=safe_power(self.value, exponent))
+
+    def factor(self) -> Factor:
+        root = self.sqrt().matmul
+        return Factor(root, root)
 
 
 class Diagonal(Preconditioner):
@@ -140,25 +68,42 @@ class Diagonal(Preconditioner):
     [2.0, 3.0]
     """
 
-    def __init__(self, values: Any) -> None:
+    values: jax.Array | list[jax.Array]  # a pytree is flattened, unless that would gather it
+
+    def __init__(self, values: ArrayLike | Params) -> None:
         if is_array_like(values):
-            flat = as_float(values, "The preconditioner")
-            self.columns = Columns(flat.size)
+            self.values = as_float(values, OWNER)
+            self.columns = Columns(self.values.size)
         else:
             with jax.ensure_compile_time_eval():
-                flat = ravel(values)[0]
+                leaves = in_common_type(jax.tree.leaves(values))
+                self.values = leaves if is_sharded(leaves) else ravel(leaves)[0]
             self.columns = Columns.of_tree(values)
-        self.values = checked_diagonal(flat)
+        jax.tree.map(checked_diagonal, self.values)
 
     def matmul(self, matrix: jax.Array) -> jax.Array:
-        return self.values.astype(matrix.dtype).reshape(-1, 1) * matrix
+        return self.diagonal_estimate(matrix.dtype)[:, None] * matrix
 
-    def _power(self, exponent: Any) -> Preconditioner:
-        return self._replace(values=safe_power(self.values, exponent))
+    def apply(self, v: Params) -> Params:
+        v = as_arrays(v)
+        leaves, restore = self.columns.select(v, OWNER)
+        leaves = in_common_type(leaves)
+        pairs = zip(spread(self.values, leaves), leaves, strict=True)
+        return cast_like(restore([scale.astype(leaf.dtype) * leaf for scale, leaf in pairs]), v)
+
+    def power(self, exponent: ScalarLike) -> Preconditioner:
+        return self._replace(values=jax.tree.map(lambda x: safe_power(x, exponent), self.values))
+
+    def factor(self) -> Factor:
+        root = self.sqrt().matmul
+        return Factor(root, root)
+
+    def diagonal_estimate(self, dtype: DType) -> jax.Array:
+        return ravel(self.values, dtype)[0]
 
 
 def checked_diagonal(values: jax.Array) -> jax.Array:
-    require_finite(values, "The preconditioner")
+    require_finite(values, OWNER)
     require(
         namespace(values).asarray(values) >= 0,
         "The preconditioner has a negative diagonal entry, so it is not positive definite and "
@@ -177,8 +122,8 @@ class Dense(Preconditioner):
     [2.0, 1.0]
     """
 
-    def __init__(self, matrix: Any) -> None:
-        self.matrix = as_float(matrix, "The preconditioner")
+    def __init__(self, matrix: ArrayLike) -> None:
+        self.matrix = gathered(as_float(matrix, OWNER))
         if self.matrix.ndim != 2 or self.matrix.shape[0] != self.matrix.shape[1]:
             raise ValueError(
                 f"A preconditioner matrix must be square, not {self.matrix.shape}. For an "
@@ -190,7 +135,7 @@ class Dense(Preconditioner):
     def matmul(self, matrix: jax.Array) -> jax.Array:
         return self.matrix.astype(matrix.dtype) @ matrix
 
-    def _power(self, exponent: Any) -> Preconditioner:
+    def power(self, exponent: ScalarLike) -> Preconditioner:
         if is_concrete(exponent) and exponent == -1:
             identity = jnp.eye(len(self.matrix), dtype=self.matrix.dtype)
             return self._replace(matrix=pseudo_solve(self.matrix, identity))
@@ -198,14 +143,11 @@ class Dense(Preconditioner):
         warn_if_unresolved(condition, "the preconditioner")
         return self._replace(matrix=matrix)
 
-    def _factor(self) -> None:
-        return None
-
-    def _diagonal_estimate(self, dtype: Any) -> jax.Array:
+    def diagonal_estimate(self, dtype: DType) -> jax.Array:
         return jnp.diag(self.matrix).astype(dtype)
 
 
-def require_definite(matrix: jax.Array, scale: Any = 0.0) -> None:
+def require_definite(matrix: jax.Array, scale: ScalarLike = 0.0) -> None:
     """Refuse a matrix that is asymmetric or indefinite beyond its own or `scale`'s rounding."""
     if not (is_concrete((matrix, scale)) or is_collecting()):
         return  # a factorisation in every step of a user's loop would cost more than the step
@@ -232,7 +174,7 @@ def require_definite(matrix: jax.Array, scale: Any = 0.0) -> None:
     )
 
 
-def as_preconditioner(value: Any) -> Preconditioner:
+def as_preconditioner(value: NormLike) -> Preconditioner:
     """None (the identity), a scalar, a (d,) diagonal or a (d, d) matrix as a `Preconditioner`.
 
     >>> import implicit_norms as inorm
@@ -243,6 +185,13 @@ def as_preconditioner(value: Any) -> Preconditioner:
         return value
     if value is None:
         return Scalar(1.0)
+    if isinstance(value, Norm):
+        if (P := value.quadratic_form()) is None:
+            raise TypeError(
+                f"The {value.name} norm is not quadratic, so it is no preconditioner. Pass it as "
+                "norm=, or to inorm.steepest_descent."
+            )
+        return P
     if callable(value) or not is_array_like(value):
         raise TypeError(
             "A preconditioner is None, a scalar, a vector, a matrix or an inorm.Preconditioner, "
@@ -253,6 +202,17 @@ def as_preconditioner(value: Any) -> Preconditioner:
     if array.ndim == 0:
         return Scalar(array)
     return Diagonal(array) if array.ndim == 1 else Dense(array)
+
+
+def as_norm(norm: NormLike, preconditioner: PreconditionerLike = None) -> Norm:
+    """The norm given in either argument; a `Preconditioner` if it is quadratic."""
+    if norm is not None and preconditioner is not None:
+        raise ValueError("Give norm or preconditioner, not both: a preconditioner is a norm.")
+    if isinstance(norm, Norm):
+        return norm.quadratic_form() or norm
+    if isinstance(norm, str):
+        raise TypeError(f"norm takes an inorm.Norm, such as inorm.lp_norm(1), not {norm!r}.")
+    return as_preconditioner(preconditioner if norm is None else norm)
 
 
 def require_fits(preconditioner: Preconditioner, features: int | Columns, name: str = "X") -> None:
@@ -270,7 +230,7 @@ def require_fits(preconditioner: Preconditioner, features: int | Columns, name: 
         )
 
 
-def same_norm(first: Preconditioner, second: Preconditioner) -> Any:
+def same_norm(first: Preconditioner, second: Preconditioner | None) -> Flag:
     """Whether two preconditioners are evidently proportional. Traced if their values are."""
     if isinstance(first, Scalar) and isinstance(second, Scalar):
         return True

@@ -1,65 +1,68 @@
 """Sets that parameters are projected onto: data spans and norm balls."""
 
 import abc
-from typing import Any
+import math
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import as_float, precise, safe_divide, safe_power
+from implicit_norms.core.arrays import as_float, precise
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import (
     Columns,
     Restore,
-    as_rows,
     cast_like,
+    gathered_rows,
     is_array_like,
+    spread,
 )
 from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import DType, Inputs, Params, ScalarLike, Updates
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.preconditioners import Scalar, as_preconditioner, require_fits
+from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
+from implicit_norms.geometry.preconditioners import (
+    NormLike,
+    PreconditionerLike,
+    Scalar,
+    as_norm,
+    as_preconditioner,
+    require_fits,
+)
+from implicit_norms.linalg.leaves import in_common_type, scaled
 
 
 class ConvexSet(Node, abc.ABC):
-    """A set around an origin. Subclasses project the displacement from it."""
+    """A set around an origin."""
 
-    _static = ("columns",)
+    _static: ClassVar[tuple[str, ...]] = ("columns",)
     columns: Columns
-    _name: str
-    origin: Any
+    label: ClassVar[str]  # how an error names it
+    origin: Params | None
 
     @abc.abstractmethod
-    def project_displacement(self, displacement: jax.Array) -> jax.Array:
-        """The projection of a (d, k) displacement from the origin."""
+    def project(self, w: Params) -> Params:
+        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
 
-    def _set_origin(self, origin: Any) -> None:
-        if is_array_like(origin):
+    def _set_origin(self, origin: Params | None) -> None:
+        if origin is not None and is_array_like(origin):
             origin = as_float(origin, "origin")
         require_finite(origin, "origin")
         # A copy: a live model's state would move with training, and a donated buffer would vanish.
         with jax.ensure_compile_time_eval():
             self.origin = jax.tree.map(jnp.array, origin)
         if origin is not None:
-            self.columns.matrix(self.origin, f"For this origin, {self._name.lower()}")
+            self.columns.select(self.origin, f"For this origin, {self.label.lower()}")
 
-    def displacement_of(self, w: Any) -> tuple[jax.Array, Restore]:
-        """w - origin as a matrix, and the way back from a displacement to parameters."""
-        matrix, restore = self.columns.matrix(w, self._name)
+    def check_fits(self, w: Params) -> None:
+        """Raise unless the set, and its origin, can act on parameters shaped like w."""
+        leaves, _ = self.columns.select(w, self.label)
         if self.origin is None:
-            return matrix, restore
-        origin, _ = self.columns.matrix(self.origin, self._name, matrix.dtype)
-        if len(origin) != len(matrix) or origin.shape[1] not in (1, matrix.shape[1]):
-            raise ValueError(
-                f"The origin has {origin.size} entries, but the parameters have {matrix.size}."
-            )
-        return matrix - origin, lambda displacement: restore(origin + displacement)
-
-    @precise
-    def project(self, w: Any) -> Any:
-        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
-        w = as_float(w, "w") if is_array_like(w) and not isinstance(w, jax.Array) else w
-        displacement, restore = self.displacement_of(w)
-        return cast_like(restore(self.project_displacement(displacement)), w)
+            return
+        origin, _ = self.columns.select(self.origin, self.label)
+        given, needed = (sum(math.prod(jnp.shape(x)) for x in part) for part in (origin, leaves))
+        if given not in (needed, self.columns.size):
+            raise ValueError(f"The origin has {given} entries, but the parameters have {needed}.")
 
 
 class Span(ConvexSet):
@@ -70,8 +73,28 @@ class Span(ConvexSet):
         origin: the point that it passes through, or None for zero.
     """
 
-    _name = "The span"
+    label = "The span"
     rank: jax.Array
+
+    @abc.abstractmethod
+    def project_displacement(self, displacement: jax.Array) -> jax.Array:
+        """The projection of a (d, k) displacement from the origin."""
+
+    def displacement_of(self, w: Params) -> tuple[jax.Array, Restore]:
+        """w - origin as a matrix, and the way back from a displacement to parameters."""
+        self.check_fits(w)
+        matrix, restore = self.columns.matrix(w, self.label)
+        if self.origin is None:
+            return matrix, restore
+        origin, _ = self.columns.matrix(self.origin, self.label, matrix.dtype)
+        return matrix - origin, lambda displacement: restore(origin + displacement)
+
+    @precise
+    def project(self, w: Params) -> Params:
+        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
+        w = as_arrays(w, "w")
+        displacement, restore = self.displacement_of(w)
+        return cast_like(restore(self.project_displacement(displacement)), w)
 
     @property
     def oblique(self) -> bool:
@@ -86,8 +109,10 @@ class Span(ConvexSet):
 class BasisSpan(Span):
     """A span with a stored basis. `_dual` is None when the projector is orthogonal."""
 
-    def __init__(self, X: Any, preconditioner: Any, origin: Any) -> None:
-        rows, self.columns = as_rows(X)
+    def __init__(
+        self, X: Inputs, preconditioner: PreconditionerLike, origin: Params | None
+    ) -> None:
+        rows, self.columns = gathered_rows(X)
         P = as_preconditioner(preconditioner)
         require_fits(P, self.columns)
         orthogonal = isinstance(P, Scalar)
@@ -100,25 +125,29 @@ class BasisSpan(Span):
     def oblique(self) -> bool:
         return self._dual is not None
 
-    def _pair(self, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    def bases(self, dtype: DType) -> tuple[jax.Array, jax.Array]:
+        """B and D, for which the projector is B D'."""
         dual = self._basis if self._dual is None else self._dual
         return self._basis.astype(dtype), dual.astype(dtype)
 
     def project_displacement(self, displacement: jax.Array) -> jax.Array:
-        basis, dual = self._pair(displacement.dtype)
+        basis, dual = self.bases(displacement.dtype)
         return basis @ (dual.T @ displacement)
 
     def project_gradient(self, gradient: jax.Array) -> jax.Array:
-        basis, dual = self._pair(gradient.dtype)
+        basis, dual = self.bases(gradient.dtype)
         return dual @ (basis.T @ gradient)
 
 
-def data_span(X: Any, preconditioner: Any = None, *, origin: Any = None) -> Span:
+def data_span(
+    X: Inputs, preconditioner: PreconditionerLike = None, *, origin: Params | None = None
+) -> Span:
     """The set origin + span(P X'), where PGD from that origin stays.
 
     `.project(w)` is origin + P X'(X P X')⁺ X (w - origin). It keeps the predictions X w, and is
     the nearest point in the P⁻¹ norm: orthogonal without a preconditioner, oblique with one.
-    The rank comes from an SVD of the rows scaled to unit length, cut at 8 eps.
+    The rank comes from an SVD of the rows scaled to unit length. A `PrecisionWarning` says
+    when a real direction may have been lost to rounding.
 
     Args:
         X: shape (n, d), with columns in the order of `ravel_pytree(params)`; or a pytree shaped
@@ -136,45 +165,86 @@ def data_span(X: Any, preconditioner: Any = None, *, origin: Any = None) -> Span
 
 
 class Ball(ConvexSet):
-    """A ball in a preconditioner's norm: what `norm_ball` returns.
+    """A ball in a norm: what `norm_ball` returns.
 
     Attributes:
-        radius, preconditioner, origin: as given.
+        radius, norm, origin: as given.
+        preconditioner: the norm if it is quadratic, and otherwise None.
     """
 
-    _name = "The ball"
+    label = "The ball"
 
-    def __init__(self, radius: Any, preconditioner: Any, origin: Any) -> None:
+    def __init__(self, radius: ScalarLike, preconditioner: NormLike, origin: Params | None) -> None:
         self.radius = as_float(radius, "radius")
         if self.radius.ndim:
             raise ValueError(f"radius must be a scalar, not of shape {self.radius.shape}.")
         require_nonnegative(self.radius, "radius")
-        self.preconditioner = as_preconditioner(preconditioner)
-        self._inverse = self.preconditioner.inverse()
-        self.columns = self.preconditioner.columns
+        norm = as_norm(preconditioner)
+        self.preconditioner = norm.quadratic_form()
+        if self.preconditioner is None:
+            self._norm = norm
+        else:
+            self._inverse = self.preconditioner.inverse()
+        self.columns = norm.columns
         self._set_origin(origin)
 
-    def _length(self, displacement: jax.Array) -> jax.Array:
-        largest = jax.lax.stop_gradient(jnp.max(jnp.abs(displacement)))
-        unit = safe_divide(displacement, largest)
-        return largest * safe_power(jnp.vdot(unit, self._inverse.matmul(unit)), 0.5)
+    @property
+    def norm(self) -> Norm:
+        return self.preconditioner or self._norm
 
-    def project_displacement(self, displacement: jax.Array) -> jax.Array:
-        length, radius = self._length(displacement), self.radius.astype(displacement.dtype)
-        outside = length > radius
-        scale = jnp.where(outside, radius, 1) / jnp.where(outside, length, 1)
-        return jnp.where(radius >= 0, scale, jnp.nan) * displacement
+    def _centre(self, w: Params) -> Params:
+        """The origin, shaped like w. In the leaves that the ball leaves alone, it is w."""
+        self.check_fits(w)
+        leaves, restore = self.columns.select(w, self.label)
+        if self.origin is None:
+            return restore([jnp.zeros_like(leaf) for leaf in leaves])
+        origin, _ = self.columns.select(self.origin, self.label)
+        return restore(cast_like(spread(origin, leaves), leaves))
+
+    def offset(self, w: Params) -> Updates:
+        """w - origin, with zeros for the leaves that the ball leaves alone."""
+        w = in_common_type(w)
+        return jax.tree.map(jnp.subtract, w, self._centre(w))
+
+    def length(self, offset: Updates) -> jax.Array:
+        if self.preconditioner is None:
+            return self._norm.norm(offset)
+        return self._inverse.dual_norm(offset)
+
+    def normal(self, offset: Updates) -> Updates:
+        """The direction, of any length, in which the norm grows fastest at `offset`."""
+        if self.preconditioner is None:
+            return jax.grad(self._norm.norm)(offset)
+        return self._inverse.apply(offset)
+
+    @precise
+    def project(self, w: Params) -> Params:
+        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
+        w = as_arrays(w, "w")
+        offset = self.offset(w)
+        if self.preconditioner is None:
+            offset = self._norm.project_to_ball(offset, self.radius)
+        else:
+            offset = scaled(shrinkage(self.length(offset), self.radius), offset)
+        return cast_like(jax.tree.map(jnp.add, self._centre(in_common_type(w)), offset), w)
 
 
-def norm_ball(radius: Any, preconditioner: Any = None, *, origin: Any = None) -> Ball:
-    """The set (w - origin)'P⁻¹(w - origin) <= radius².
+def norm_ball(
+    radius: ScalarLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    origin: Params | None = None,
+    norm: NormLike = None,
+) -> Ball:
+    """The set |w - origin| <= radius, in a preconditioner's norm sqrt(w'P⁻¹w) or in any `norm`.
 
-    `.project(w)` scales w - origin back to the boundary, which is the nearest point in that norm.
-    All leaves and outputs share one norm. An infinite radius gives the identity; a negative one is
-    an error, or NaN under a trace.
+    With a preconditioner, `.project(w)` scales w - origin back to the boundary, which is the
+    nearest point in that norm. For other norms it is their `project_to_ball`. All leaves and
+    outputs share one norm. An infinite radius gives the identity; a negative one is an error, or
+    NaN under a trace.
 
     >>> import implicit_norms as inorm
     >>> inorm.norm_ball(2.5).project([3.0, 4.0]).tolist()
     [1.5, 2.0]
     """
-    return Ball(radius, preconditioner, origin)
+    return Ball(radius, as_norm(norm, preconditioner), origin)

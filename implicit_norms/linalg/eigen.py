@@ -4,16 +4,18 @@ JAX differentiates `svd` and `eigh` through 1 / (gap between eigenvalues). Here 
 result comes from a factorisation that is held constant, and its derivative from a smooth formula.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_power
-from implicit_norms.core.checks import require
+from implicit_norms.core.types import ScalarLike
+from implicit_norms.linalg.lanes import where_needed
+from implicit_norms.linalg.rank import eigen_floor, real_eigenvalues
+from implicit_norms.linalg.svd import Factors, graded_svd, svd
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
@@ -25,7 +27,9 @@ def tangent_only(x: jax.Array) -> jax.Array:
 
 
 @tangent_only.defjvp
-def _tangent_only_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _tangent_only_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return tangent_only(primals[0]), tangents[0]
 
 
@@ -36,7 +40,9 @@ def first_tangent_only(x: jax.Array) -> jax.Array:
 
 
 @first_tangent_only.defjvp
-def _first_tangent_only_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _first_tangent_only_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return jnp.zeros_like(primals[0]), tangents[0] * _constant_one(primals[0])
 
 
@@ -46,7 +52,7 @@ def _constant_one(x: jax.Array) -> jax.Array:
 
 
 @_constant_one.defjvp
-def _refuse_second_derivative(primals: Any, tangents: Any) -> Any:
+def _refuse_second_derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
     raise NotImplementedError(
         "Matrix roots, powers and exact iterates have first derivatives in the matrix, "
         "but no second ones."
@@ -73,34 +79,19 @@ def in_eigenbasis(function: Elementwise, eigenvalues: jax.Array, matrix: jax.Arr
 
 
 def _cut_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    eigenvalues, vectors = jnp.linalg.eigh(matrix)
-    size = jnp.abs(eigenvalues)
+    values, vectors = jnp.linalg.eigh(matrix)
+    real = real_eigenvalues(matrix, values, vectors, eigen_floor(jnp.max(jnp.abs(values))))
     # The entries of a diagonal matrix are exact, however small.
-    cutoff = jnp.where(_is_diagonal(matrix), 0, 4 * epsilon(matrix) * jnp.max(size))
-    return jnp.where(size <= cutoff, 0, eigenvalues), vectors
+    return jnp.where(real | _is_diagonal(matrix) | jnp.isnan(values), values, 0), vectors
 
 
 def _is_diagonal(matrix: jax.Array) -> jax.Array:
     return jnp.all(matrix == jnp.diag(jnp.diag(matrix)))
 
 
-def _left_svd(matrix: jax.Array, algorithm: Any = None) -> tuple[jax.Array, jax.Array]:
-    U, singular, _ = jax.lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
-    return U, singular
-
-
-def _graded_svd(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`_left_svd` of a matrix with rows of very different lengths, at several times the cost."""
-    # A triangular factor keeps long rows from mixing with short ones. LAPACK's QR iteration then
-    # keeps the small singular values that its default method rounds.
-    lower = jnp.linalg.qr(matrix.T, mode="r").T
-    by_qr = functools.partial(_left_svd, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
-    return jax.lax.platform_dependent(lower, cpu=by_qr, default=_left_svd)
-
-
 @precise
 def scaled_eigh(
-    matrix: jax.Array, sizes: jax.Array, svd: Callable[[jax.Array], Any] = _left_svd
+    matrix: jax.Array, sizes: jax.Array, decompose: Callable[[jax.Array], Factors] = svd
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Rising eigenvalues of S, their vectors, and whether S is semi-definite, as they assume.
 
@@ -109,14 +100,17 @@ def scaled_eigh(
     """
     scale = jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
     order = jnp.argsort(-sizes)  # an SVD is most accurate when the long rows come first
-    values, vectors = jnp.linalg.eigh(matrix / scale[:, None] / scale[None, :])
-    rounding = 4 * epsilon(matrix) * jnp.maximum(values[-1], 1)
-    kept = values > rounding
+    unit = matrix / scale[:, None] / scale[None, :]
+    values, vectors = jnp.linalg.eigh(unit)
+    rounding = eigen_floor(jnp.maximum(values[-1], 1))
+    real = real_eigenvalues(unit, values, vectors, rounding)
+    kept = jax.lax.cumsum((~real | (values < 0)).astype(jnp.int32), reverse=True) == 0
+    indefinite = jnp.any(real & (values < -8 * rounding)) | jnp.isnan(values[0])
     root = safe_power(sizes, 0.5)[:, None] * vectors * jnp.sqrt(jnp.where(kept, values, 0))[None, :]
-    U, singular = svd(root[order, ::-1])
+    U, singular, _ = decompose(root[order, ::-1])
     eigenvalues = jnp.where(kept, singular[::-1] ** 2, 0)
     empty = jnp.all((sizes > 0)[:, None] | (matrix == 0))
-    return eigenvalues, U[jnp.argsort(order), ::-1], empty & (values[0] >= -8 * rounding)
+    return eigenvalues, U[jnp.argsort(order), ::-1], empty & ~indefinite
 
 
 def root_condition(eigenvalues: jax.Array) -> jax.Array:
@@ -137,22 +131,31 @@ def graded_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     doubtful = graded & (values[0] < epsilon(matrix) ** 0.5 * values[-1]) & ~_is_diagonal(matrix)
     plain = values, vectors, jnp.ones((), matrix.dtype)
 
-    def rescaled() -> Any:
-        *better, semidefinite = scaled_eigh(matrix, diagonal, _graded_svd)
-        pairs = zip((*better, root_condition(better[0])), plain, strict=True)
-        return tuple(jnp.where(doubtful & semidefinite, new, old) for new, old in pairs)
+    return where_needed(doubtful, _rescaled_eigh, plain, matrix, values, vectors)
 
-    return jax.lax.cond(any_lane(doubtful), rescaled, lambda: plain)
+
+def _rescaled_eigh(
+    matrix: jax.Array, values: jax.Array, vectors: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`scaled_eigh` in the units of the diagonal; the given factors if S is indefinite."""
+    better, turned, semidefinite = scaled_eigh(matrix, jnp.diag(matrix), graded_svd)
+    return (
+        jnp.where(semidefinite, better, values),
+        jnp.where(semidefinite, turned, vectors),
+        jnp.where(semidefinite, root_condition(better), 1),
+    )
 
 
 @precise
-def _power(matrix: jax.Array, exponent: Any, values: jax.Array, vectors: jax.Array) -> jax.Array:
+def _power(
+    matrix: jax.Array, exponent: ScalarLike, values: jax.Array, vectors: jax.Array
+) -> jax.Array:
     inner = in_eigenbasis(lambda x: safe_power(x, exponent), values, vectors.T @ matrix @ vectors)
     return vectors @ inner @ vectors.T
 
 
 @jax.jit
-def matrix_power(matrix: jax.Array, exponent: Any) -> jax.Array:
+def matrix_power(matrix: jax.Array, exponent: ScalarLike) -> jax.Array:
     """S ** exponent on the range of a positive semi-definite S, and zero on its null space.
 
     Unless S is diagonal, eigenvalues below 4 eps times the largest count as zero.
@@ -161,7 +164,7 @@ def matrix_power(matrix: jax.Array, exponent: Any) -> jax.Array:
 
 
 @jax.jit
-def graded_power(matrix: jax.Array, exponent: Any) -> tuple[jax.Array, jax.Array]:
+def graded_power(matrix: jax.Array, exponent: ScalarLike) -> tuple[jax.Array, jax.Array]:
     """`matrix_power` for features in any units, and the condition number to warn of."""
     values, vectors, condition = graded_eigh(matrix)
     return _power(matrix, exponent, values, vectors), condition
@@ -178,7 +181,7 @@ def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
     unit = scale * matrix * scale.T + jnp.diag(empty.astype(matrix.dtype))
     # Rounding can leave a singular matrix with large pivots, but not once it is shifted.
     fixed = stop_gradient(unit)
-    rounding = 4 * epsilon(matrix) * jnp.max(jnp.sum(jnp.abs(fixed), axis=1))
+    rounding = eigen_floor(jnp.max(jnp.sum(jnp.abs(fixed), axis=1)))
     definite = jnp.all(jnp.isfinite(jnp.linalg.cholesky(fixed - rounding * identity)))
     lower = jnp.linalg.cholesky(jnp.where(definite, unit, identity))
     solution = scale * jax.scipy.linalg.cho_solve((lower, True), scale * rhs)
@@ -190,14 +193,4 @@ def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
         any_lane(singular),
         lambda: jnp.where(singular, graded_power(matrix, -1.0)[0] @ rhs, solution),
         lambda: solution,
-    )
-
-
-def warn_if_unresolved(condition: jax.Array, subject: str) -> None:
-    mend = "Rescale the features" + ("." if condition.dtype == jnp.float64 else ", or use float64.")
-    require(
-        ~(condition * epsilon(condition) > 1e-2),
-        f"The eigenvalues of {subject} span more decades than {condition.dtype} resolves, so the "
-        f"small ones may be inaccurate. {mend}",
-        fatal=False,
     )

@@ -1,31 +1,56 @@
 """Solves and powers of a symmetric positive operator that is known only by its products."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm
 from implicit_norms.core.checks import require
+from implicit_norms.core.types import ScalarLike
 from implicit_norms.linalg.eigen import matrix_power
 
 Product = Callable[[jax.Array], jax.Array]
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def conjugate_gradients(
-    product: Product, vector: jax.Array, iterations: int
+    product: Product, vector: jax.Array, iterations: int, tolerance: float
+) -> jax.Array:
+    """A⁻¹v, or NaN if its relative residual is above `tolerance`. Derivatives are such solves."""
+
+    # The scaling is inside the solve, so that tangents and cotangents get their own.
+    def solve(product: Product, vector: jax.Array) -> jax.Array:
+        length = safe_norm(vector)
+        scale = jnp.where(length > 0, length, 1)
+        unit, _ = jax.scipy.sparse.linalg.cg(
+            product, vector / scale, tol=4 * epsilon(vector), maxiter=iterations
+        )
+        converged = safe_norm(product(unit) - vector / scale) <= tolerance
+        return jnp.where(converged, scale * unit, jnp.nan)
+
+    return jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
+
+
+def krylov_power(
+    product: Product,
+    vector: jax.Array,
+    exponent: ScalarLike | None,
+    iterations: int,
+    tolerance: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """A⁻¹v, differentiated implicitly, and its relative residual."""
-    length = jax.lax.stop_gradient(safe_norm(vector))
-    scale = jnp.where(length > 0, length, 1)
-    tolerance = 4 * epsilon(vector)
-    unit, _ = jax.scipy.sparse.linalg.cg(product, vector / scale, tol=tolerance, maxiter=iterations)
-    return scale * unit, jax.lax.stop_gradient(safe_norm(product(unit) - vector / scale))
+    """Aᵖv, or NaN if it has not converged, and whether rounding hid a part of it.
+
+    An `exponent` of None is -1, which needs no basis.
+    """
+    if exponent is None:
+        return conjugate_gradients(product, vector, iterations, tolerance), jnp.bool_(False)
+    result, error, hidden = _lanczos_power(product, vector, exponent, iterations)
+    return jnp.where(error <= tolerance, result, jnp.nan), hidden
 
 
-def lanczos_power(
-    product: Product, vector: jax.Array, exponent: Any, iterations: int
+def _lanczos_power(
+    product: Product, vector: jax.Array, exponent: ScalarLike, iterations: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Aᵖv by Lanczos, an estimate of its relative error, and whether rounding hid a part of it.
 
@@ -40,7 +65,7 @@ def lanczos_power(
             direction = direction - (basis @ direction) @ basis
         return direction
 
-    def extend(carry: Any, index: jax.Array) -> tuple[Any, jax.Array]:
+    def extend(carry: _Pair, index: jax.Array) -> tuple[_Pair, jax.Array]:
         basis, direction = carry
         new = orthogonalise(basis, direction)
         closed = safe_norm(new) <= 8 * epsilon(vector) * safe_norm(direction)

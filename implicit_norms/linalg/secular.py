@@ -7,24 +7,19 @@ well on any device, and small singular values keep their relative accuracy.
 
 import jax
 import jax.numpy as jnp
-from jax.lax import bitcast_convert_type as reinterpret
 
 from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.linalg.floats import as_ordered, from_ordered
 
 # The largest entry is scaled to about this, which keeps every term below within float32's range.
 _UNIT = 2.0**40
 
 
-def _as_integers(x: jax.Array) -> jax.Array:
-    """Positive floats have the order of their bits, and neighbours differ by one."""
-    return reinterpret(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
-
-
 def _distinct(falling: jax.Array) -> jax.Array:
     """Ties are parted by one unit in the last place, so that a root lies between any two."""
-    bits = _as_integers(falling)
+    bits = as_ordered(falling)
     index = jnp.arange(len(bits), dtype=bits.dtype)
-    return reinterpret(jax.lax.cummax(bits + index, reverse=True) - index, falling.dtype)
+    return from_ordered(jax.lax.cummax(bits + index, reverse=True) - index, falling.dtype)
 
 
 def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -43,13 +38,13 @@ def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     def halve(_: jax.Array, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         near, far = bracket
         middle = near + ((far - near) >> 1)
-        passed = side * secular(gaps, side * reinterpret(middle, poles.dtype)) > 0
+        passed = side * secular(gaps, side * from_ordered(middle, poles.dtype)) > 0
         return jnp.where(passed, near, middle), jnp.where(passed, middle, far)
 
     info = jnp.finfo(poles.dtype)
-    bracket = _as_integers(jnp.full_like(poles, info.tiny)), _as_integers(reach)
+    bracket = as_ordered(jnp.full_like(poles, info.tiny)), as_ordered(reach)
     _, far = jax.lax.fori_loop(0, info.bits - 1, halve, bracket)
-    return origins, side * reinterpret(far, poles.dtype)
+    return origins, side * from_ordered(far, poles.dtype)
 
 
 def _sum_and_remainder(large: jax.Array, small: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,7 +74,7 @@ def svd_with_row(
     singular, Vt, remainder, row = jax.lax.stop_gradient((singular, Vt, remainder, row))
     z, info = Vt @ row, jnp.finfo(row.dtype)
     largest = jnp.maximum(singular[0], jnp.max(jnp.abs(z)))
-    scale = reinterpret(_as_integers(largest) >> info.nmant << info.nmant, z.dtype)  # a power of 2
+    scale = from_ordered(as_ordered(largest) >> info.nmant << info.nmant, z.dtype)  # a power of 2
     # A floor far below rounding does the work of deflation, without changing any shape.
     poles, weights = (
         jnp.maximum((x / jnp.maximum(scale, info.tiny) * _UNIT) ** 2, epsilon(z) ** 3 * _UNIT**2)

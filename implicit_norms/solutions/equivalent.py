@@ -1,6 +1,6 @@
 """The norm in which a given solution is optimal (Vaswani et al., Lemmas 1 and 2)."""
 
-from typing import Any
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,26 @@ from implicit_norms.core.checks import (
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.core.flatten import Columns, as_rows, as_targets
+from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
+from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.low_rank import LowRank
+from implicit_norms.geometry.low_rank import LowRank, from_parts
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
 
 
+@overload
+def equivalent_preconditioner(
+    w: Params, X: Inputs, y: ArrayLike, *, rtol: float = ..., full_output: Literal[False] = False
+) -> LowRank: ...
+@overload
+def equivalent_preconditioner(
+    w: Params, X: Inputs, y: ArrayLike, *, rtol: float = ..., full_output: Literal[True]
+) -> tuple[LowRank, Array]: ...
 @precise
 def equivalent_preconditioner(
-    w: Any, X: Any, y: Any, *, rtol: float = 1e-3, full_output: bool = False
-) -> Any:
+    w: Params, X: Inputs, y: ArrayLike, *, rtol: float = 1e-3, full_output: bool = False
+) -> LowRank | tuple[LowRank, Array]:
     """A P in whose norm `w` is the smallest interpolant, so that PGD with P from 0 ends at `w`.
 
     P⁻¹ = I - ŵŵ' + ν̂ν̂', where ŵ is the direction of w and ν̂ that of its projection on the rows
@@ -46,8 +55,8 @@ def equivalent_preconditioner(
     >>> inorm.min_norm_solution(X, y, P).round(4).tolist()
     [1.0, 2.0]
     """
-    rows, columns = as_rows(X)
-    targets = as_targets(y, len(rows)).astype(rows.dtype)
+    rows, columns = gathered_rows(X)
+    targets = as_targets(gathered(y), len(rows)).astype(rows.dtype)
     if targets.ndim != 1:
         raise ValueError(f"y must have shape ({len(rows)},), not {targets.shape}: one output only.")
     require_nonnegative(rtol, "rtol")
@@ -67,8 +76,18 @@ def equivalent_preconditioner(
     return (P, fits & visible) if full_output else P
 
 
+@overload
+def margin_preconditioner(
+    w: Params, X: Inputs, y: ArrayLike, *, full_output: Literal[False] = False
+) -> LowRank: ...
+@overload
+def margin_preconditioner(
+    w: Params, X: Inputs, y: ArrayLike, *, full_output: Literal[True]
+) -> tuple[LowRank, Array]: ...
 @precise
-def margin_preconditioner(w: Any, X: Any, y: Any, *, full_output: bool = False) -> Any:
+def margin_preconditioner(
+    w: Params, X: Inputs, y: ArrayLike, *, full_output: bool = False
+) -> LowRank | tuple[LowRank, Array]:
     """A P in whose norm the direction of `w` has the largest margin, so PGD with P tends to it.
 
     P⁻¹ = I - ŵŵ' + ν̂ν̂', where ŵ is the direction of w and ν̂ the nearest direction among the
@@ -90,7 +109,7 @@ def margin_preconditioner(w: Any, X: Any, y: Any, *, full_output: bool = False) 
     [1.0, 2.0]
     """
     rows, signs = labelled_rows(X, y)
-    columns = as_rows(X)[1]
+    columns = gathered_rows(X)[1]
     vector = _as_vector(w, columns, rows)
     Z = rows * signs[:, None]
     margins = Z @ _direction(vector)
@@ -131,14 +150,15 @@ def _turning(w: Array, normal: Array, valid: Array, columns: Columns) -> LowRank
     # In this form the one negative weight is small, so nothing cancels however wide the angle.
     stretch = safe_divide(w, w @ normal) - normal / 2
     P = LowRank(jnp.stack([stretch, normal], axis=1), jnp.array([2, -0.5], w.dtype))
-    return P._replace(_core=jnp.where(valid, P._core, jnp.nan), columns=columns)
+    basis, core, rest, _ = P.spectrum
+    return from_parts(basis, jnp.where(valid, core, jnp.nan), rest, columns)
 
 
 def _direction(v: Array) -> Array:
     return safe_divide(v, safe_norm(v))
 
 
-def _as_vector(w: Any, columns: Columns, rows: Array) -> Array:
+def _as_vector(w: Params, columns: Columns, rows: Array) -> Array:
     matrix, _ = columns.matrix(w, "X", rows.dtype)
     if matrix.shape[1] != 1:
         raise ValueError(
@@ -148,6 +168,6 @@ def _as_vector(w: Any, columns: Columns, rows: Array) -> Array:
     return matrix[:, 0]
 
 
-def _shown(value: Any, style: str = ".3g") -> str:
+def _shown(value: ScalarLike, style: str = ".3g") -> str:
     """A number for a message. A traced one has no value yet."""
     return format(np.asarray(value).item(), style) if is_concrete(value) else "(traced)"

@@ -1,7 +1,7 @@
 """Where preconditioned gradient descent on the squared loss is, and where it ends."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,16 @@ from implicit_norms.core.arrays import (
     working_dtype,
 )
 from implicit_norms.core.checks import namespace, require, require_nonnegative
-from implicit_norms.core.flatten import as_rows, as_targets, starting_point
+from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
+from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import escaping, span_bases
-from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.geometry.preconditioners import (
+    PreconditionerLike,
+    as_preconditioner,
+    require_fits,
+)
 from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
+from implicit_norms.linalg.svd import svd
 
 
 class SolutionStatus(NamedTuple):
@@ -41,12 +47,14 @@ class _Reduced(NamedTuple):
     features: jax.Array
     residual: jax.Array
     kept: jax.Array
-    lift: Callable[..., Any]
+    lift: Callable[..., Params]
 
 
-def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
-    rows, columns = as_rows(X)
-    targets = as_targets(y, len(rows))
+def _reduce(
+    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None
+) -> _Reduced:
+    rows, columns = gathered_rows(X)
+    targets = as_targets(gathered(y), len(rows))
     rows = rows.astype(working_dtype(rows, y))
     P = as_preconditioner(preconditioner)
     require_fits(P, columns)
@@ -54,7 +62,7 @@ def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
     bases = span_bases(rows, P)
     residual = targets.astype(rows.dtype).reshape(len(rows), -1) - rows @ start
 
-    def lift(coordinates: jax.Array, duals: jax.Array | None = None) -> Any:
+    def lift(coordinates: jax.Array, duals: jax.Array | None = None) -> Params:
         weights = start + bases.basis @ coordinates
         if duals is not None:
             weights += escaping(rows, P, bases, duals, coordinates)
@@ -65,8 +73,13 @@ def _reduce(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Reduced:
 
 @precise
 def min_norm_solution(
-    X: Any, y: Any, preconditioner: Any = None, *, w0: Any = None, full_output: bool = False
-) -> Any:
+    X: Inputs,
+    y: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+    full_output: bool = False,
+) -> Params:
     """The least-squares solution nearest w0 in the P⁻¹ norm: w0 + P X'(X P X')⁺(y - X w0).
 
     It is where PGD from w0 ends. X may be rank-deficient, and y inconsistent.
@@ -115,7 +128,9 @@ def _least_squares(features: jax.Array, targets: jax.Array, kept: jax.Array) -> 
     return jnp.where(consistent[None, :], exact, stop_gradient(weighted)) + tangent_only(weighted)
 
 
-def descent_filter(eigenvalues: jax.Array, learning_rate: Any, steps: Any) -> jax.Array:
+def descent_filter(
+    eigenvalues: jax.Array, learning_rate: ScalarLike, steps: ScalarLike
+) -> jax.Array:
     """(1 - (1 - ηλ)ᵏ) / λ, accurate for tiny ηλ and smooth through λ = 0 and ηλ = 1."""
     rate = learning_rate * eigenvalues
     gentle = rate < 0.5
@@ -129,7 +144,7 @@ def descent_filter(eigenvalues: jax.Array, learning_rate: Any, steps: Any) -> ja
     return jnp.where(short, series, progress / jnp.where(short, 1, eigenvalues))
 
 
-def flow_filter(eigenvalues: jax.Array, time: Any) -> jax.Array:
+def flow_filter(eigenvalues: jax.Array, time: ScalarLike) -> jax.Array:
     """(1 - exp(-tλ)) / λ, smooth through λ = 0."""
     finite = jnp.isfinite(time)
     time = jnp.where(finite, time, 0)
@@ -141,18 +156,20 @@ def flow_filter(eigenvalues: jax.Array, time: Any) -> jax.Array:
     return jnp.where(finite, at_time, safe_divide(1, eigenvalues))
 
 
-def _filtered(reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *when: Any) -> Any:
+def _filtered(
+    reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *when: jax.Array
+) -> Params:
     """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
     features, residual, kept, lift = reduced
     n = len(features)
-    U, singular, Vt = jnp.linalg.svd(stop_gradient(features), full_matrices=False)
+    U, singular, Vt = svd(stop_gradient(features))
     eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
     rotated = features @ Vt.T
     hessian, gradient = rotated.T @ rotated / n, rotated.T @ residual / n
     along = U.T @ residual / n
     beyond = residual / n - U @ along if n > len(kept) else jnp.zeros_like(residual)
 
-    def weights(*scalars: jax.Array) -> Any:
+    def weights(*scalars: jax.Array) -> Params:
         response = in_eigenbasis(lambda x: spectral_filter(x, *scalars), eigenvalues, hessian)
         # This is read only if the rank falls short, and then the last eigenvalue is 0.
         gains = jnp.diag(response)[:, None]
@@ -166,8 +183,14 @@ def _filtered(reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *whe
 
 @precise
 def pgd_iterate(
-    X: Any, y: Any, learning_rate: Any, steps: Any, preconditioner: Any = None, *, w0: Any = None
-) -> Any:
+    X: Inputs,
+    y: ArrayLike,
+    learning_rate: ArrayLike,
+    steps: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+) -> Params:
     """PGD's exact iterate on the mean squared loss |Xw - y|² / 2n.
 
     With K = X P X', w_k = w0 + P X' K⁺ (I - (I - ηK/n)ᵏ)(y - X w0). It converges when
@@ -190,7 +213,14 @@ def pgd_iterate(
 
 
 @precise
-def pgd_flow(X: Any, y: Any, time: Any, preconditioner: Any = None, *, w0: Any = None) -> Any:
+def pgd_flow(
+    X: Inputs,
+    y: ArrayLike,
+    time: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+) -> Params:
     """The gradient flow dw/dt = -P X'(Xw - y)/n at time t: `pgd_iterate` as η -> 0 with ηk = t.
 
     With K = X P X', w(t) = w0 + P X' K⁺ (I - exp(-tK/n))(y - X w0). X, y, P and w0 are as in

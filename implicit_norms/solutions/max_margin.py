@@ -1,23 +1,32 @@
 """The hard-margin classifier in the norm of a preconditioner."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
-from implicit_norms.core.flatten import as_rows, is_array_like, ravel, starting_point
+from implicit_norms.core.checks import jit_with_checks, require
+from implicit_norms.core.flatten import (
+    gathered,
+    gathered_rows,
+    is_array_like,
+    ravel,
+    starting_point,
+)
 from implicit_norms.core.labels import as_signs
-from implicit_norms.geometry.bases import RANK_CUTOFF, conditioned_bases
+from implicit_norms.core.types import ArrayLike, Inputs, Params
+from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import (
     Dense,
-    Operator,
-    Preconditioner,
+    PreconditionerLike,
     as_preconditioner,
     require_fits,
 )
+from implicit_norms.geometry.quadratic import Operator, Preconditioner
 from implicit_norms.linalg.eigen import graded_power, tangent_only
+from implicit_norms.linalg.rank import ranked_svd, warn_if_ill_conditioned
 from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
 from implicit_norms.solutions.least_distance import least_distance
 
@@ -35,7 +44,7 @@ class MaxMargin(NamedTuple):
         converged: whether the solver reached a verdict, either the optimum or the proof.
     """
 
-    weights: Any
+    weights: Params
     margin: Array
     duals: Array
     gap: Array
@@ -43,7 +52,9 @@ class MaxMargin(NamedTuple):
     converged: Array
 
 
-def max_margin_solution(X: Any, y: Any, preconditioner: Any = None) -> MaxMargin:
+def max_margin_solution(
+    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike = None
+) -> MaxMargin:
     """The w that minimises w'P⁻¹w subject to yᵢ xᵢ'w ≥ 1 for every example.
 
     Its direction is where PGD with P tends on the exponential and logistic losses.
@@ -67,7 +78,7 @@ def max_margin_solution(X: Any, y: Any, preconditioner: Any = None) -> MaxMargin
     """
     rows, signs = labelled_rows(X, y)
     P = as_preconditioner(preconditioner)
-    require_fits(P, as_rows(X)[1])
+    require_fits(P, gathered_rows(X)[1])
     solution = solve_max_margin(rows, signs, P)
     if is_array_like(X):
         return solution
@@ -75,10 +86,10 @@ def max_margin_solution(X: Any, y: Any, preconditioner: Any = None) -> MaxMargin
     return solution._replace(weights=restore(solution.weights))
 
 
-def labelled_rows(X: Any, y: Any) -> tuple[Array, Array]:
+def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
     """X as a checked matrix, and y as signs of the same type."""
-    rows, _ = as_rows(X)
-    signs = as_signs(y)
+    rows, _ = gathered_rows(X)
+    signs = as_signs(gathered(y))
     if signs.shape != rows.shape[:1]:
         raise ValueError(
             f"y must have shape ({len(rows)},), one label for each row of X, not {signs.shape}."
@@ -86,15 +97,17 @@ def labelled_rows(X: Any, y: Any) -> tuple[Array, Array]:
     return rows, signs.astype(rows.dtype)
 
 
-@jax.jit
+@jit_with_checks
 @precise
 def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
     Z = rows * signs[:, None]
-    A, lift = _whiten(*lax.stop_gradient((Z, P)))
+    A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
+    warn_if_ill_conditioned(condition, "The preconditioned rows of X")
     point, duals, status, _ = least_distance(A)
     solved, refuted = status == SOLVED, status == INFEASIBLE
 
     mixture = safe_divide(duals, jnp.sum(duals))
+    warn_if_unproved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
     length = safe_norm(point)
     # Every separator bounds the best margin from below, and every mixture of rows from above.
     gap = jnp.maximum(1 - jnp.min(A @ point) / length / safe_norm(mixture @ A), 0)
@@ -114,40 +127,52 @@ def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
     )
 
 
-def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator]:
-    """A = Z L and u -> L u, for an L that turns the P⁻¹ norm into the Euclidean one."""
+def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
+    """Warn if the rows that prove the data inseparable cancel only in its large columns."""
+    require(
+        ~refuted | jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes),
+        f"No margin shows above {leftover.dtype} rounding, but small columns may separate the "
+        "data. Standardise the columns, or use float64.",
+        fatal=False,
+    )
+
+
+def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator, Array]:
+    """A = Z L and u -> L u, for an L that makes the P⁻¹ norm Euclidean; a condition to warn of."""
+    condition = jnp.ones((), Z.dtype)
     times: Operator
     transposed: Operator
     if isinstance(P, Dense):
-        L = _dense_factor(P.matrix.astype(Z.dtype))
+        L, condition = _dense_factor(P.matrix.astype(Z.dtype))
         times, transposed = (lambda u: L @ u), (lambda v: L.T @ v)
-    elif (factor := P._factor()) is not None:
+    elif (factor := P.factor()) is not None:
         times, transposed = factor
     else:
-        basis = conditioned_bases(Z, P)[0].basis
-        return Z @ basis, lambda u: basis @ u
+        (basis, _, _), condition = conditioned_bases(Z, P)
+        return Z @ basis, lambda u: basis @ u, condition
     # Under a trace nothing has checked P, and a root would silently drop its negative part.
     probe = jnp.cos(jnp.arange(Z.shape[1], dtype=Z.dtype))[:, None]
     image = P.matmul(probe)
     valid = safe_norm(times(transposed(probe)) - image) <= epsilon(Z) ** (1 / 3) * safe_norm(image)
-    return jnp.where(valid, transposed(Z.T).T, jnp.nan), times
+    return jnp.where(valid, transposed(Z.T).T, jnp.nan), times, condition
 
 
 @jax.custom_batching.sequential_vmap
-def _dense_factor(matrix: Array) -> Array:
+def _dense_factor(matrix: Array) -> tuple[Array, Array]:
     """Cholesky's, whose accuracy does not depend on the features' units, if P is definite."""
     lower = jnp.linalg.cholesky(matrix)
     definite = jnp.all(jnp.diag(lower) ** 2 > 16 * epsilon(matrix) * jnp.diag(matrix))
-    return lax.cond(definite, lambda: lower, lambda: graded_power(matrix, 0.5)[0])
+    return lax.cond(
+        definite, lambda: (lower, jnp.ones((), matrix.dtype)), lambda: graded_power(matrix, 0.5)
+    )
 
 
 @jax.custom_batching.sequential_vmap
 def _inverse_gram_factor(A: Array) -> Array:
     """W such that W W' inverts A A' on its range."""
     scale = safe_divide(1, safe_norm(A, axis=1))[:, None]
-    U, singular, _ = jnp.linalg.svd(scale * A, full_matrices=False)
-    kept = singular > RANK_CUTOFF * epsilon(A) * singular[0]
-    return scale * U * safe_divide(1, jnp.where(kept, singular, 0))[None, :]
+    found = ranked_svd(scale * A)
+    return scale * found.U * found.inverse[None, :]
 
 
 def _with_derivatives(
@@ -165,7 +190,7 @@ def _with_derivatives(
         w, alpha = solution
         return w - combine(alpha), V @ w - active[:, 0].astype(w.dtype)
 
-    def solve_linearised(_: Any, residuals: tuple[Array, Array]) -> tuple[Array, Array]:
+    def solve_linearised(_: object, residuals: tuple[Array, Array]) -> tuple[Array, Array]:
         stationarity, feasibility = residuals
         W = _inverse_gram_factor(whitened)
         alpha = lax.custom_linear_solve(

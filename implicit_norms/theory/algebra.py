@@ -1,6 +1,6 @@
 """Diagonals, traces and sums of symmetric operators, without making structured ones dense."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,16 @@ from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.core.flatten import Columns
+from implicit_norms.core.types import DType, ScalarLike
 from implicit_norms.geometry.low_rank import LowRank, from_parts, split_spectrum
 from implicit_norms.geometry.matrix_free import MatrixFree
-from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner, Scalar
+from implicit_norms.geometry.preconditioners import (
+    Dense,
+    Diagonal,
+    Preconditioner,
+    Scalar,
+)
+from implicit_norms.linalg.rank import warn_if_unresolved
 
 
 class Parts(NamedTuple):
@@ -26,32 +33,31 @@ def is_diagonal(operator: Preconditioner) -> bool:
     return isinstance(operator, Scalar | Diagonal)
 
 
-def parts(operator: Preconditioner, d: int, dtype: Any) -> Parts | None:
+def parts(operator: Preconditioner, d: int, dtype: DType) -> Parts | None:
     """The operator as a diagonal plus a low rank, if that is how it is stored."""
     if isinstance(operator, Scalar | Diagonal):
-        base = operator.value if isinstance(operator, Scalar) else operator.values.ravel()
+        base = operator.value if isinstance(operator, Scalar) else operator.diagonal_estimate(dtype)
         return Parts(base.astype(dtype), jnp.zeros((d, 0), dtype), jnp.zeros((0, 0), dtype))
     if not isinstance(operator, LowRank):
         return None
-    Q, core, rest = (x.astype(dtype) for x in (operator._basis, operator._core, operator._rest))
+    Q, core, rest, scale = jax.tree.map(lambda x: x.astype(dtype), operator.spectrum)
     core = core - rest * jnp.eye(len(core), dtype=dtype)
-    if operator._scale is None:
+    if scale is None:
         return Parts(rest, Q, core)
-    scale = operator._scale.astype(dtype)
     return Parts(rest * scale**2, scale[:, None] * Q, core)
 
 
-def dense(operator: Preconditioner, d: int, dtype: Any) -> Array:
+def dense(operator: Preconditioner, d: int, dtype: DType) -> Array:
     if isinstance(operator, Dense):
         return operator.matrix.astype(dtype)
     return operator.matmul(jnp.eye(d, dtype=dtype))
 
 
-def diagonal(operator: Preconditioner, d: int, dtype: Any) -> Array:
+def diagonal(operator: Preconditioner, d: int, dtype: DType) -> Array:
     return product_diagonal(operator, None, d, dtype)
 
 
-def product_diagonal(A: Preconditioner, B: Preconditioner | None, d: int, dtype: Any) -> Array:
+def product_diagonal(A: Preconditioner, B: Preconditioner | None, d: int, dtype: DType) -> Array:
     """diag(A B), or diag(A) without B. It takes d products if neither has a known structure."""
     if (known := parts(A, d, dtype)) is not None:
         base, factors, core = known
@@ -75,7 +81,7 @@ def product_diagonal(A: Preconditioner, B: Preconditioner | None, d: int, dtype:
 
 
 def combined(
-    operator: Preconditioner, scale: Any, shift: Any, factors: Array, core: Array
+    operator: Preconditioner, scale: ScalarLike, shift: ScalarLike, factors: Array, core: Array
 ) -> Preconditioner:
     """scale * operator + shift I + factors @ core @ factors', in the operator's own form."""
     d, dtype = len(factors), factors.dtype
@@ -109,8 +115,9 @@ def low_rank(known: Parts, columns: Columns) -> LowRank:
         floor = jnp.where(largest > 0, largest, jnp.linalg.norm(core) + 1) * epsilon(base)
         scale, rest = jnp.sqrt(jnp.where(base > 0, base, floor)), jnp.ones((), base.dtype)
         factors = factors / scale[:, None]
-    basis, core, _ = split_spectrum(factors, core, rest)
-    return from_parts(basis, core, rest, columns)._replace(_scale=scale)
+    basis, core, condition = split_spectrum(factors, core, rest)
+    warn_if_unresolved(condition, "the preconditioner")
+    return from_parts(basis, core, rest, columns, scale)
 
 
 def pseudo_inverse(features: Array, kept: Array) -> Array:

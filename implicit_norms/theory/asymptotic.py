@@ -1,7 +1,7 @@
 """The risk of the interpolant as n and d grow in proportion (Amari et al., 2021)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide
 from implicit_norms.core.checks import is_concrete, namespace, require
-from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.core.types import DType, Params, ScalarLike
+from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
+from implicit_norms.linalg.rank import ranked_svd, resolved_condition, warn_if_unresolved
 from implicit_norms.theory.algebra import Parts, dense, diagonal, is_diagonal, parts
 from implicit_norms.theory.population import (
     Population,
@@ -45,14 +47,14 @@ class Limit(NamedTuple):
 
 @precise
 def asymptotic_risk(
-    n: Any,
-    preconditioner: Any = None,
+    n: ScalarLike,
+    preconditioner: PreconditionerLike = None,
     *,
-    covariance: Any,
-    prior: Any = None,
-    teacher: Any = None,
-    noise_variance: Any,
-    misspecification: Any = 0.0,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike,
+    misspecification: ScalarLike = 0.0,
 ) -> Risk:
     """The risk of PGD at convergence on n random rows, in the limit of large n and d.
 
@@ -90,18 +92,21 @@ def asymptotic_risk(
             "is too coarse. Pass dense matrices, or use float64.",
         )
     else:
-        limit = _dense_limit(count, dense(P, d, dtype), population)
+        limit, condition = _dense_limit(count, dense(P, d, dtype), population)
+        warn_if_unresolved(condition, "the covariance times the preconditioner")
     return limit.risk(population.noise_variance, residual)
 
 
-def sample_size(n: Any, dtype: Any) -> Array:
+def sample_size(n: ScalarLike, dtype: DType) -> Array:
     n = as_float(n, "n")
     values = namespace(n).asarray(n)
     require((values > 0) & (values < float("inf")), "n must be positive and finite.")
     return nonnegative(n, "n", dtype)
 
 
-def _is_large_and_structured(n: Any, d: int, dtype: Any, *operators: Preconditioner) -> bool:
+def _is_large_and_structured(
+    n: ScalarLike, d: int, dtype: DType, *operators: Preconditioner
+) -> bool:
     known = [jax.eval_shape(lambda x: parts(x, d, dtype), operator) for operator in operators]
     if any(part is None for part in known) or (is_concrete(n) and d <= float(n)):
         return False
@@ -170,18 +175,22 @@ def spectral_limit(n: Array, h: Array, signal: Array) -> Limit:
 
 @jax.jit
 @precise
-def _dense_limit(n: Array, P: Array, population: Population) -> Limit:
+def _dense_limit(n: Array, P: Array, population: Population) -> tuple[Limit, Array]:
     d, dtype = len(P), P.dtype
     root = _root(dense(population.covariance, d, dtype))
     # The singular values of a product of roots resolve twice the decades that ΣP itself would.
-    U, singular, _ = jnp.linalg.svd(lax.stop_gradient(root.T @ _root(P)))
-    h = jnp.where(singular <= 8 * epsilon(P) * singular[0], 0, singular**2)
+    roots = lax.stop_gradient(root.T @ _root(P))
+    U, singular, _, kept = found = ranked_svd(roots)
+    h = jnp.where(kept | jnp.isnan(singular), singular**2, 0)
     frame = root @ U
     product = frame.T @ P @ frame
     moving = jnp.where(h == 0, 0, h + first_tangent_only(jnp.diag(product)))
     amplification, unfitted = solve_spectrum(n, moving)
     response = in_eigenbasis(lambda x: unfitted(x) ** 2, h, product)
-    return Limit(amplification, jnp.vdot(response, frame.T @ population.times_prior(frame)))
+    missed = jnp.vdot(response, frame.T @ population.times_prior(frame))
+    # Beside a large enough rank, small eigenvalues count as unfitted whatever their size.
+    matters = jnp.sum(singular > 100 * epsilon(P) * singular[0]).astype(dtype) <= n
+    return Limit(amplification, missed), jnp.where(matters, resolved_condition(roots, found), 1)
 
 
 def _root(matrix: Array) -> Array:

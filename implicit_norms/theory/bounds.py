@@ -1,15 +1,17 @@
 """Complexity, generalization and margin bounds for linear classifiers (Vaswani et al., 2020)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
 from implicit_norms.core.checks import is_concrete, require, require_finite
-from implicit_norms.core.flatten import as_rows
+from implicit_norms.core.flatten import gathered_rows
+from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
+from implicit_norms.linalg.svd import svd
 from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
 from implicit_norms.theory.population import as_operator, nonnegative
 
@@ -19,8 +21,8 @@ def _squared_lengths(rows: Array, P: Preconditioner) -> Array:
     return jnp.sum(rows.T * P.matmul(rows.T), axis=0)
 
 
-def _vector(w: Any, X: Any, name: str) -> Array:
-    rows, columns = as_rows(X)
+def _vector(w: Params, X: Inputs, name: str) -> Array:
+    rows, columns = gathered_rows(X)
     if w is None:
         return jnp.zeros_like(rows[0])
     matrix, _ = columns.matrix(w, "X", rows.dtype)
@@ -31,7 +33,7 @@ def _vector(w: Any, X: Any, name: str) -> Array:
 
 
 @precise
-def vc_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
+def vc_bound(X: Inputs, radius: ArrayLike, preconditioner: PreconditionerLike = None) -> Array:
     """radius sqrt(tr(P X'X)): no more rows of X can be shattered with y x'w ≥ 1 and |w| ≤ radius.
 
     |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array.
@@ -40,13 +42,15 @@ def vc_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
     >>> float(theory.vc_bound([[3.0, 0.0], [0.0, 4.0]], 0.25))
     1.25
     """
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     P = as_operator(preconditioner, "preconditioner", columns)
     radius = nonnegative(radius, "radius", rows.dtype, scalar=False)
     return radius * safe_power(jnp.sum(_squared_lengths(rows, P)), 0.5)
 
 
-def rademacher_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
+def rademacher_bound(
+    X: Inputs, radius: ArrayLike, preconditioner: PreconditionerLike = None
+) -> Array:
     """(2 radius / n) sqrt(tr(P X'X)), a bound on E sup |(2/n) Σ σᵢ xᵢ'w| over |w| ≤ radius.
 
     |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array. Among P with the same
@@ -56,12 +60,18 @@ def rademacher_bound(X: Any, radius: Any, preconditioner: Any = None) -> Array:
     >>> float(theory.rademacher_bound([[3.0, 0.0], [0.0, 4.0]], 1.0))
     5.0
     """
-    return 2 * vc_bound(X, radius, preconditioner) / len(as_rows(X)[0])
+    return 2 * vc_bound(X, radius, preconditioner) / len(gathered_rows(X)[0])
 
 
 @precise
 def margin_bound(
-    w: Any, X: Any, y: Any, margin: Any, preconditioner: Any = None, *, delta: Any = 0.05
+    w: Params,
+    X: Inputs,
+    y: ArrayLike,
+    margin: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    delta: ScalarLike = 0.05,
 ) -> Array:
     """A bound on the error rate of sign(x'w), which holds with probability 1 - δ over the rows.
 
@@ -76,7 +86,7 @@ def margin_bound(
     0.304
     """
     rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
+    P = as_operator(preconditioner, "preconditioner", gathered_rows(X)[1])
     margin = nonnegative(margin, "margin", rows.dtype, scalar=False)
     delta = nonnegative(delta, "delta", rows.dtype)
     valid = (margin > 0) & (delta > 0) & (delta < 1)
@@ -96,9 +106,11 @@ class _Separable(NamedTuple):
     margin: Array
 
 
-def _separable(X: Any, y: Any, preconditioner: Any, w0: Any) -> _Separable:
+def _separable(
+    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None
+) -> _Separable:
     rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", as_rows(X)[1])
+    P = as_operator(preconditioner, "preconditioner", gathered_rows(X)[1])
     solution = solve_max_margin(rows, signs, P)
     require(solution.separable, "The data is not separable, so it has no margin to converge to.")
     margin = jnp.where(solution.separable, solution.margin, jnp.nan)
@@ -112,7 +124,13 @@ def _where_positive(bound: Array, informative: Array) -> Array:
 
 @precise
 def exponential_margin_rate(
-    X: Any, y: Any, learning_rate: Any, steps: Any, preconditioner: Any = None, *, w0: Any = None
+    X: Inputs,
+    y: ArrayLike,
+    learning_rate: ScalarLike,
+    steps: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
 ) -> Array:
     """A lower bound on min y x'w / |w| after k steps of PGD on the mean exponential loss.
 
@@ -144,12 +162,12 @@ def exponential_margin_rate(
 
 @precise
 def squared_hinge_margin_rate(
-    X: Any,
-    y: Any,
-    steps: Any,
-    preconditioner: Any = None,
+    X: Inputs,
+    y: ArrayLike,
+    steps: ArrayLike,
+    preconditioner: PreconditionerLike = None,
     *,
-    w0: Any = None,
+    w0: Params | None = None,
     accelerated: bool = False,
 ) -> Array:
     """A lower bound on min y x'w / |w| after k steps of PGD on the squared hinge, in a ball.
@@ -166,7 +184,7 @@ def squared_hinge_margin_rate(
     Z, P, start, best, margin = _separable(X, y, preconditioner, w0)
     steps = nonnegative(steps, "steps", Z.dtype, scalar=False)
     features = Z @ span_bases(Z, P).basis
-    U, _, Vt = jnp.linalg.svd(lax.stop_gradient(features), full_matrices=False)
+    U, _, Vt = svd(lax.stop_gradient(features))
     reach = P.norm(start - best) * (U[:, 0] @ features @ Vt[0])  # D sqrt(nL / 2)
     lag = 2 * reach / (steps + 1) if accelerated else reach * safe_power(steps, -0.5)
     return _where_positive(jnp.where(jnp.isnan(steps), jnp.nan, margin * (1 - lag)), steps > 0)

@@ -1,7 +1,6 @@
 """Preconditioners that are best for the variance, for the bias, or for their sum."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +8,22 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power, working_dtype
 from implicit_norms.core.checks import require, require_choice
-from implicit_norms.core.flatten import as_rows
-from implicit_norms.geometry.bases import RANK_CUTOFF, span_bases
+from implicit_norms.core.flatten import gathered_rows
+from implicit_norms.core.types import DType, Inputs, Params, ScalarLike
+from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
+from implicit_norms.geometry.preconditioners import (
+    Dense,
+    Diagonal,
+    Preconditioner,
+    PreconditionerLike,
+)
 from implicit_norms.linalg.eigen import (
     first_tangent_only,
     graded_eigh,
     root_condition,
-    warn_if_unresolved,
 )
+from implicit_norms.linalg.rank import ranked_svd, warn_if_unresolved
 from implicit_norms.theory.algebra import (
     Parts,
     combined,
@@ -42,7 +47,7 @@ from implicit_norms.theory.search import grid_minimum, increasing_root, stationa
 _KINDS = ("additive", "geometric")
 
 
-def variance_optimal_preconditioner(covariance: Any) -> Preconditioner:
+def variance_optimal_preconditioner(covariance: PreconditionerLike) -> Preconditioner:
     """Σ⁻¹, natural gradient. No P has less variance at convergence, whatever the rows are.
 
     >>> from implicit_norms import theory
@@ -53,7 +58,9 @@ def variance_optimal_preconditioner(covariance: Any) -> Preconditioner:
 
 
 @precise
-def bias_optimal_preconditioner(prior: Any, *, covariance: Any = None) -> Preconditioner:
+def bias_optimal_preconditioner(
+    prior: PreconditionerLike, *, covariance: PreconditionerLike = None
+) -> Preconditioner:
     """T, the prior itself. No P has less bias at convergence, whatever the rows are.
 
     Given `covariance`, with eigenvectors U, it is U diag(U'TU) U' instead: asymptotically the best
@@ -76,7 +83,7 @@ def bias_optimal_preconditioner(prior: Any, *, covariance: Any = None) -> Precon
 
 @precise
 def interpolated_preconditioner(
-    covariance: Any, alpha: Any, *, kind: str = "additive"
+    covariance: PreconditionerLike, alpha: ScalarLike, *, kind: str = "additive"
 ) -> Preconditioner:
     """A P between GD, at α = 0, and natural gradient, at α = 1, in the form that Σ has.
 
@@ -100,13 +107,13 @@ def interpolated_preconditioner(
 
 @precise
 def best_interpolation(
-    n: Any,
+    n: ScalarLike,
     *,
-    covariance: Any,
-    prior: Any = None,
-    teacher: Any = None,
-    noise_variance: Any,
-    misspecification: Any = 0.0,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike,
+    misspecification: ScalarLike = 0.0,
     kind: str = "additive",
 ) -> Optimum:
     """The α in [0, 1] for `interpolated_preconditioner` with the lowest `asymptotic_risk`.
@@ -167,7 +174,7 @@ def _best_alpha(problem: tuple[Array, ...], kind: str) -> Optimum:
 
 
 @precise
-def transition_exponent(n: Any, *, covariance: Any) -> Array:
+def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Array:
     """r* in (-1, 0): for a prior Σʳ, GD has less asymptotic bias than natural gradient iff r > r*.
 
     It needs d > n and a covariance that is not a multiple of I. Otherwise the two always tie,
@@ -209,7 +216,7 @@ def _crossing(n: Array, s: Array) -> Array:
     return increasing_root(advantage, low, high, guess)
 
 
-def _eigen(covariance: Preconditioner, d: int, dtype: Any) -> tuple[Array, Array | None]:
+def _eigen(covariance: Preconditioner, d: int, dtype: DType) -> tuple[Array, Array | None]:
     """Eigenvalues and eigenvectors (None for the axes), with finite derivatives at ties."""
     if is_diagonal(covariance):
         return diagonal(covariance, d, dtype), None
@@ -231,18 +238,22 @@ def _eigen(covariance: Preconditioner, d: int, dtype: Any) -> tuple[Array, Array
     return jnp.where(s == 0, 0, s + jnp.diag(change)), U + U @ turn
 
 
-def _eigen_by_root(covariance: LowRank, d: int, dtype: Any) -> tuple[Array, Array, Array]:
+def _eigen_by_root(covariance: LowRank, d: int, dtype: DType) -> tuple[Array, Array, Array]:
     """As a dense matrix, a long factor would round the other eigenvalues away."""
-    U, singular, _ = jnp.linalg.svd(covariance._factor().times(jnp.eye(d, dtype=dtype)))
-    lost = singular <= RANK_CUTOFF * epsilon(singular) * singular[0]
-    s = jnp.where(lost, 0, singular**2)[::-1]
-    stored = jnp.append(jnp.diag(covariance._core), covariance._rest).astype(dtype)
+    U, singular, _, kept = ranked_svd(covariance.factor().times(jnp.eye(d, dtype=dtype)))
+    s = jnp.where(kept | jnp.isnan(singular), singular**2, 0)[::-1]
+    stored = jnp.append(jnp.diag(covariance.spectrum.core), covariance.spectrum.rest).astype(dtype)
     return s, U[:, ::-1], jnp.maximum(root_condition(s), root_condition(stored))
 
 
 @precise
 def optimal_preconditioner(
-    X: Any, *, covariance: Any, prior: Any = None, teacher: Any = None, noise_variance: Any
+    X: Inputs,
+    *,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike,
 ) -> Preconditioner:
     """The P with the lowest `excess_risk` at convergence on these rows: T + σ² N N'.
 
@@ -259,7 +270,7 @@ def optimal_preconditioner(
     >>> [round(float(theory.excess_risk(X, p, **known).total), 2) for p in (None, P)]
     [15.0, 10.73]
     """
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
     precision = population.covariance.inverse()
     probe = jnp.cos(jnp.arange(rows.shape[1], dtype=rows.dtype))[:, None]

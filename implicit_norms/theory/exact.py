@@ -1,7 +1,7 @@
 """The exact bias and variance of PGD on the squared loss, given the training rows."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import precise, safe_divide
 from implicit_norms.core.checks import namespace, require
-from implicit_norms.core.flatten import as_rows
+from implicit_norms.core.flatten import gathered_rows
+from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import Bases, escaping, span_bases
-from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
+from implicit_norms.linalg.svd import svd
 from implicit_norms.solutions.least_squares import descent_filter
 from implicit_norms.theory.algebra import pseudo_inverse
 from implicit_norms.theory.population import (
@@ -48,17 +50,17 @@ class _Modes(NamedTuple):
 
 @precise
 def excess_risk(
-    X: Any,
-    preconditioner: Any = None,
+    X: Inputs,
+    preconditioner: PreconditionerLike = None,
     *,
-    covariance: Any,
-    prior: Any = None,
-    teacher: Any = None,
-    noise_variance: Any,
-    learning_rate: Any = None,
-    steps: Any = None,
-    time: Any = None,
-    ridge: Any = None,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike,
+    learning_rate: ArrayLike | None = None,
+    steps: ArrayLike | None = None,
+    time: ArrayLike | None = None,
+    ridge: ArrayLike | None = None,
 ) -> Risk:
     """The exact risk E (x'(w - w*))² of PGD on the mean squared loss, for y = X w* + noise.
 
@@ -86,7 +88,7 @@ def excess_risk(
     >>> theory.excess_risk([[1.0, 0.0]], learning_rate=0.5, steps=[0, 1], **known).bias.tolist()
     [5.0, 2.0]
     """
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
     kind, when = _estimator(rows.dtype, learning_rate, steps, time, ridge)
     P = as_operator(preconditioner, "preconditioner", columns)
@@ -95,14 +97,14 @@ def excess_risk(
 
 @precise
 def best_stopping_time(
-    X: Any,
-    preconditioner: Any = None,
+    X: Inputs,
+    preconditioner: PreconditionerLike = None,
     *,
-    covariance: Any,
-    prior: Any = None,
-    teacher: Any = None,
-    noise_variance: Any,
-    learning_rate: Any = None,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike,
+    learning_rate: ArrayLike | None = None,
 ) -> Optimum:
     """The time at which `excess_risk`, whose arguments these are, is lowest, and the risk there.
 
@@ -114,7 +116,7 @@ def best_stopping_time(
     >>> round(float(best.value), 2), round(float(best.risk.total), 4)  # log 2
     (0.69, 0.5)
     """
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
     rate = None
     if learning_rate is not None:
@@ -125,10 +127,14 @@ def best_stopping_time(
 
 
 def _estimator(
-    dtype: Any, learning_rate: Any, steps: Any, time: Any, ridge: Any
+    dtype: DType,
+    learning_rate: ArrayLike | None,
+    steps: ArrayLike | None,
+    time: ArrayLike | None,
+    ridge: ArrayLike | None,
 ) -> tuple[str, tuple[Array, ...]]:
-    given = {"steps": steps, "time": time, "ridge": ridge}
-    given = {name: value for name, value in given.items() if value is not None}
+    options = {"steps": steps, "time": time, "ridge": ridge}
+    given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
         raise ValueError(f"Give at most one of steps, time and ridge, not {' and '.join(given)}.")
     if (learning_rate is None) != (steps is None):
@@ -139,7 +145,7 @@ def _estimator(
         return "limit", ()
     ((kind, value),) = given.items()
     when = nonnegative(value, kind, dtype, scalar=False)
-    if kind != "steps":
+    if learning_rate is None:
         return kind, (when,)
     xp = namespace(steps)
     require(xp.floor(xp.asarray(steps)) == xp.asarray(steps), "steps must be whole numbers.")
@@ -169,7 +175,7 @@ def _modes(
     inverse = pseudo_inverse(features, kept)
     eigenvalues = jnp.ones(len(kept), rows.dtype)
     if rotate:
-        _, singular, Vt = jnp.linalg.svd(lax.stop_gradient(features), full_matrices=False)
+        _, singular, Vt = svd(lax.stop_gradient(features))
         eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
         features, inverse = features @ Vt.T, Vt @ inverse
         basis = basis @ Vt.T + escaping(rows, P, bases, inverse.T, Vt.T)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,29 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
 from implicit_norms.core.checks import require, require_choice, require_count
-from implicit_norms.core.flatten import Columns, as_rows, as_targets
+from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
+from implicit_norms.core.types import ArrayLike, Inputs, OptState, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.preconditioners import Dense, Diagonal, Preconditioner
+from implicit_norms.geometry.preconditioners import (
+    Dense,
+    Diagonal,
+    Preconditioner,
+    PreconditionerLike,
+)
 from implicit_norms.theory.algebra import product_diagonal, pseudo_inverse
 from implicit_norms.theory.population import Population, as_population
+from implicit_norms.transforms.base import Optimizer, Transformation, as_transformation
 
 # P's diagonal stays within exp(±_LOG_RANGE), and a full P above _FLOOR I, so P stays definite.
 _LOG_RANGE = 30.0
 _FLOOR = 0.01
 _LANCZOS_STEPS = 64
 
-Params = dict[str, Array]
+Entries = dict[str, Array]
 Objective = Callable[[Array], Array]
+_Data = Population | tuple[Array, ...]
+_Carry = tuple[Entries, OptState, Entries, Array]
 
 
 class Learned(NamedTuple):
@@ -44,19 +53,19 @@ class _Rows(NamedTuple):
 
 @precise
 def learn_preconditioner(
-    X: Any,
-    optimizer: optax.GradientTransformation,
+    X: Inputs,
+    optimizer: Optimizer,
     *,
     steps: int,
     form: str = "diagonal",
     rank: int | None = None,
     objective: str = "risk",
-    covariance: Any = None,
-    prior: Any = None,
-    teacher: Any = None,
-    noise_variance: Any = None,
-    y: Any = None,
-    validation: tuple[Any, Any] | None = None,
+    covariance: PreconditionerLike = None,
+    prior: PreconditionerLike = None,
+    teacher: Params | None = None,
+    noise_variance: ScalarLike | None = None,
+    y: ArrayLike | None = None,
+    validation: tuple[Inputs, ArrayLike] | None = None,
     key: Array | None = None,
 ) -> Learned:
     """Minimise, over positive definite P, how badly `min_norm_solution(X, y, P)` generalizes.
@@ -90,15 +99,15 @@ def learn_preconditioner(
     steps = require_count(steps, "steps")
     if (form == "low_rank") != (rank is not None):
         raise ValueError('rank goes with form="low_rank": give both or neither.')
-    rows, columns = as_rows(X)
+    rows, columns = gathered_rows(X)
     described = [value is not None for value in (covariance, noise_variance, prior, teacher)]
-    data: Any
+    data: _Data
     if objective == "validation":
         if y is None or validation is None or any(described):
             raise ValueError('objective="validation" takes y and validation, and no population.')
         data = _validation_data(rows, columns, y, validation)
     else:
-        if not all(described[:2]) or y is not None or validation is not None:
+        if covariance is None or noise_variance is None or y is not None or validation is not None:
             raise ValueError(
                 f"objective={objective!r} takes covariance, noise_variance and a prior or teacher. "
                 'For y and validation, pass objective="validation".'
@@ -107,7 +116,9 @@ def learn_preconditioner(
     Q, _, kept = span_bases(rows)
     known = _Rows(Q, kept, pseudo_inverse(rows @ Q, kept))
     start = _initial(form, rank, key, rows)
-    best, history = _descend(known, data, start, optimizer, objective, steps)
+    # Traced afresh, since the optimizer's schedules may read values that have changed.
+    descend = functools.partial(_descend, as_transformation(optimizer), objective, steps)
+    best, history = jax.jit(descend)(known, data, start)
     require(jnp.isfinite(history[0]), "The objective is not finite at the start; rescale the data.")
     P = _preconditioner(best)._replace(columns=columns)
     return Learned(
@@ -116,15 +127,18 @@ def learn_preconditioner(
 
 
 def _validation_data(
-    rows: Array, columns: Columns, y: Any, validation: tuple[Any, Any]
+    rows: Array, columns: Columns, y: ArrayLike, validation: tuple[Inputs, ArrayLike]
 ) -> tuple[Array, ...]:
-    inputs, given = as_rows(validation[0], "The validation X")
+    inputs, given = gathered_rows(validation[0], "The validation X")
     if given.leaves and columns.leaves and given.leaves != columns.leaves:
         raise ValueError(
             f"The validation X has the leaves {dict(given.leaves)}, but X has "
             f"{dict(columns.leaves)}. They need the same names, shapes and order."
         )
-    targets, held_out = as_targets(y, len(rows)), as_targets(validation[1], len(inputs))
+    targets, held_out = (
+        as_targets(gathered(y), len(rows)),
+        as_targets(gathered(validation[1]), len(inputs)),
+    )
     if inputs.shape[1] != rows.shape[1] or held_out.shape[1:] != targets.shape[1:]:
         raise ValueError(
             f"The validation pair has shapes {inputs.shape} and {held_out.shape}, which do not "
@@ -133,7 +147,7 @@ def _validation_data(
     return tuple(array.astype(rows.dtype) for array in (targets, inputs, held_out))
 
 
-def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Params:
+def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Entries:
     d, dtype = rows.shape[1], rows.dtype
     if form == "full":
         return {"factors": jnp.eye(d, dtype=dtype) * (1 - _FLOOR) ** 0.5}
@@ -146,13 +160,13 @@ def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Par
     return params
 
 
-def _base(params: Params) -> Array:
+def _base(params: Entries) -> Array:
     if "log_diagonal" not in params:
         return jnp.full(len(params["factors"]), _FLOOR, params["factors"].dtype)
     return jnp.exp(jnp.clip(params["log_diagonal"], -_LOG_RANGE, _LOG_RANGE))
 
 
-def _preconditioner(params: Params) -> Preconditioner:
+def _preconditioner(params: Entries) -> Preconditioner:
     if "factors" not in params:
         return Diagonal(_base(params))
     factors = params["factors"]
@@ -161,7 +175,7 @@ def _preconditioner(params: Params) -> Preconditioner:
     return Dense(factors @ factors.T + jnp.diag(_base(params)))
 
 
-def _lifted(params: Params, known: _Rows) -> Array:
+def _lifted(params: Entries, known: _Rows) -> Array:
     """E, the oblique lift of the rows' orthonormal basis."""
     image = _base(params)[:, None] * known.Q
     if "factors" in params:
@@ -170,18 +184,18 @@ def _lifted(params: Params, known: _Rows) -> Array:
     return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gram), True), image.T).T
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "name", "steps"))
 @precise
 def _descend(
-    known: _Rows, data: Any, start: Params, optimizer: Any, name: str, steps: int
-) -> tuple[Params, Array]:
-    objective = _validation(known, *data) if name == "validation" else _risk(known, data, name)
-    optimizer = optax.with_extra_args_support(optimizer)
+    optimizer: Transformation, name: str, steps: int, known: _Rows, data: _Data, start: Entries
+) -> tuple[Entries, Array]:
+    objective = (
+        _risk(known, data, name) if isinstance(data, Population) else _validation(known, *data)
+    )
 
-    def loss(params: Params) -> Array:
+    def loss(params: Entries) -> Array:
         return objective(_lifted(params, known))
 
-    def step(carry: Any, _: None) -> tuple[Any, Array]:
+    def step(carry: _Carry, _: None) -> tuple[_Carry, Array]:
         params, state, best, lowest = carry
         value, grad = jax.value_and_grad(loss)(params)
         better = value < lowest

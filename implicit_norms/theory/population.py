@@ -1,6 +1,6 @@
 """The checked description of a data distribution, and the results that refer to one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,12 @@ from jax import Array
 from implicit_norms.core.arrays import as_float, working_dtype
 from implicit_norms.core.checks import is_concrete, require_finite, require_nonnegative
 from implicit_norms.core.flatten import Columns, is_array_like, ravel
-from implicit_norms.geometry.preconditioners import Preconditioner, as_preconditioner
+from implicit_norms.core.types import ArrayLike, DType, Params, ScalarLike
+from implicit_norms.geometry.preconditioners import (
+    Preconditioner,
+    PreconditionerLike,
+    as_preconditioner,
+)
 from implicit_norms.theory.algebra import diagonal, is_diagonal, product_diagonal
 
 
@@ -66,7 +71,9 @@ class Population(NamedTuple):
         return self.teacher * self.covariance.matmul(self.teacher[:, None])[:, 0]
 
 
-def as_operator(value: Any, name: str, columns: Columns | None = None) -> Preconditioner:
+def as_operator(
+    value: PreconditionerLike, name: str, columns: Columns | None = None
+) -> Preconditioner:
     """`as_preconditioner`, with errors that name the argument."""
     try:
         operator = as_preconditioner(value)
@@ -90,7 +97,7 @@ def as_operator(value: Any, name: str, columns: Columns | None = None) -> Precon
     return operator
 
 
-def nonnegative(value: Any, name: str, dtype: Any, *, scalar: bool = True) -> Array:
+def nonnegative(value: ArrayLike, name: str, dtype: DType, *, scalar: bool = True) -> Array:
     """A checked number, which is NaN in a bad lane."""
     value = as_float(value, name)
     if scalar and value.ndim:
@@ -100,7 +107,12 @@ def nonnegative(value: Any, name: str, dtype: Any, *, scalar: bool = True) -> Ar
 
 
 def as_population(
-    columns: Columns, dtype: Any, covariance: Any, prior: Any, teacher: Any, noise_variance: Any
+    columns: Columns,
+    dtype: DType,
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike,
+    teacher: Params | None,
+    noise_variance: ScalarLike,
 ) -> Population:
     if (prior is None) == (teacher is None):
         raise ValueError(
@@ -121,13 +133,17 @@ def as_population(
 
 
 def population_without_data(
-    covariance: Any, prior: Any, teacher: Any, noise_variance: Any, P: Preconditioner | None = None
+    covariance: PreconditionerLike,
+    prior: PreconditionerLike,
+    teacher: Params | None,
+    noise_variance: ScalarLike,
+    P: Preconditioner | None = None,
 ) -> tuple[Population, int]:
     """The population, and d as its arguments reveal it."""
     covariance = as_operator(covariance, "covariance")
     prior = None if prior is None else as_operator(prior, "prior")
     known = [operator.columns for operator in (covariance, P, prior) if operator is not None]
-    if is_array_like(teacher):
+    if teacher is not None and is_array_like(teacher):
         teacher = as_float(teacher, "teacher").ravel()
         known.append(Columns(teacher.size))
     elif teacher is not None:

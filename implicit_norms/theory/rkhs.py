@@ -1,7 +1,7 @@
 """Kernel regression with a damped natural gradient (Amari et al., 2021)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, precise, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_finite
-from implicit_norms.core.flatten import as_targets
+from implicit_norms.core.flatten import as_targets, gathered
+from implicit_norms.core.types import ArrayLike, ScalarLike
 from implicit_norms.linalg.eigen import in_eigenbasis
 from implicit_norms.solutions.least_squares import descent_filter
 from implicit_norms.theory.population import nonnegative
@@ -24,7 +25,7 @@ class RKHSSchedule(NamedTuple):
 
 
 def rkhs_schedule(
-    n: Any, *, smoothness: Any, capacity: Any, learning_rate: Any = 0.5
+    n: ArrayLike, *, smoothness: ScalarLike, capacity: ScalarLike, learning_rate: ScalarLike = 0.5
 ) -> RKHSSchedule:
     """The damping and stopping times that reach the minimax risk n ** (-2rs / (2rs + 1)).
 
@@ -57,15 +58,15 @@ def rkhs_schedule(
 
 @precise
 def rkhs_regression(
-    kernel: Callable[[Any, Any], Any],
-    X: Any,
-    y: Any,
-    X_test: Any,
+    kernel: Callable[[Array, Array], ArrayLike],
+    X: ArrayLike,
+    y: ArrayLike,
+    X_test: ArrayLike,
     *,
-    steps: Any,
-    learning_rate: Any = 0.5,
-    unlabeled: Any = None,
-    damping: Any = None,
+    steps: ArrayLike,
+    learning_rate: ScalarLike = 0.5,
+    unlabeled: ArrayLike | None = None,
+    damping: ScalarLike | None = None,
 ) -> Array:
     """Predictions after `steps` of f <- f - η (Σ + α)⁻¹ ∇L(f) from f = 0, in closed form.
 
@@ -95,8 +96,8 @@ def rkhs_regression(
     """
     if (unlabeled is None) != (damping is None):
         raise ValueError("unlabeled and damping go together: give both, or neither for plain GD.")
-    X, X_test = as_float(X, "X"), as_float(X_test, "X_test")
-    targets = as_targets(y, len(X))
+    X, X_test = gathered((as_float(X, "X"), as_float(X_test, "X_test")))
+    targets = as_targets(gathered(y), len(X))
 
     def gram(a: Array, b: Array) -> Array:
         result = kernel(a, b)
@@ -108,8 +109,11 @@ def rkhs_regression(
 
     train, test = gram(X, X), gram(X_test, X)
     dtype = train.dtype
-    if unlabeled is not None:
-        pool, alpha = as_float(unlabeled, "unlabeled"), nonnegative(damping, "damping", dtype)
+    if unlabeled is not None and damping is not None:
+        pool, alpha = (
+            as_float(gathered(unlabeled), "unlabeled"),
+            nonnegative(damping, "damping", dtype),
+        )
         require(alpha > 0, "damping must be positive.")
         # By Woodbury's identity the update is plain GD with another kernel.
         shifted = gram(pool, pool) + len(pool) * alpha * jnp.eye(len(pool), dtype=dtype)

@@ -1,6 +1,6 @@
 """Projected gradient descent with Nesterov's acceleration (FISTA)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,34 +8,46 @@ import optax
 
 from implicit_norms.core.arrays import working_dtype
 from implicit_norms.core.checks import require
-from implicit_norms.geometry.preconditioners import as_preconditioner
+from implicit_norms.core.types import (
+    Params,
+    ScalarOrSchedule,
+    Updates,
+)
+from implicit_norms.geometry.preconditioners import PreconditionerLike, as_preconditioner
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.transforms.base import (
     Covariant,
+    ExtraArgument,
+    Step,
     Transformation,
     check_rate,
+    injectable,
     objective,
     rate_at,
     require_params,
     transformation,
 )
+from implicit_norms.transforms.constraints import Constraint
 from implicit_norms.transforms.preconditioned import require_same_size
-from implicit_norms.transforms.projections import Constraint
 
 
 class AcceleratedState(NamedTuple):
     step: jax.Array
     weight: jax.Array
-    lookahead: Any
+    lookahead: Updates
 
 
+@injectable
 def accelerated_pgd(
-    learning_rate: Any, preconditioner: Any = None, *sets: Span | Ball
+    learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike = None, *sets: Span | Ball
 ) -> Transformation:
     """FISTA: w⁺ = project(v - η P ∇f(v)), v⁺ = w⁺ + (t - 1)/t⁺ (w⁺ - w), t⁺ = ½ + sqrt(¼ + t²).
 
     The parameters are w, so they always lie in the sets. `update` needs them and `value_fn=`,
-    with which it moves the given gradient from w to v. The sets must be in P's own norm.
+    with which it moves the given gradient from w to v. The sets must be in P's own norm,
+    or project by the Euclidean distance if there is no P.
+
+    Reference: Beck and Teboulle (2009), A Fast Iterative Shrinkage-Thresholding Algorithm.
 
     >>> import jax, jax.numpy as jnp, implicit_norms as inorm
     >>> loss, w = lambda w: jnp.sum((w - 3) ** 2) / 2, jnp.zeros(1)
@@ -49,16 +61,18 @@ def accelerated_pgd(
         require(
             constraint.shares_norm(P),
             "accelerated_pgd converges only if its sets share its norm: build the ball and the "
-            "span with the same preconditioner.",
+            "span with the same preconditioner. An ℓp or Schatten ball takes no preconditioner.",
         )
 
-    def init(params: Any) -> AcceleratedState:
+    def init(params: Params) -> AcceleratedState:
         require_same_size(P, params)
         constraint.check_fits(params)
         weight = jnp.ones((), working_dtype(params))
         return AcceleratedState(jnp.zeros((), jnp.int32), weight, optax.tree.zeros_like(params))
 
-    def update(updates: Any, state: AcceleratedState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: AcceleratedState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         require_params(params, "accelerated_pgd")
         gradient = jax.grad(objective(extra, "accelerated_pgd"))
         ahead = optax.tree.add(params, state.lookahead)
@@ -75,4 +89,4 @@ def accelerated_pgd(
         return accelerated_pgd(learning_rate, None, *([] if ball is None else [ball]))
 
     description = Covariant(P, whitened, span=constraint.span, ball=constraint.ball)
-    return transformation(init, update, description)
+    return transformation(init, update, description if constraint.is_quadratic else None)

@@ -1,9 +1,10 @@
 """What all transformations share: their contract, and how they describe themselves to sweeps."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +12,28 @@ import optax
 
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import cast_like, widen
-from implicit_norms.geometry.preconditioners import Preconditioner
+from implicit_norms.core.types import DType, OptState, Params, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span
+from implicit_norms.linalg.leaves import require_real
+from implicit_norms.losses.base import Objective
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+# Whatever a caller passes to `update` by keyword: `value`, `value_fn`, a batch of data.
+ExtraArgument: TypeAlias = Any
+Step: TypeAlias = tuple[Updates, OptState]
+
+_P = ParamSpec("_P")
+# Optax's own extra arguments, which describe the loss and are not for it.
+_ABOUT_THE_LOSS = ("value", "grad", "value_fn", "grad_fn")
 
 
 class HeavyBall(NamedTuple):
     """The constants of an optimizer that is linear in its gradients."""
 
-    learning_rate: Any
-    momentum: Any
+    learning_rate: ScalarLike
+    momentum: ScalarLike | None
     nesterov: bool
 
 
@@ -62,24 +74,28 @@ class Described(optax.GradientTransformationExtraArgs):
     description: Covariant | InSpan | None = None
 
 
-def description_of(optimizer: Any) -> Covariant | InSpan | None:
+def description_of(optimizer: Optimizer) -> Covariant | InSpan | None:
     return optimizer.description if isinstance(optimizer, Described) else None
 
 
 def transformation(
-    init: Callable[..., Any],
-    update: Callable[..., Any],
+    init: Callable[[Params], OptState],
+    update: Callable[..., Step],
     description: Covariant | InSpan | None = None,
     *,
     widen_params: bool = True,
 ) -> Transformation:
     """Compute in at least float32, keep the types of updates and state, and alias nothing."""
 
-    def checked_init(params: Any) -> Any:
+    def checked_init(params: Params) -> OptState:
+        require_real(params)
         # State that shares a buffer with the parameters cannot be donated beside them.
         return jax.tree.map(_copy, init(widen(params)))
 
-    def checked_update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def checked_update(
+        updates: Updates, state: OptState, params: Params = None, **extra: ExtraArgument
+    ) -> Step:
+        require_real((updates, params))
         params = widen(params) if widen_params else params
         new_updates, new_state = update(widen(updates), state, params, **extra)
         return cast_like(new_updates, updates), cast_like(new_state, state)
@@ -89,11 +105,33 @@ def transformation(
     return result
 
 
-def _copy(leaf: Any) -> Any:
+def is_placeholder(params: Params) -> bool:
+    """`optax.tree.map_params` calls `init` on a pytree with no leaves, which nothing can fit."""
+    return not jax.tree.leaves(params)
+
+
+def injectable(factory: Callable[_P, Transformation]) -> Callable[_P, Transformation]:
+    """Let `optax.inject_hyperparams` call a factory of `*sets`: it passes them as `sets=`."""
+    signature = inspect.signature(factory)
+
+    @functools.wraps(factory)
+    def build(*args: _P.args, **kwargs: _P.kwargs) -> Transformation:
+        if "sets" not in kwargs:
+            return factory(*args, **kwargs)
+        sets = kwargs.pop("sets")
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        bound.arguments["sets"] += tuple(sets) if isinstance(sets, list | tuple) else (sets,)
+        return factory(*bound.args, **bound.kwargs)
+
+    return build
+
+
+def _copy(leaf: object) -> object:
     return jnp.array(leaf, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
 
 
-def as_transformation(optimizer: Any, name: str = "optimizer") -> Transformation:
+def as_transformation(optimizer: Optimizer, name: str = "optimizer") -> Transformation:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         hint = " Call it first, as in optax.adam(1e-3)." if callable(optimizer) else ""
         raise TypeError(
@@ -105,7 +143,7 @@ def as_transformation(optimizer: Any, name: str = "optimizer") -> Transformation
     return optax.with_extra_args_support(optimizer)
 
 
-def check_rate(learning_rate: Any, name: str = "learning_rate") -> None:
+def check_rate(learning_rate: ScalarOrSchedule, name: str = "learning_rate") -> None:
     if callable(learning_rate):
         return
     if isinstance(learning_rate, list | tuple) or jnp.ndim(learning_rate):
@@ -114,22 +152,33 @@ def check_rate(learning_rate: Any, name: str = "learning_rate") -> None:
     require_nonnegative(learning_rate, name)
 
 
-def rate_at(learning_rate: Any, count: jax.Array, dtype: Any) -> jax.Array:
+def rate_at(learning_rate: ScalarOrSchedule, count: jax.Array, dtype: DType) -> jax.Array:
     return jnp.asarray(learning_rate(count) if callable(learning_rate) else learning_rate, dtype)
 
 
-def require_params(params: Any, name: str) -> None:
+def require_params(params: Params | None, name: str) -> None:
     if params is None:
         raise ValueError(f"{name} needs the parameters: call update(grads, state, params).")
 
 
-def objective(extra: dict[str, Any], name: str) -> Callable[[Any], jax.Array]:
-    """The loss as a function of the parameters, with the extra arguments that it names."""
+def objective(extra: dict[str, ExtraArgument], name: str) -> Callable[[Params], jax.Array]:
+    """The loss as a function of the parameters, with the extra arguments that it takes."""
     if "value_fn" not in extra:
         raise ValueError(
             f"{name} needs the loss: call update(grads, state, params, value_fn=loss_function)."
         )
     value_fn = extra["value_fn"]
-    names = list(inspect.signature(value_fn).parameters)[1:]
+    parameters = list(inspect.signature(value_fn).parameters.values())
+    names = [parameter.name for parameter in parameters[1:]]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        names += [key for key in extra if key not in (*_ABOUT_THE_LOSS, parameters[0].name)]
     arguments = {key: extra[key] for key in names if key in extra}
     return lambda params: value_fn(params, **arguments)
+
+
+def log_objective(extra: dict[str, ExtraArgument]) -> Callable[[Params], jax.Array] | None:
+    """The logarithm of the loss, if it has an exponential tail and `value_fn` offers it."""
+    value_fn = extra.get("value_fn")
+    if isinstance(value_fn, Objective) and value_fn.has_exponential_tail:
+        return value_fn.log_value
+    return None

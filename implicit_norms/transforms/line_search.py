@@ -1,6 +1,6 @@
 """Preconditioned gradient descent with a backtracking line search."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,24 @@ import optax
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import epsilon, safe_divide, working_dtype
-from implicit_norms.core.checks import namespace, require, require_count
-from implicit_norms.core.flatten import ravel
-from implicit_norms.geometry.preconditioners import as_preconditioner
+from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.types import (
+    Params,
+    ScalarLike,
+    ScalarOrSchedule,
+    Updates,
+)
+from implicit_norms.geometry.preconditioners import PreconditionerLike, as_preconditioner
+from implicit_norms.geometry.sets import Ball
+from implicit_norms.linalg.counts import as_limit
+from implicit_norms.linalg.leaves import in_common_type, inner, largest_entry, scaled
 from implicit_norms.transforms.base import (
     Covariant,
+    ExtraArgument,
+    Step,
     Transformation,
     check_rate,
+    log_objective,
     objective,
     rate_at,
     require_params,
@@ -29,11 +40,11 @@ class ArmijoState(NamedTuple):
 
 
 def armijo_pgd(
-    max_learning_rate: Any,
-    preconditioner: Any = None,
+    max_learning_rate: ScalarOrSchedule,
+    preconditioner: PreconditionerLike = None,
     *,
-    sufficient_decrease: Any = 0.5,
-    max_halvings: int = 60,
+    sufficient_decrease: ScalarLike = 0.5,
+    max_halvings: int | jax.Array = 60,
 ) -> Transformation:
     """PGD with steps η <= max_learning_rate such that f(w - η P g) <= f(w) - c η g'Pg.
 
@@ -54,33 +65,40 @@ def armijo_pgd(
     [-1.0]
     """
     check_rate(max_learning_rate, "max_learning_rate")
-    require_count(max_halvings, "max_halvings")
+    if isinstance(max_halvings, jax.Array):  # as optax.inject_hyperparams passes it
+        count = namespace(max_halvings).asarray(max_halvings)
+        require((count >= 0) & (count % 1 == 0), "max_halvings must be a whole number.")
+    else:
+        max_halvings = as_limit(max_halvings, "max_halvings")
     fraction = namespace(sufficient_decrease).asarray(sufficient_decrease)
     require((fraction > 0) & (fraction < 1), "sufficient_decrease must lie between 0 and 1.")
     P = as_preconditioner(preconditioner)
 
-    def init(params: Any) -> ArmijoState:
+    def init(params: Params) -> ArmijoState:
         require_same_size(P, params)
         return ArmijoState(jnp.zeros((), jnp.int32), jnp.zeros((), working_dtype(params)))
 
-    def update(updates: Any, state: ArmijoState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: ArmijoState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         require_params(params, "armijo_pgd")
         loss = objective(extra, "armijo_pgd")
-        log_loss = getattr(extra["value_fn"], "logarithm", None)
-        (start, restore), gradient = ravel(params), ravel(updates)[0]
-        direction = ravel(P.apply(updates))[0]
+        log_loss = log_objective(extra)
+        gradient = in_common_type(updates)
+        direction = P.apply(gradient)
         value = extra["value"] if "value" in extra else loss(params)
         # g'Pg may overflow or underflow where η g'Pg does not, so it is kept in two factors.
-        scale = jnp.max(jnp.abs(gradient))
-        slope = sufficient_decrease * jnp.sum(safe_divide(gradient, scale) * direction)
-        bound = rate_at(max_learning_rate, state.step, start.dtype)
+        scale = largest_entry(gradient)
+        unit = jax.tree.map(lambda leaf: safe_divide(leaf, scale), gradient)
+        slope = sufficient_decrease * inner(unit, direction)
+        bound = rate_at(max_learning_rate, state.step, scale.dtype)
         first = jnp.where(state.step_size > 0, jnp.minimum(2 * state.step_size, bound), bound)
 
         def rate(halvings: jax.Array) -> jax.Array:
             return jnp.ldexp(jnp.ones_like(first), -halvings) * first
 
         def accepts(halvings: jax.Array) -> jax.Array:
-            point = restore(start - rate(halvings) * direction)
+            point = optax.tree.add(params, scaled(-rate(halvings), direction))
             trial = stop_gradient(loss(point))
             target = value - rate(halvings) * scale * slope + epsilon(trial) * jnp.abs(value)
             # From a loss that has already overflowed, any decrease will do.
@@ -94,10 +112,10 @@ def armijo_pgd(
             lambda search: (search[0] + 1, accepts(search[0] + 1)),
             (jnp.int32(-1), jnp.bool_(False)),
         )
-        step = -jnp.where(accepted, rate(halvings), 0) * direction
-        return restore(step), ArmijoState(optax.safe_increment(state.step), rate(halvings))
+        step = scaled(-jnp.where(accepted, rate(halvings), 0), direction)
+        return step, ArmijoState(optax.safe_increment(state.step), rate(halvings))
 
-    def whitened(_: Any) -> Transformation:
+    def whitened(_: Ball | None) -> Transformation:
         return armijo_pgd(
             max_learning_rate, sufficient_decrease=sufficient_decrease, max_halvings=max_halvings
         )

@@ -1,6 +1,6 @@
 """Natural gradient: descent preconditioned by a model's Fisher matrix."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,36 @@ from implicit_norms.core.checks import (
     namespace,
     require,
     require_choice,
-    require_count,
     require_finite,
     require_nonnegative,
 )
-from implicit_norms.core.flatten import ravel
+from implicit_norms.core.flatten import gathered, ravel
 from implicit_norms.core.memory import memory_limit, require_memory
+from implicit_norms.core.types import (
+    Inputs,
+    Params,
+    PyTree,
+    ScalarLike,
+    ScalarOrSchedule,
+    Updates,
+)
 from implicit_norms.geometry.covariance import inverse_covariance
-from implicit_norms.linalg.krylov import conjugate_gradients, lanczos_power, warn_if_hidden
+from implicit_norms.linalg.counts import as_limit
+from implicit_norms.linalg.krylov import krylov_power, warn_if_hidden
+from implicit_norms.losses.base import Loss
 from implicit_norms.models.jacobian import HESSIAN_ROOTS, Jacobian
 from implicit_norms.models.network import ApplyFn, Model, as_inputs, count_examples
 from implicit_norms.transforms.base import (
+    ExtraArgument,
+    Step,
     Transformation,
     check_rate,
+    is_placeholder,
     rate_at,
     require_params,
     transformation,
 )
+from implicit_norms.transforms.stored_fisher import FisherPoint, FisherPower, as_stored
 
 # The exact solver's peak memory, in copies of the Jacobian.
 _EXACT_COPIES = 8
@@ -36,37 +49,48 @@ _EXACT_COPIES = 8
 _LARGEST_AUTOMATIC_BYTES = 2**29
 
 
-class NaturalGradientState(NamedTuple):
-    """`fisher` is the preconditioner itself, or for the iterative solver the Jacobian's model."""
-
+class _State(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
-    fisher: Any
+    fisher: FisherPower | FisherPoint
 
 
-@jax.jit(static_argnums=(4, 5, 6))
+class NaturalGradientState(_State):
+    """`fisher` holds the preconditioner, or for the iterative solver the Jacobian's parameters."""
+
+    __slots__ = ()
+
+    def __new__(cls, count: jax.Array, fisher: PyTree) -> Self:
+        return super().__new__(cls, count, as_stored(fisher))
+
+
+@jax.jit(static_argnums=(4, 5))
 @precise
 def _solve(
-    J: Jacobian, gradient: jax.Array, damping: Any, power: Any, n: int, inverse: bool, steps: int
-) -> tuple[jax.Array, ...]:
+    J: Jacobian,
+    gradient: jax.Array,
+    damping: ScalarLike,
+    exponent: ScalarLike | None,
+    n: int,
+    steps: int,
+) -> tuple[jax.Array, jax.Array]:
     def product(vector: jax.Array) -> jax.Array:
-        return J.transposed(J.times(vector)) / n + jnp.asarray(damping, J.dtype) * vector
+        image = J.transposed(J.times(vector)) / n + jnp.asarray(damping, J.dtype) * vector
+        return image.astype(vector.dtype)
 
-    if inverse:
-        return *conjugate_gradients(product, gradient, steps), jnp.bool_(False)
-    return lanczos_power(product, gradient, -jnp.asarray(power, J.dtype), steps)
+    return krylov_power(product, gradient, exponent, steps, 3 * epsilon(gradient) ** 0.5)
 
 
 def natural_gradient(
-    learning_rate: Any,
+    learning_rate: ScalarOrSchedule,
     apply_fn: ApplyFn,
-    inputs: Any,
+    inputs: Inputs,
     *,
-    damping: Any,
-    power: Any = 1.0,
-    loss: str = "squared",
+    damping: ScalarLike,
+    power: ScalarLike = 1.0,
+    loss: str | Loss = "squared",
     refresh: int | None = None,
     pseudo: bool = False,
-    trainable: Any = None,
+    trainable: PyTree = None,
     solver: str = "auto",
     max_iterations: int = 300,
 ) -> Transformation:
@@ -82,7 +106,8 @@ def natural_gradient(
         apply_fn, inputs, trainable: as in `ntk.empirical_features`. Frozen leaves do not move.
         damping: interpolates additively towards GD.
         power: interpolates geometrically: 0 is GD.
-        loss: `squared` (H = I), `softmax` (diag(p) - pp') or `logistic` (p(1 - p)).
+        loss: `squared` (H = I), `softmax` (diag(p) - pp') or `logistic` (p(1 - p)), or an
+            `inorm.Loss` with a `hessian_root`.
         refresh: None keeps F at the initial parameters; k recomputes it every k steps.
         pseudo: with the exact solver and no damping, use the pseudo-inverse of a singular F.
         solver: `exact` factorises the (inputs * outputs, parameters) Jacobian. `iterative` never
@@ -103,12 +128,12 @@ def natural_gradient(
     require_finite(power, "power")
     require_finite(damping, "damping")
     require_nonnegative(damping, "damping")
-    require_choice(loss, HESSIAN_ROOTS, "loss")
+    if not isinstance(loss, Loss):
+        require_choice(loss, HESSIAN_ROOTS, "loss")
     require_choice(solver, ("auto", "exact", "iterative"), "solver")
-    require_count(max_iterations, "max_iterations", 1)
-    if refresh is not None:
-        require_count(refresh, "refresh", 1)
-    inputs = as_inputs(inputs, "inputs")
+    max_iterations = as_limit(max_iterations, "max_iterations", 1)
+    refresh = None if refresh is None else as_limit(refresh, "refresh", 1)
+    inputs = as_inputs(gathered(inputs), "inputs")
     n, inverse = count_examples(inputs, "inputs"), bool(is_concrete(power) and power == 1)
 
     def is_exact(J: Jacobian) -> bool:
@@ -134,53 +159,58 @@ def natural_gradient(
             )
         return False
 
-    def fisher_at(params: Any) -> Any:
-        model = Model(apply_fn, params, trainable)
+    def fisher_at(params: Params) -> FisherPower | FisherPoint:
+        model = Model(apply_fn, gathered(params), trainable)
         J = Jacobian(model, inputs, None, loss)
         rows = J.shape[0]
         if loss == "softmax" and rows == n:
             raise ValueError('loss="softmax" needs two or more outputs; for one, use "logistic".')
         if not is_exact(J):
-            return model
+            return FisherPoint.of(model)
         # inverse_covariance averages over rows, but F sums over outputs.
         features = J.dense() * (rows / n) ** 0.5
-        return inverse_covariance(features, power=power, damping=damping, pseudo=pseudo)
+        P = inverse_covariance(features, power=power, damping=damping, pseudo=pseudo)
+        return FisherPower.of(P)
 
-    def refreshed(old: Any, params: Any) -> Any:
-        # Flax NNX wraps the leaves that it gives to `init`, but not those it gives to `update`.
-        return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(fisher_at(params)))
-
-    def precondition(fisher: Any, gradient: jax.Array) -> jax.Array:
-        if not isinstance(fisher, Model):
-            return fisher.apply(gradient)
-        J = Jacobian(fisher, inputs, None, loss)
-        direction, error, hidden = _solve(J, gradient, damping, power, n, inverse, max_iterations)
+    def precondition(
+        fisher: FisherPower | FisherPoint, gradient: jax.Array, like: Params
+    ) -> jax.Array:
+        if isinstance(fisher, FisherPower):
+            return fisher.preconditioner().apply(gradient)
+        J = Jacobian(Model(apply_fn, fisher.parameters(like), trainable), inputs, None, loss)
+        exponent = None if inverse else -jnp.asarray(power, J.dtype)
+        direction, hidden = _solve(J, gradient, damping, exponent, n, max_iterations)
         warn_if_hidden(hidden, "the damped Fisher matrix")
-        converged = error <= 3 * epsilon(gradient) ** 0.5
         require(
-            converged,
+            ~jnp.isnan(direction),
             f"natural_gradient did not converge in {max_iterations} products with the Fisher "
             "matrix. Raise damping or max_iterations.",
         )
-        return jnp.where(converged, direction, jnp.nan)
+        return direction
 
-    def init(params: Any) -> NaturalGradientState:
-        return NaturalGradientState(jnp.zeros((), jnp.int32), fisher_at(params))
+    def init(params: Params) -> NaturalGradientState:
+        count = jnp.zeros((), jnp.int32)
+        if is_placeholder(params):  # no part of the state follows the parameters
+            return NaturalGradientState(count, FisherPower(0, 0, 0) if solver == "exact" else 0)
+        return NaturalGradientState(count, fisher_at(params))
 
-    def update(updates: Any, state: NaturalGradientState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: NaturalGradientState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         fisher = state.fisher
         if refresh is not None:
             require_params(params, "natural_gradient with refresh")
             due = (state.count > 0) & (state.count % refresh == 0)
             if is_concrete(due):  # an eager lax.cond would compile again in every step
-                fisher = refreshed(fisher, params) if due else fisher
+                fisher = fisher_at(params) if due else fisher
             else:
-                fisher = jax.lax.cond(due, refreshed, lambda old, _: old, fisher, params)
+                fisher = jax.lax.cond(due, lambda: fisher_at(params), lambda: state.fisher)
         # Gradients are laid out like the parameters, so the same mask splits them.
         layout = Model(apply_fn, optax.tree.zeros_like(updates), trainable)
         gradient, restore = ravel(layout.select(updates))
         rate = rate_at(learning_rate, state.count, gradient.dtype)
-        step = layout.parameters(restore(-rate * precondition(fisher, gradient)))
+        direction = precondition(fisher, gradient, updates if params is None else params)
+        step = layout.parameters(restore(-rate * direction))
         return step, NaturalGradientState(optax.safe_increment(state.count), fisher)
 
     return transformation(init, update)

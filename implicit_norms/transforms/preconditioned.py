@@ -1,25 +1,41 @@
 """Gradient descent with a fixed preconditioner."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.core.arrays import safe_divide, safe_power
-from implicit_norms.core.flatten import ravel
-from implicit_norms.geometry.preconditioners import Preconditioner, as_preconditioner
+from implicit_norms.core.arrays import working_dtype
+from implicit_norms.core.flatten import cast_like
+from implicit_norms.core.types import (
+    OptState,
+    Params,
+    ScalarLike,
+    ScalarOrSchedule,
+    Updates,
+)
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.preconditioners import (
+    PreconditionerLike,
+    as_preconditioner,
+)
+from implicit_norms.linalg.leaves import in_common_type, inner, scaled
 from implicit_norms.transforms.base import (
     Covariant,
+    ExtraArgument,
     HeavyBall,
+    Step,
     Transformation,
     check_rate,
+    is_placeholder,
+    log_objective,
     rate_at,
     transformation,
 )
 
 
-def scale_by_preconditioner(preconditioner: Any) -> Transformation:
+def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformation:
     """g -> P g, with no change of sign, for a gradient of d entries or a (d, k) matrix.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
@@ -29,23 +45,27 @@ def scale_by_preconditioner(preconditioner: Any) -> Transformation:
     """
     P = as_preconditioner(preconditioner)
 
-    def init(params: Any) -> optax.EmptyState:
+    def init(params: Params) -> optax.EmptyState:
         require_same_size(P, params)
         return optax.EmptyState()
 
-    def update(updates: Any, state: Any, params: Any, **extra: Any) -> Any:
+    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
         return P.apply(updates), state
 
     return transformation(init, update)
 
 
-def require_same_size(P: Preconditioner, params: Any) -> None:
-    if P.size is not None:
-        P.columns.matrix(params, "The preconditioner")
+def require_same_size(P: Norm, params: Params) -> None:
+    if P.columns.size is not None and not is_placeholder(params):
+        P.columns.select(params, "The preconditioner")
 
 
 def pgd(
-    learning_rate: Any, preconditioner: Any = None, *, momentum: Any = None, nesterov: bool = False
+    learning_rate: ScalarOrSchedule,
+    preconditioner: PreconditionerLike = None,
+    *,
+    momentum: ScalarLike | None = None,
+    nesterov: bool = False,
 ) -> Transformation:
     """Preconditioned gradient descent, w <- w - η P g. Without P it is `optax.sgd`.
 
@@ -81,7 +101,20 @@ class NormalizedState(NamedTuple):
     step: jax.Array
 
 
-def normalized_pgd(learning_rate: Any, preconditioner: Any = None) -> Transformation:
+def usable_gradient(gradient: Updates, params: Params, extra: dict[str, ExtraArgument]) -> Updates:
+    """The gradient or, once it underflows, that of the loss's logarithm, which is parallel."""
+    gradient, log_loss = in_common_type(gradient), log_objective(extra)
+    if log_loss is None or params is None:
+        return gradient
+    squares = inner(gradient, gradient)
+    underflowing = squares < jnp.finfo(squares.dtype).tiny
+    rescued = cast_like(jax.grad(log_loss)(params), gradient)
+    return jax.tree.map(lambda new, old: jnp.where(underflowing, new, old), rescued, gradient)
+
+
+def normalized_pgd(
+    learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike = None
+) -> Transformation:
     """Normalised descent, w <- w - η P g / sqrt(g'Pg): each step has length η in the P⁻¹ norm.
 
     On an exponential tail it keeps moving as the gradient vanishes, and so nears the maximum
@@ -97,20 +130,15 @@ def normalized_pgd(learning_rate: Any, preconditioner: Any = None) -> Transforma
     check_rate(learning_rate)
     P = as_preconditioner(preconditioner)
 
-    def init(params: Any) -> NormalizedState:
+    def init(params: Params) -> NormalizedState:
         require_same_size(P, params)
         return NormalizedState(jnp.zeros((), jnp.int32))
 
-    def update(updates: Any, state: NormalizedState, params: Any, **extra: Any) -> Any:
-        gradient, restore = ravel(updates)
-        log_loss = getattr(extra.get("value_fn"), "logarithm", None)
-        if log_loss is not None and params is not None:
-            underflowing = jnp.max(jnp.abs(gradient)) < jnp.finfo(gradient.dtype).tiny ** 0.5
-            gradient = jnp.where(underflowing, ravel(jax.grad(log_loss)(params))[0], gradient)
-        gradient = safe_divide(gradient, jax.lax.stop_gradient(jnp.max(jnp.abs(gradient))))
-        direction = ravel(P.apply(restore(gradient)))[0]
-        rate = rate_at(learning_rate, state.step, gradient.dtype)
-        step = -rate * safe_power(jnp.sum(gradient * direction), -0.5) * direction
-        return restore(step), NormalizedState(optax.safe_increment(state.step))
+    def update(
+        updates: Updates, state: NormalizedState, params: Params, **extra: ExtraArgument
+    ) -> Step:
+        direction = P.steepest_direction(usable_gradient(updates, params, extra))
+        rate = rate_at(learning_rate, state.step, working_dtype(direction))
+        return scaled(-rate, direction), NormalizedState(optax.safe_increment(state.step))
 
     return transformation(init, update, Covariant(P, lambda _: normalized_pgd(learning_rate)))

@@ -1,97 +1,42 @@
 """Keeping an optimizer's parameters in a span, a ball or both."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide
-from implicit_norms.core.checks import namespace, require
-from implicit_norms.core.flatten import named_leaves, ravel, widen
-from implicit_norms.geometry.preconditioners import (
-    Preconditioner,
-    Scalar,
-    as_preconditioner,
-    same_norm,
+from implicit_norms.core.flatten import named_leaves, widen
+from implicit_norms.core.types import (
+    Flag,
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Updates,
 )
-from implicit_norms.geometry.sets import Ball, ConvexSet, Span
-from implicit_norms.tracing.staging import depends_on_first
+from implicit_norms.geometry.preconditioners import (
+    PreconditionerLike,
+    as_preconditioner,
+)
+from implicit_norms.geometry.sets import Ball, Span
+from implicit_norms.linalg.leaves import inner as inner_product
 from implicit_norms.transforms.base import (
     Covariant,
-    Described,
+    ExtraArgument,
     InSpan,
+    Optimizer,
+    Step,
     Transformation,
     as_transformation,
     description_of,
+    injectable,
     require_params,
     transformation,
 )
+from implicit_norms.transforms.constraints import Constraint, refuse_frozen_leaves
+from implicit_norms.transforms.constraints import same_point as same_point
 from implicit_norms.transforms.preconditioned import pgd
-
-
-class Constraint(NamedTuple):
-    """At most one span and one ball around the same origin."""
-
-    span: Span | None
-    ball: Ball | None
-
-    @classmethod
-    def of(cls, sets: Iterable[Any]) -> "Constraint":
-        sets = list(sets)
-        for item in sets:
-            if not isinstance(item, Span | Ball):
-                raise TypeError(
-                    "Expected a set from inorm.data_span or inorm.norm_ball, not a "
-                    f"{type(item).__name__}."
-                )
-        spans = [item for item in sets if isinstance(item, Span)]
-        balls = [item for item in sets if isinstance(item, Ball)]
-        if len(spans) > 1 or len(balls) > 1:
-            raise ValueError(
-                "Give at most one span and one ball: projecting onto two in turn would not reach "
-                "their intersection."
-            )
-        if spans and balls:
-            require(
-                same_point(spans[0].origin, balls[0].origin),
-                "The span and the ball have different origins, so scaling onto the ball would "
-                "leave the span. Give both the same origin.",
-            )
-        return cls(spans[0] if spans else None, balls[0] if balls else None)
-
-    @property
-    def sets(self) -> list[ConvexSet]:
-        return [item for item in (self.span, self.ball) if item is not None]
-
-    def project(self, params: Any) -> Any:
-        for item in self.sets:  # the span first: scaling then keeps the point inside it
-            params = item.project(params)
-        return params
-
-    def check_fits(self, params: Any) -> None:
-        for item in self.sets:
-            item.displacement_of(params)
-
-    def shares_norm(self, P: Preconditioner) -> Any:
-        """Whether `project` is the nearest point in P's norm, as projected descent requires."""
-        ball = self.ball
-        return self.span_agrees(P) and (ball is None or same_norm(P, ball.preconditioner))
-
-    def span_agrees(self, P: Preconditioner) -> bool:
-        return self.span is None or self.span.oblique != isinstance(P, Scalar)
-
-
-def same_point(first: Any, second: Any) -> Any:
-    """Whether two origins are equal, where None is zero."""
-    with jax.ensure_compile_time_eval():
-        a, b = (0.0 if point is None else ravel(point)[0] for point in (first, second))
-    if jnp.ndim(a) and jnp.ndim(b) and jnp.shape(a) != jnp.shape(b):
-        return False
-    xp = namespace(a, b)
-    return xp.all(xp.asarray(a) == xp.asarray(b))
 
 
 def project_to_span(span: Span) -> Transformation:
@@ -114,13 +59,15 @@ def project_to_span(span: Span) -> Transformation:
     return projected(optax.identity(), span)
 
 
-def projected(optimizer: optax.GradientTransformation, *sets: Span | Ball) -> Transformation:
+@injectable
+def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     """Any optimizer, with each new point projected onto a span, a ball, or the span then the ball.
 
     Scaling onto a ball has false fixed points unless the optimizer is PGD in the ball's own norm.
     So for any other, while w is on the boundary and descent points outward, the gradient loses its
     normal component before the optimizer sees it: g <- g - min(<g, u>, 0) n / <n, u>, with
     u = w - origin and n = P⁻¹u. That this reaches the constrained optimum is observed, not proved.
+    In another smooth norm, n is its gradient at u. A ball with corners only projects.
 
     Extra arguments reach the optimizer. A line search's cached loss is discarded after each
     projection, and schedule-free's own iterates are projected too.
@@ -134,19 +81,19 @@ def projected(optimizer: optax.GradientTransformation, *sets: Span | Ball) -> Tr
     if not sets:
         raise ValueError("projected needs a span, a ball or both after the optimizer.")
     method = description_of(inner)
-    exact: Any = False
+    exact: Flag = False
     if isinstance(method, Covariant) and not method.curvature and method.span is None:
         exact = constraint.shares_norm(method.preconditioner)
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> OptState:
         constraint.check_fits(params)
         state = inner.init(params)
         refuse_frozen_leaves(inner, constraint, params, state)
         return state
 
-    def update(updates: Any, state: Any, params: Any, **extra: Any) -> Any:
+    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
         require_params(params, "A projection")
-        if constraint.ball is not None and exact is not True:
+        if constraint.ball is not None and constraint.ball.norm.smooth and exact is not True:
             updates = _without_outward_part(updates, params, constraint, exact)
         params = widen(params)
         updates, state = inner.update(updates, state, params, **extra)
@@ -158,6 +105,8 @@ def projected(optimizer: optax.GradientTransformation, *sets: Span | Ball) -> Tr
 
 def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSpan | None:
     method, (span, ball) = description_of(inner), constraint
+    if not constraint.is_quadratic:
+        return None
     if isinstance(method, Covariant) and method.span is None and method.ball is None:
         if ball is not None and not (
             method.curvature or constraint.span_agrees(method.preconditioner)
@@ -176,35 +125,42 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
 
 
 @precise
-def _without_outward_part(gradient: Any, params: Any, constraint: Constraint, skip: Any) -> Any:
+def _without_outward_part(
+    gradient: Updates, params: Params, constraint: Constraint, skip: Flag
+) -> Updates:
     span, ball = constraint
     assert ball is not None
-    displacement, _ = ball.displacement_of(params)
-    matrix, restore = ball.columns.matrix(gradient, ball._name, displacement.dtype)
-    normal = ball._inverse.matmul(displacement)
+    offset = ball.offset(params)
+    normal = ball.normal(offset)
     if span is not None:
-        whole = jax.tree.map(jnp.zeros_like, gradient)
-        embedded = ball.columns.matrix(whole, ball._name)[1](normal)
-        inside, back = span.columns.matrix(embedded, span._name)
-        normal, _ = ball.columns.matrix(back(span.project_gradient(inside)), ball._name)
+        matrix, restore = span.columns.matrix(normal, span.label)
+        normal = ball.columns.without_frozen(restore(span.project_gradient(matrix)))
+    length = ball.length(offset)
     # Parameters stored in bfloat16 land only near the boundary.
-    slack = max(32 * epsilon(displacement), *map(epsilon, jax.tree.leaves(params)))
-    active = (ball._length(displacement) >= ball.radius * (1 - slack)) & jnp.logical_not(skip)
-    outward = jnp.where(active, jnp.minimum(jnp.vdot(matrix, displacement), 0), 0)
-    return restore(matrix - safe_divide(outward, jnp.vdot(normal, displacement)) * normal)
+    slack = max(32 * epsilon(length), *map(epsilon, jax.tree.leaves(params)))
+    active = (length >= ball.radius * (1 - slack)) & jnp.logical_not(skip)
+    outward = jnp.where(active, jnp.minimum(inner_product(gradient, offset), 0), 0)
+    excess = safe_divide(outward, inner_product(normal, offset))
+    mended = [
+        jnp.where(outward < 0, g - excess * n, g).astype(g.dtype)  # at 0, the normal may be NaN
+        for g, n in zip(jax.tree.leaves(gradient), jax.tree.leaves(normal), strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(gradient), mended)
 
 
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 
 
-def _project_with_state(constraint: Constraint, point: Any, state: Any) -> tuple[Any, Any]:
+def _project_with_state(
+    constraint: Constraint, point: Params, state: OptState
+) -> tuple[Params, OptState]:
     """Project the new point, and mend the parts of Optax's states that describe it."""
     targets = []
 
-    def is_special(node: Any) -> bool:
+    def is_special(node: OptState) -> bool:
         return isinstance(node, (*_LINE_SEARCHES, optax.contrib.ScheduleFreeState))
 
-    def mend(node: Any) -> Any:
+    def mend(node: OptState) -> OptState:
         if isinstance(node, _LINE_SEARCHES):
             # optax.value_and_grad_from_state recomputes a value that is not finite.
             return node._replace(value=jnp.full_like(node.value, jnp.inf))
@@ -219,32 +175,9 @@ def _project_with_state(constraint: Constraint, point: Any, state: Any) -> tuple
     return (targets[-1] if targets else constraint.project(point)), state
 
 
-def refuse_frozen_leaves(
-    optimizer: Transformation, constraint: Constraint, params: Any, state: Any
-) -> None:
-    """Raise if the optimizer holds some leaves still that the projection would move."""
-    if len(jax.tree.leaves(params)) < 2 or isinstance(optimizer, Described):
-        return
-    try:
-        moves = depends_on_first(
-            lambda inputs: optimizer.update(*inputs)[0], (params, state, params)
-        )
-    except (TypeError, ValueError):
-        return  # it needs extra arguments, so it cannot be traced here
-    frozen = [
-        path
-        for path, moving in named_leaves(moves).items()
-        if not moving and any(item.columns.covers(path) for item in constraint.sets)
-    ]
-    if frozen:
-        raise ValueError(
-            f"The optimizer freezes {', '.join(frozen)}, but the projection would move it. Build "
-            "the span (or the ball's Diagonal) from a pytree with None for frozen leaves, or put "
-            "inorm.projected inside optax.masked or optax.partition."
-        )
-
-
-def projected_pgd(learning_rate: Any, preconditioner: Any, span: Span) -> Transformation:
+def projected_pgd(
+    learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike, span: Span
+) -> Transformation:
     """PGD with π P π, kept in the span: w <- span.project(w - η P π g), for orthogonal π.
 
     With the training rows' span it equals PGD projected once at the end.
@@ -265,8 +198,8 @@ def projected_pgd(learning_rate: Any, preconditioner: Any, span: Span) -> Transf
     inner = projected(pgd(learning_rate, as_preconditioner(preconditioner)), span)
 
     @precise
-    def update(updates: Any, state: Any, params: Any, **extra: Any) -> Any:
-        matrix, restore = span.columns.matrix(updates, span._name)
+    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
+        matrix, restore = span.columns.matrix(updates, span.label)
         return inner.update(restore(span.project_displacement(matrix)), state, params, **extra)
 
     return transformation(inner.init, update, description_of(inner))

@@ -1,25 +1,34 @@
 """Newton's method and full-matrix adaptive methods, which stay in the data span."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from implicit_norms.core.arrays import epsilon, precise, safe_power
+from implicit_norms.core.arrays import precise, safe_power
 from implicit_norms.core.checks import namespace, require, require_nonnegative
-from implicit_norms.core.flatten import ravel
-from implicit_norms.geometry.bases import RANK_CUTOFF
+from implicit_norms.core.flatten import Restore, ravel
+from implicit_norms.core.types import (
+    Params,
+    ScalarLike,
+    ScalarOrSchedule,
+    Updates,
+)
 from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.geometry.sets import BasisSpan, Span
+from implicit_norms.geometry.sets import Ball, BasisSpan, Span
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, pseudo_solve
+from implicit_norms.linalg.rank import singular_floor
 from implicit_norms.linalg.secular import svd_with_row
 from implicit_norms.transforms.base import (
     Covariant,
+    ExtraArgument,
+    Step,
     Transformation,
     check_rate,
+    is_placeholder,
     objective,
     rate_at,
     require_params,
@@ -29,22 +38,23 @@ from implicit_norms.transforms.base import (
 _MOST_COORDINATES = 10_000
 
 
-def _check_span(span: Any) -> None:
+def _check_span(span: Span | None) -> None:
     if span is not None and (not isinstance(span, BasisSpan) or span.oblique):
         raise ValueError("span must be inorm.data_span(X), built without a preconditioner.")
 
 
-def _coordinates(tree: Any, span: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+def _coordinates(tree: Updates, span: Span | None) -> tuple[jax.Array, Restore]:
     """A gradient as a vector in the span's basis, and the map from such vectors to updates."""
     if span is None:
         vector, lift = ravel(tree)
     else:
-        matrix, _ = span.columns.matrix(tree, span._name)
-        _, restore = span.columns.matrix(optax.tree.zeros_like(tree), span._name)
-        basis, _ = span._pair(matrix.dtype)
+        assert isinstance(span, BasisSpan)
+        matrix, _ = span.columns.matrix(tree, span.label)
+        _, restore = span.columns.matrix(optax.tree.zeros_like(tree), span.label)
+        basis, _ = span.bases(matrix.dtype)
         vector = (basis.T @ matrix).ravel()
 
-        def lift(vector: jax.Array) -> Any:
+        def lift(vector: jax.Array) -> Updates:
             return restore(basis @ vector.reshape(basis.shape[1], -1))
 
     if vector.size > _MOST_COORDINATES:
@@ -57,7 +67,7 @@ def _coordinates(tree: Any, span: Any) -> tuple[jax.Array, Callable[[jax.Array],
     return vector, lift
 
 
-def _describe(whitened: Callable[[Any], Transformation], span: Span | None) -> Covariant:
+def _describe(whitened: Callable[[Ball | None], Transformation], span: Span | None) -> Covariant:
     return Covariant(Scalar(1.0), whitened, curvature=True, coordinates=span)
 
 
@@ -65,7 +75,9 @@ class NewtonState(NamedTuple):
     step: jax.Array
 
 
-def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Transformation:
+def newton(
+    learning_rate: ScalarOrSchedule, *, damping: ScalarLike, span: Span | None = None
+) -> Transformation:
     """Damped Newton, w <- w - η (H + damping I)⁺ g, with H the Hessian of `value_fn`.
 
     `update` needs the parameters and `value_fn=`. Directions of negative curvature get no step.
@@ -82,12 +94,15 @@ def newton(learning_rate: Any, *, damping: Any, span: Span | None = None) -> Tra
     require_nonnegative(damping, "damping")
     _check_span(span)
 
-    def init(params: Any) -> NewtonState:
-        _coordinates(params, span)
+    def init(params: Params) -> NewtonState:
+        if not is_placeholder(params):
+            _coordinates(params, span)
         return NewtonState(jnp.zeros((), jnp.int32))
 
     @precise
-    def update(updates: Any, state: NewtonState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: NewtonState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         require_params(params, "newton")
         loss = objective(extra, "newton")
         gradient, lift = _coordinates(updates, span)
@@ -119,21 +134,27 @@ class FullMatrixState(NamedTuple):
 
 
 def _full_matrix(
-    learning_rate: Any, decays: tuple[Any, Any] | None, eps: Any, span: Span | None
+    learning_rate: ScalarOrSchedule,
+    decays: tuple[ScalarLike, ScalarLike] | None,
+    eps: ScalarLike,
+    span: Span | None,
 ) -> Transformation:
     check_rate(learning_rate)
     require_nonnegative(eps, "eps")
     _check_span(span)
 
     @precise
-    def init(params: Any) -> FullMatrixState:
-        zero = jnp.zeros_like(_coordinates(params, span)[0])
+    def init(params: Params) -> FullMatrixState:
+        vector = jnp.zeros(0) if is_placeholder(params) else _coordinates(params, span)[0]
+        zero = jnp.zeros_like(vector)
         axes = jnp.eye(zero.size, dtype=zero.dtype)
         root, remainder = jnp.zeros_like(axes), jnp.zeros_like(axes)
         return FullMatrixState(jnp.zeros((), jnp.int32), root, zero, axes, remainder, zero)
 
     @precise
-    def update(updates: Any, state: FullMatrixState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: FullMatrixState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         gradient, lift = _coordinates(updates, span)
         count, dtype = optax.safe_increment(state.step), gradient.dtype
         rate = rate_at(learning_rate, state.step, dtype)
@@ -149,7 +170,7 @@ def _full_matrix(
             fading * state.singular, state.axes, state.remainder, row
         )
         # What lies below the cut is rounding, which a small eps would blow up to a full step.
-        singular = jnp.where(singular > RANK_CUTOFF * epsilon(row) * singular[0], singular, 0)
+        singular = jnp.where(singular > singular_floor(singular[0]), singular, 0)
         change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
         root = singular[:, None] * axes + change
         state = FullMatrixState(count, root, singular, axes, remainder, mean)
@@ -173,7 +194,7 @@ def _whiten(
 
 
 def full_matrix_adagrad(
-    learning_rate: Any, *, eps: Any = 1e-8, span: Span | None = None
+    learning_rate: ScalarOrSchedule, *, eps: ScalarLike = 1e-8, span: Span | None = None
 ) -> Transformation:
     """Full-matrix Adagrad, w <- w - η (Σ g g' + eps I)^-½ g. It ends at GD's own interpolant.
 
@@ -189,7 +210,12 @@ def full_matrix_adagrad(
 
 
 def full_matrix_adam(
-    learning_rate: Any, *, b1: Any = 0.9, b2: Any = 0.999, eps: Any = 1e-8, span: Span | None = None
+    learning_rate: ScalarOrSchedule,
+    *,
+    b1: ScalarLike = 0.9,
+    b2: ScalarLike = 0.999,
+    eps: ScalarLike = 1e-8,
+    span: Span | None = None,
 ) -> Transformation:
     """Full-matrix Adam, w <- w - η (V + eps I)^-½ m.
 

@@ -1,36 +1,48 @@
 """Changing from one optimizer to another during training."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.arrays import any_lane
-from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.checks import LARGEST_COUNT, is_concrete, namespace, require
 from implicit_norms.core.flatten import cast_like
+from implicit_norms.core.types import (
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Updates,
+)
+from implicit_norms.geometry.preconditioners import PreconditionerLike
+from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.transforms.base import (
+    ExtraArgument,
+    Optimizer,
+    Step,
     Transformation,
     as_transformation,
     require_params,
     transformation,
 )
+from implicit_norms.transforms.constraints import Constraint, refuse_frozen_leaves
 from implicit_norms.transforms.preconditioned import pgd
-from implicit_norms.transforms.projections import Constraint, refuse_frozen_leaves
 
 
 class SwitchState(NamedTuple):
     step: jax.Array
-    first: Any
-    second: Any
+    first: OptState
+    second: OptState
 
 
 def switch(
-    first: optax.GradientTransformation,
-    second: optax.GradientTransformation,
-    at: Any,
+    first: Optimizer,
+    second: Optimizer,
+    at: int | jax.Array,
     *,
-    project: Any = None,
+    project: Span | Ball | Sequence[Span | Ball] | None = None,
 ) -> Transformation:
     """`first` for exactly `at` updates, then `second`.
 
@@ -57,30 +69,34 @@ def switch(
         (count >= 0) & (count % 1 == 0),
         "at must be a whole number of updates, zero or more; it is not a fraction of the run.",
     )
-    sets = project if isinstance(project, tuple | list) else [] if project is None else [project]
+    # Compared with the 32-bit step as a whole number, a later one would wrap round.
+    change = float(count) if is_concrete(at) and count > LARGEST_COUNT else at
+    sets = project if isinstance(project, Sequence) else [] if project is None else [project]
     constraint = Constraint.of(sets)
 
-    def init(params: Any) -> SwitchState:
+    def init(params: Params) -> SwitchState:
         constraint.check_fits(params)
         state = SwitchState(jnp.zeros((), jnp.int32), early.init(params), late.init(params))
         if sets:
             refuse_frozen_leaves(early, constraint, params, state.first)
         return state
 
-    def update(updates: Any, state: SwitchState, params: Any, **extra: Any) -> Any:
+    def update(
+        updates: Updates, state: SwitchState, params: Params, **extra: ExtraArgument
+    ) -> Step:
         require_params(params, "switch")
-        switching = state.step == at
+        switching = state.step == change
 
-        def handover() -> tuple[Any, Any]:
+        def handover() -> tuple[Params, OptState]:
             start = constraint.project(params)
             fresh = cast_like(late.init(start), state.second)
             return optax.tree.where(switching, (start, fresh), (params, state.second))
 
-        def first_phase() -> tuple[Any, Any, Any]:
+        def first_phase() -> tuple[Updates, OptState, OptState]:
             step, new = early.update(updates, state.first, params, **extra)
             return cast_like((step, new, state.second), (updates, state.first, state.second))
 
-        def second_phase() -> tuple[Any, Any, Any]:
+        def second_phase() -> tuple[Updates, OptState, OptState]:
             step, new = late.update(updates, second_state, start, **extra)
             if sets:
                 step = optax.tree.add(step, optax.tree.sub(start, params))
@@ -90,19 +106,19 @@ def switch(
         start, second_state = jax.lax.cond(
             any_lane(switching), handover, lambda: (params, state.second)
         )
-        step, *states = jax.lax.cond(state.step < at, first_phase, second_phase)
+        step, *states = jax.lax.cond(state.step < change, first_phase, second_phase)
         return step, SwitchState(optax.safe_increment(state.step), *states)
 
     return transformation(init, update)
 
 
 def switch_to_gd(
-    optimizer: optax.GradientTransformation,
-    learning_rate: Any,
-    at: Any,
+    optimizer: Optimizer,
+    learning_rate: ScalarOrSchedule,
+    at: int | jax.Array,
     *,
-    preconditioner: Any = None,
-    project: Any = None,
+    preconditioner: PreconditionerLike = None,
+    project: Span | Ball | Sequence[Span | Ball] | None = None,
 ) -> Transformation:
     """`switch(optimizer, pgd(learning_rate, preconditioner), at, project=project)`.
 

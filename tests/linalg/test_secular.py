@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+from implicit_norms.linalg.floats import float_by_arithmetic, ordered_by_arithmetic
 from implicit_norms.linalg.secular import svd_with_row
 
 
@@ -43,3 +45,19 @@ def test_a_row_that_is_not_finite_shows():
         row = np.array([1, bad, 0])
         _, values, Vt, _ = svd_with_row(np.ones(3), np.eye(3), np.zeros((3, 3)), row)
         assert not np.isfinite(values).any() and not np.isfinite(Vt).any()
+
+
+def test_float64_needs_no_bitcast_on_a_tpu(x64):
+    arguments = np.ones(3), np.eye(3), np.zeros((3, 3)), np.ones(3)
+    export = lambda platform: jax.export.export(svd_with_row, platforms=[platform])(*arguments)
+    assert "bitcast" in export("cpu").mlir_module()
+    assert "bitcast" not in export("tpu").mlir_module()
+
+
+def test_arithmetic_finds_the_bits_of_a_float64(x64):
+    powers = 2.0 ** np.arange(-1021, 1023)
+    spread = 2 ** np.random.default_rng(0).uniform(-1021, 1023, 1000)
+    x = np.concatenate([[0], powers, np.nextafter(powers, 0), np.nextafter(powers, np.inf), spread])
+    np.testing.assert_array_equal(jax.jit(ordered_by_arithmetic)(x), x.view(np.int64))
+    restored = jax.jit(float_by_arithmetic, static_argnums=1)(x.view(np.int64), np.float64)
+    np.testing.assert_array_equal(restored, x)

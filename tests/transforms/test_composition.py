@@ -194,13 +194,13 @@ def test_a_switch_makes_exactly_at_updates_then_restarts_the_schedule(project):
 
 def test_under_vmap_the_projection_runs_only_at_a_switch(monkeypatch):
     calls, span = [], inorm.data_span(X)
-    original = type(span)._project
+    original = type(span).project_displacement
 
     def counted(self, displacement):
         jax.debug.callback(lambda: calls.append(1))
         return original(self, displacement)
 
-    monkeypatch.setattr(type(span), "_project", counted)
+    monkeypatch.setattr(type(span), "project_displacement", counted)
     poisoned = optax.scale(np.nan)  # idle in every lane, so it must do no harm
 
     def run(at):

@@ -1,8 +1,10 @@
 """One contract that every transformation meets."""
 
 import io
+from unittest import mock
 
 import chex
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ FACTORIES = {
     "projected": lambda rate, P, span: inorm.projected(
         optax.adagrad(rate), span, inorm.norm_ball(0.4)
     ),
-    "projected_pgd": inorm.projected_pgd,
+    "projected_pgd": lambda rate, P, span: inorm.projected_pgd(rate, P, span),
     "switch": lambda rate, P, span: inorm.switch(optax.adagrad(rate), optax.sgd(rate, 0.5), 1),
     "switch_to_gd": lambda rate, P, span: inorm.switch_to_gd(
         optax.adagrad(rate), rate, 2, preconditioner=P, project=span
@@ -160,6 +162,50 @@ def test_on_part_of_the_parameters(name, wrapper):
     np.testing.assert_array_equal(final["other"], 1)
 
 
+def test_map_params_reaches_the_copies_of_the_parameters_and_nothing_else(name):
+    optimizer, params = build(name), start()
+    state = optimizer.init(params)
+    marked = optax.tree.map_params(
+        optimizer, lambda _: "copy", state, transform_non_params=lambda _: "other"
+    )
+    is_copy = lambda node: jax.tree.structure(node) == jax.tree.structure(params)
+    copies = sum(map(is_copy, jax.tree.leaves(state, is_leaf=is_copy)))
+    assert jax.tree.leaves(marked).count("copy") == 2 * copies
+    chex.assert_trees_all_equal(optax.tree.map_params(optimizer, jnp.copy, state), state)
+
+
+def test_a_state_survives_flax_serialization(name):
+    optimizer = build(name)
+    advance = jax.jit(lambda *carry: step(optimizer, *carry))
+    params, state = advance(start(), optimizer.init(start()))
+    stored = flax.serialization.to_bytes(state)
+    state = flax.serialization.from_bytes(optax.tree.zeros_like(state), stored)
+    for _ in range(STEPS - 1):
+        params, state = advance(params, state)
+    assert_matches(params, name)
+
+
+def test_complex_leaves_are_refused(name):
+    optimizer, params = build(name), start()
+    rotated = jax.tree.map(lambda leaf: leaf * (1 + 2j), params)
+    with pytest.raises(ValueError, match="real, not complex"):
+        optimizer.init(rotated)
+    with pytest.raises(ValueError, match="real, not complex"):
+        optimizer.update(rotated, optimizer.init(params), params, value_fn=loss)
+
+
+def injected_factory(name):
+    """The optimizer of FACTORIES, from `inject_hyperparams` on the library's own function."""
+    P, span = inorm.Dense(MATRIX), inorm.data_span(X)
+    static = ("apply_fn", "max_iterations") if name == "natural_gradient" else ()
+    with mock.patch.object(inorm, name, optax.inject_hyperparams(getattr(inorm, name), static)):
+        return FACTORIES[name](0.2, P, span)
+
+
+def test_inject_hyperparams_on_the_factory_itself(name):
+    assert_matches(run(injected_factory(name), start()), name)
+
+
 def test_it_lowers_for_cuda_and_tpu(name):
     def two_steps(rate, P, rows):
         return run(FACTORIES[name](rate, P, inorm.data_span(rows)), start(), 2)
@@ -167,4 +213,5 @@ def test_it_lowers_for_cuda_and_tpu(name):
     for platform in ("cuda", "tpu"):
         export = jax.export.export(jax.jit(two_steps), platforms=[platform])
         text = export(0.2, np.float32(MATRIX), np.float32(X)).mlir_module()
+        assert "gesvdj" not in text
         assert "f64>" not in text and "callback" not in text

@@ -1,0 +1,98 @@
+"""The `Norm` interface."""
+
+import abc
+from typing import TYPE_CHECKING, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.arrays import as_float
+from implicit_norms.core.flatten import Columns, cast_like, is_array_like
+from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import Params, ScalarLike, Updates
+from implicit_norms.linalg.leaves import in_common_type, inner, scaled
+
+if TYPE_CHECKING:
+    from implicit_norms.geometry.quadratic import Preconditioner
+
+
+class Norm(Node, abc.ABC):
+    """A norm |w| on an array or a pytree: its value, dual, steepest direction and ball.
+
+    A subclass defines `norm` and `steepest_direction`, and then works in `steepest_descent` and
+    `norm_ball`. It is a pytree of its attributes, so it passes through `jit` as data.
+
+    Attributes:
+        static_fields: a subclass lists here its attributes that are not arrays, such as strings
+            and functions. They must be hashable.
+        smooth: whether the ball has no corners. `projected` then mends an optimizer's gradient
+            along the boundary's normal.
+        euclidean_projection: whether `project_to_ball` gives the nearest point in the Euclidean
+            distance, which `accelerated_pgd` needs.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> class Box(inorm.Norm):
+    ...     def __init__(self, widths):
+    ...         self.widths = jnp.asarray(widths)
+    ...     def norm(self, w):
+    ...         return jnp.max(jnp.abs(w) / self.widths)
+    ...     def steepest_direction(self, g):
+    ...         return self.widths * jnp.sign(g)
+    >>> float(Box([1.0, 2.0]).dual_norm(jnp.array([3.0, -4.0])))
+    11.0
+    """
+
+    static_fields: ClassVar[tuple[str, ...]] = ()
+    euclidean_projection: ClassVar[bool] = False
+    columns: Columns = Columns(None)
+    _static: ClassVar[tuple[str, ...]] = ("columns",)
+
+    def __init_subclass__(cls) -> None:
+        cls._static = tuple(dict.fromkeys((*cls._static, *cls.static_fields)))
+        super().__init_subclass__()
+
+    @abc.abstractmethod
+    def norm(self, w: Params) -> jax.Array:
+        """|w|, a scalar."""
+
+    @abc.abstractmethod
+    def steepest_direction(self, g: Updates) -> Updates:
+        """A u with |u| <= 1 that maximises <g, u>, shaped like g. It is 0 where g is 0."""
+
+    def dual_norm(self, g: Updates) -> jax.Array:
+        """The largest <g, u> over |u| <= 1."""
+        g = in_common_type(as_arrays(g))
+        return inner(g, self.steepest_direction(g))
+
+    def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
+        """A nearest point to w with |w| <= radius. By default, nearest in this norm: w scaled."""
+        w = as_arrays(w)
+        wide = in_common_type(w)
+        return cast_like(scaled(shrinkage(self.norm(wide), radius), wide), w)
+
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    @property
+    def name(self) -> str:
+        """What results call this norm."""
+        return type(self).__name__
+
+    def quadratic_form(self) -> "Preconditioner | None":
+        """The P with |w|² = w'P⁻¹w, if there is one."""
+        return None
+
+
+def shrinkage(length: jax.Array, radius: ScalarLike) -> jax.Array:
+    """The factor that brings a length within a radius; NaN if the radius is negative."""
+    radius = jnp.asarray(radius, length.dtype)
+    outside = length > radius
+    factor = jnp.where(outside, radius, 1) / jnp.where(outside, length, 1)
+    return jnp.where(radius >= 0, factor, jnp.nan)
+
+
+def as_arrays(value: Params, name: str = "The vector") -> Params:
+    """Nested lists of numbers and NumPy arrays as one JAX array, and a pytree as it is."""
+    plain = is_array_like(value) and not isinstance(value, jax.Array)
+    return as_float(value, name) if plain else value

@@ -1,0 +1,177 @@
+"""The `Preconditioner` interface: a quadratic norm, known by its products."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.arrays import epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.checks import is_concrete, require, require_count
+from implicit_norms.core.flatten import Columns, cast_like
+from implicit_norms.core.types import DType, Params, ScalarLike, Updates
+from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
+from implicit_norms.linalg.krylov import krylov_power, warn_if_hidden
+from implicit_norms.linalg.leaves import direction_of, in_common_type, inner, largest_entry, scaled
+
+Operator = Callable[[jax.Array], jax.Array]
+
+OWNER = "The preconditioner"
+_DEFAULT_ITERATIONS = 300
+
+
+class Factor(NamedTuple):
+    """L with L L' = P, as maps of (d, k) matrices."""
+
+    times: Operator
+    transposed: Operator
+
+
+class Preconditioner(Norm):
+    """A symmetric positive semi-definite matrix P, standing for the norm |w|² = w'P⁻¹w.
+
+    It acts on a vector or pytree of d entries, or on each column of a (d, k) matrix. Where P is
+    singular, inverses are pseudo-inverses. Every form is a pytree.
+
+    A subclass calls `super().__init__(size)` and defines `matmul`. Its inverse and roots then
+    come from conjugate gradients and Lanczos, unless it defines `power` as well.
+
+    Args:
+        size: d, or None if it fits any size.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> float(inorm.as_preconditioner([4.0, 1.0]).norm([6.0, 4.0]))
+    5.0
+    >>> class Coupled(inorm.Preconditioner):
+    ...     def matmul(self, matrix):
+    ...         return matrix + jnp.sum(matrix, axis=0, keepdims=True)
+    >>> Coupled(size=3).solve([4.0, 4.0, 4.0]).round(4).tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    def __init__(self, size: int | None = None) -> None:
+        self.columns = Columns(None if size is None else require_count(size, "size", 1))
+
+    @abc.abstractmethod
+    def matmul(self, matrix: jax.Array) -> jax.Array:
+        """P times a (d, k) matrix, in that matrix's type."""
+
+    def power(self, exponent: ScalarLike) -> "Preconditioner":
+        """The symmetric power P ** exponent, in a form as compact as this one."""
+        return KrylovPower(self, exponent, _DEFAULT_ITERATIONS, 0.0)
+
+    def factor(self) -> Factor | None:
+        """A cheap factor, if there is one: it halves the digits lost to P's conditioning."""
+        return None
+
+    def diagonal_estimate(self, dtype: DType) -> jax.Array:
+        """P's diagonal, if it can be read off. It is only used to choose units."""
+        return jnp.ones(self.size or 1, dtype)
+
+    @property
+    def size(self) -> int | None:
+        """d, or None for a multiple of the identity, which fits any size."""
+        return self.columns.size
+
+    @precise
+    def apply(self, v: Params) -> Params:
+        """P v, shaped like v."""
+        v = as_arrays(v)
+        matrix, restore = self.columns.matrix(v, OWNER)
+        return cast_like(restore(self.matmul(matrix)), v)
+
+    @precise
+    def solve(self, v: Params) -> Params:
+        """P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
+        return self.inverse().apply(v)
+
+    def sqrt(self) -> "Preconditioner":
+        """The symmetric root S, with S S = P."""
+        return self.power(0.5)
+
+    def inverse(self) -> "Preconditioner":
+        """P⁻¹."""
+        return self.power(-1.0)
+
+    @precise
+    def to_dense(self, size: int | None = None) -> jax.Array:
+        """The d x d matrix. `size` is needed only for a multiple of the identity."""
+        size = self.size or size
+        if size is None:
+            raise ValueError("A scalar preconditioner has no size: call to_dense(size).")
+        return self.matmul(jnp.eye(size, dtype=working_dtype(self)))
+
+    @precise
+    def norm(self, w: Params) -> jax.Array:
+        """sqrt(w'P⁻¹w), summed over the outputs of a matrix. Its derivative at 0 is 0."""
+        return self.inverse().dual_norm(w)
+
+    def dual_norm(self, g: Updates) -> jax.Array:
+        """sqrt(g'Pg)."""
+        g = in_common_type(self.columns.without_frozen(as_arrays(g)))
+        largest = jax.lax.stop_gradient(largest_entry(g))
+        unit = jax.tree.map(lambda leaf: leaf / jnp.where(largest > 0, largest, 1), g)
+        return largest * safe_power(inner(unit, self.apply(unit)), 0.5)
+
+    def steepest_direction(self, g: Updates) -> Updates:
+        """P g / sqrt(g'Pg)."""
+        g = as_arrays(g)
+        unit = direction_of(in_common_type(g))
+        image = self.apply(unit)
+        return cast_like(scaled(safe_power(inner(unit, image), -0.5), image), g)
+
+    def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
+        """w scaled back until w'P⁻¹w <= radius², which is the nearest point in this norm."""
+        w = as_arrays(w)
+        leaves, restore = self.columns.select(w, OWNER)
+        factor = shrinkage(self.norm(w), radius)
+        return cast_like(restore(scaled(factor, in_common_type(leaves))), w)
+
+    def quadratic_form(self) -> "Preconditioner":
+        return self
+
+
+class KrylovPower(Preconditioner):
+    """A power of a preconditioner, from at most `iterations` of its products.
+
+    `rounding` is the eps of those products, if it may be coarser than that of their input.
+    """
+
+    static_fields = ("iterations", "rounding")
+
+    def __init__(
+        self, base: Preconditioner, exponent: ScalarLike, iterations: int, rounding: float
+    ) -> None:
+        self.base, self.columns = base, base.columns
+        self.iterations, self.rounding = iterations, rounding
+        self.exponent = None if is_concrete(exponent) and exponent == -1 else exponent
+
+    def power(self, exponent: ScalarLike) -> Preconditioner:
+        combined = exponent * (-1 if self.exponent is None else self.exponent)
+        return self.base if is_concrete(combined) and combined == 1 else self.base.power(combined)
+
+    def matmul(self, matrix: jax.Array) -> jax.Array:
+        result, hidden = _krylov_apply(self, matrix)
+        require(
+            ~jnp.isnan(result),
+            f"The matrix-free preconditioner did not converge in {self.iterations} "
+            "products. Raise max_iterations, damp it, or check that it is positive definite.",
+        )
+        warn_if_hidden(hidden, "the matrix-free preconditioner")
+        return result
+
+
+@jax.jit
+@precise
+def _krylov_apply(power: KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    tolerance = 3 * max(epsilon(matrix), power.rounding) ** 0.5
+
+    def product(vector: jax.Array) -> jax.Array:
+        return power.base.matmul(vector[:, None])[:, 0].astype(vector.dtype)
+
+    def column(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return krylov_power(product, vector, power.exponent, power.iterations, tolerance)
+
+    results, hidden = jax.lax.map(column, matrix.T)
+    return results.T, hidden

@@ -1,0 +1,120 @@
+"""Which directions of a matrix are real, and which are rounding. Every rank is decided here.
+
+A factorisation's own rounding grows with the size of the matrix, and fastest where rows repeat:
+it reaches 100 eps at 20,000 rows, so no fixed cut tells it from a small real value. Each value is
+therefore measured again, as u'Av. That is second order in the errors of u and v, so it confirms a
+real value and exposes a spurious one.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
+from implicit_norms.core.checks import require
+from implicit_norms.linalg.lanes import where_needed
+from implicit_norms.linalg.svd import svd
+
+# In eps times the largest. Below these, the rounding of the entries themselves can make a value.
+_SINGULAR_CUT, _EIGEN_CUT = 8, 4
+# The relative error, eps times the condition number, from which a result is in doubt.
+_DOUBTFUL_ERROR = 1e-2
+
+
+def singular_floor(largest: Array) -> Array:
+    """The size up to which a singular value is rounding."""
+    return _SINGULAR_CUT * epsilon(largest) * largest
+
+
+def eigen_floor(largest: Array) -> Array:
+    """The size up to which an eigenvalue of a symmetric matrix is rounding."""
+    return _EIGEN_CUT * epsilon(largest) * largest
+
+
+def _confirmed(values: Array, measured: Array, floor: Array) -> Array:
+    return (jnp.abs(values) > floor) & (measured * jnp.sign(values) > jnp.abs(values) / 2)
+
+
+@precise
+def real_eigenvalues(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
+    """Which eigenvalues of a symmetric matrix are above `floor`, and are not `eigh`'s rounding."""
+    return _confirmed(values, jnp.sum(vectors * (matrix @ vectors), axis=0), floor)
+
+
+class RankedSVD(NamedTuple):
+    """A thin SVD. `kept` marks its leading directions, which are the real ones."""
+
+    U: Array
+    singular: Array
+    Vt: Array
+    kept: Array
+
+    @property
+    def inverse(self) -> Array:
+        """The singular values of the pseudo-inverse."""
+        return safe_divide(1, jnp.where(self.kept, self.singular, 0))
+
+
+@precise
+def ranked_svd(matrix: Array) -> RankedSVD:
+    """The SVD and the rank of a matrix, which must not be differentiated."""
+    U, singular, Vt = svd(matrix)
+    measured = jnp.sum(U * (matrix @ Vt.T), axis=0)
+    real = _confirmed(singular, measured, singular_floor(singular[0]))
+    return RankedSVD(U, singular, Vt, jnp.cumsum(~real) == 0)
+
+
+def resolved_condition(matrix: Array, found: RankedSVD) -> Array:
+    """The condition number over the kept directions, or 1/eps if a real one may be missing.
+
+    Each row of `matrix` is taken to be rounded relative to its own length, as a feature is.
+    """
+    _, singular, Vt, kept = found
+    largest_inverse = jnp.max(found.inverse)
+    # A direction that barely stands out from the dropped ones is mixed with them.
+    blurred = jnp.max(jnp.where(kept, 0, singular)) * largest_inverse > 1 / 8
+    lost = where_needed(~jnp.all(kept), _loses_a_row, jnp.bool_(False), matrix, Vt, kept)
+    return jnp.where(lost | blurred, 1 / epsilon(matrix), singular[0] * largest_inverse)
+
+
+@precise
+def _loses_a_row(matrix: Array, Vt: Array, kept: Array) -> Array:
+    """Whether the kept directions fail to make up some row, however short, to its own rounding."""
+    mask = kept.astype(matrix.dtype)[None, :]
+    rest = safe_divide(matrix, safe_norm(matrix, axis=1)[:, None])
+    V = Vt.T * mask
+    Q = jnp.linalg.qr(rest @ V)[0] * mask
+    # Projecting on both sides leaves the errors of Q and V only to second order.
+    for _ in range(2):
+        rest -= Q @ (Q.T @ rest)
+    rest -= (rest @ V) @ V.T
+    rounding = epsilon(matrix) * (4 + jnp.sqrt(jnp.sum(mask)))
+    return jnp.any(jnp.linalg.norm(rest, axis=1) > rounding)
+
+
+def is_resolved(condition: Array) -> Array:
+    """Whether rounding leaves two digits of a result with this condition number. NaN counts."""
+    return ~(condition * epsilon(condition) > _DOUBTFUL_ERROR)
+
+
+def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
+    mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
+    if condition.dtype != jnp.float64:
+        mend = "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
+    require(
+        is_resolved(condition),
+        f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
+        f"the result may be inaccurate. {mend}",
+        fatal=False,
+    )
+
+
+def warn_if_unresolved(condition: Array, subject: str) -> None:
+    mend = "Rescale the features" + ("." if condition.dtype == jnp.float64 else ", or use float64.")
+    require(
+        is_resolved(condition),
+        f"The eigenvalues of {subject} span more decades than {condition.dtype} resolves, so the "
+        f"small ones may be inaccurate. {mend}",
+        fatal=False,
+    )
