@@ -61,6 +61,13 @@ def collecting() -> Iterator[Collected]:
         _collector.reset(token)
 
 
+def is_transforming() -> bool:
+    """Whether the caller runs under jit, vmap, grad or any other transformation."""
+    present = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return present != jax.extend.core.get_opaque_trace_state()
+
+
 def is_collecting() -> bool:
     collected = _collector.get()
     # A value from a nested trace (a user's own vmap, say) could not be returned.

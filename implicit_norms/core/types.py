@@ -15,8 +15,9 @@ ModelState: TypeAlias = PyTree
 # An array, or a pytree of arrays, with a leading example axis.
 Inputs: TypeAlias = PyTree
 
-# jaxlib's PyTreeDef, which has no stubs.
+# Classes of jaxlib, which has no stubs.
 TreeDef: TypeAlias = Any
+Device: TypeAlias = Any
 
 # Anything that converts to an array of numbers: JAX and NumPy arrays, nested lists, data frames.
 ArrayLike: TypeAlias = jax.Array | numpy.typing.ArrayLike
@@ -27,3 +28,5 @@ ScalarLike: TypeAlias = float | jax.Array
 ScalarOrSchedule: TypeAlias = ScalarLike | Callable[[jax.Array], ScalarLike]
 # A condition that is a Python bool where it is known, and an array where it is traced.
 Flag: TypeAlias = bool | numpy.bool_ | jax.Array
+# A value on a sweep's grid, as given or traced.
+GridValue: TypeAlias = float | str | tuple[object, ...] | jax.Array | None

@@ -104,11 +104,3 @@ def log_mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | N
         weight = weight.astype(terms.dtype).reshape(-1, *[1] * (terms.ndim - 1))
         terms = terms + jnp.log(weight)
     return jax.nn.logsumexp(terms) - math.log(len(y))
-
-
-def __getattr__(name: str) -> dict[str, Loss]:
-    if name != "LOSSES":
-        raise AttributeError(name)
-    from implicit_norms.losses.named import LOSSES
-
-    return LOSSES

@@ -1,17 +1,22 @@
 """Classifiers in the plane."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from implicit_norms.core.types import ArrayLike
 from implicit_norms.plots import style
 
 
 def decision_boundaries(
-    X: Any, y: Any, classifiers: Mapping[str, Any], *, ax: Axes | None = None
+    X: ArrayLike,
+    y: ArrayLike,
+    classifiers: Mapping[str, ArrayLike | Callable[..., ArrayLike]],
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draws two classes of points, and each classifier's boundary x'w + b = 0.
 

@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 
 from implicit_norms.plots import style
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.selection import final_value, select_best
 
 _MARKERS = "osD^vP<>"
 
@@ -18,9 +18,9 @@ def final_values(result: xr.Dataset, metric: str, axis: str, by: str) -> xr.Data
     columns = []
     for index in range(result.sizes[axis]):
         part = result.isel({axis: index}, drop=True)
-        best = select_best(part, by=by) if others else part
+        best = select_best(part, by=by, over=others) if others else part
         ran = part["ran"].broadcast_like(part["diverged"]).any(others)
-        final = best[metric].isel(step=-1).where(~best["diverged"])
+        final = final_value(best, metric).where(~best["diverged"])
         column = {"final": final, "diverged": best["diverged"], "ran": ran}
         columns.append(xr.Dataset({k: v.reset_coords(drop=True) for k, v in column.items()}))
     return xr.concat(columns, axis).transpose("optimizer", "seed", axis)
@@ -37,7 +37,8 @@ def sensitivity(
     """Draws the median final value of a metric against a grid axis, in its interquartile band.
 
     Diverged runs are left out of the statistics. A cross at the top marks each value at
-    which an optimizer diverged on one seed or more.
+    which an optimizer diverged on one seed or more. Each value of another axis of the
+    problem gets a line of its own.
 
     Args:
       result: from `sweep`, or a selection from it.
@@ -57,7 +58,7 @@ def sensitivity(
       >>> plots.sensitivity(result, "train_loss").get_xlabel()
       'learning rate'
     """
-    result = style.prepare(result, metric)
+    result = style.prepare(result, metric, shown=[axis])
     if axis not in (axes := style.grid_axes(result, metric)):
         raise ValueError(f"The result has no grid axis {axis!r}; it has {axes}.")
     numeric = np.issubdtype(result[axis].dtype, np.number)
@@ -71,7 +72,7 @@ def sensitivity(
         ran = own["ran"].any("seed").values
         marker = {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
         line = style.draw_band(
-            ax, x[ran], own["final"].values[:, ran], style.line_style(index, result), **marker
+            ax, x[ran], own["final"].values[:, ran], style.line_style(index, result) | marker
         )
         handles.append(line)
         labels.append(str(name))

@@ -42,12 +42,15 @@ def heatmap(
       >>> plots.heatmap(result, "train_loss", x="learning_rate", y="optimizer").get_xlabel()
       'learning rate'
     """
-    result = style.prepare(result, metric)
+    result = style.prepare(result, metric, shown=[x, y])
     axes = style.grid_axes(result, metric)
     if x not in axes or y not in (*axes, "optimizer") or x == y:
         raise ValueError(f"x and y must be two of the grid axes {axes}; y may also be 'optimizer'.")
     if y != "optimizer" and result.sizes["optimizer"] > 1:
-        raise ValueError("A heat map shows one optimizer. Pass result.sel(optimizer=NAME).")
+        raise ValueError(
+            "A heat map shows one optimizer, at one value of each other axis of the problem. Pass "
+            "result.sel(optimizer=NAME), and select those values too."
+        )
     for name in (x, y):
         result = result.sortby(name) if np.issubdtype(result[name].dtype, np.number) else result
     parts = (
@@ -71,7 +74,7 @@ def heatmap(
         ax.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
         labels = [f"{v:.3g}" if isinstance(v, float) else v for v in result[name].values.tolist()]
-        ticks = range(0, len(labels), 1 + (len(labels) - 1) // 12 * (name != "optimizer"))
+        ticks = range(0, len(labels), 1 if name == "optimizer" else 1 + (len(labels) - 1) // 12)
         axis.set_ticks(ticks, [style.literal(labels[tick]) for tick in ticks])
         axis.set_label_text(style.words(name))
     return ax

@@ -1,9 +1,8 @@
 """Predicted curves, drawn over measured ones."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -19,8 +18,9 @@ def predicted(
 
     Args:
       result: what `curves` was given, with the prediction assigned as one more variable.
-      variable: its name. It needs the dimension `step`, and may have any other of the result's.
-        The median over seeds is drawn; an optimizer whose values are NaN is left out.
+      variable: its name. It may have any of the result's dimensions. One without `step`, such
+        as the risk at convergence, is drawn as a level line. The median over seeds is drawn;
+        an optimizer whose values are NaN is left out.
       ax: the axes that `curves` returned.
       axis: for axes that `sensitivity` has drawn instead, the numeric axis that it was given.
       by: as in `curves`, so that both show the same runs.
@@ -39,28 +39,33 @@ def predicted(
       >>> [text.get_text() for text in ax.get_legend().get_texts()]
       ['gd', 'theory']
     """
-    result = style.prepare(result, variable)
-    result = result.assign({variable: result[variable].broadcast_like(result["diverged"])})
+    if variable not in result:
+        raise ValueError(f"The result has no variable {variable!r}; assign the prediction first.")
+    level = "step" not in result[variable].dims
+    spread = result[variable].broadcast_like(result["diverged"]).broadcast_like(result["step"])
+    result = style.prepare(result.assign({variable: spread}), variable, [axis] if axis else [])
     if axis is None:
         best = select_best(result, by=by) if style.grid_axes(result, variable) else result
         values = best[variable].where(~best["diverged"]).transpose("optimizer", "seed", "step")
     else:
         values = final_values(result, variable, axis, by)["final"]
-    marks: dict[str, Any] = {
+    marks: style.LineStyle = {
         "linestyle": "none",
         "marker": "o",
         "markersize": 4 if axis is None else 9,
         "markerfacecolor": "none",
     }
+    if level and axis is None:
+        marks = {"linestyle": ":", "linewidth": 1.2}
     for index, curves in enumerate(values.values):
         median = style.quartiles(curves)[1]
         if np.isfinite(median).any():
             colour = style.line_style(index, result)["color"]
             ax.plot(result[axis or "step"].values, median, color=colour, **marks)
-    handles: list[object] = [Line2D([], [], color="grey", **marks)]
+    handles: list[Artist] = [Line2D([], [], color="grey", **marks)]
     labels = [variable.replace("_", " ")]
     if legend := ax.get_legend():
-        handles = [*legend.legend_handles, *handles]
+        handles = [*filter(None, legend.legend_handles), *handles]
         # `finish` escapes the labels again.
         labels = [text.get_text().replace(r"\$", "$") for text in legend.get_texts()] + labels
     return style.finish(ax, handles, labels, result.sizes["seed"])

@@ -1,14 +1,16 @@
 """The two parts of a risk, against any quantity."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
+from implicit_norms.core.types import ArrayLike
 from implicit_norms.plots import style
+from implicit_norms.theory import Risk
 
 
-def bias_variance(x: Any, risk: Any, *, xlabel: str = "time", ax: Axes | None = None) -> Axes:
+def bias_variance(
+    x: ArrayLike, risk: Risk, *, xlabel: str = "time", ax: Axes | None = None
+) -> Axes:
     """Draws total = bias + variance, and both parts, against `x`.
 
     A cross at the top marks each value of `x` at which the risk is not finite.
@@ -39,7 +41,7 @@ def bias_variance(x: Any, risk: Any, *, xlabel: str = "time", ax: Axes | None = 
     x, parts = x[order], {"total": bias + variance, "bias": bias, "variance": variance}
     ax = style.new_axes() if ax is None else ax
     handles = [
-        style.draw_band(ax, x, values[:, order], style.line_style(index), label=name)
+        style.draw_band(ax, x, values[:, order], style.line_style(index) | {"label": name})
         for index, (name, values) in enumerate(parts.items())
     ]
     if len(lost := x[~np.isfinite(parts["total"]).all(0)[order]]):

@@ -2,11 +2,19 @@
 
 import textwrap
 import warnings
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from implicit_norms.sweeps.selection import problem_axes, with_plain_flags
+
+# Keyword arguments for matplotlib.
+LineStyle: TypeAlias = dict[str, Any]
 
 # Okabe and Ito's palette for colour-blind readers, less its yellow, which is faint on white.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -17,7 +25,7 @@ _LOGARITHMIC = ("loss", "risk", "distance", "variance")
 _HEADROOM = 1000
 
 
-def literal(text: Any) -> str:
+def literal(text: object) -> str:
     """Stops matplotlib from reading text between dollar signs as a formula."""
     return str(text).replace("$", r"\$")
 
@@ -26,7 +34,7 @@ def words(name: str) -> str:
     return literal(name.replace("_", " "))
 
 
-def line_style(index: int, result: xr.Dataset | None = None) -> dict[str, Any]:
+def line_style(index: int, result: xr.Dataset | None = None) -> LineStyle:
     colour = dashes = index
     if result is not None and "_colour" in result.coords:
         colour, dashes = int(result["_colour"][index]), int(result["_dashes"][index])
@@ -46,12 +54,39 @@ def new_axes() -> Axes:
     return pyplot.subplots(figsize=(8.5, 4.5), layout="constrained")[1]
 
 
-def prepare(result: xr.Dataset, metric: str) -> xr.Dataset:
-    """Checks `metric`, and restores the dimensions that selecting one value has dropped."""
+def prepare(result: xr.Dataset, metric: str, shown: Collection[str] = ()) -> xr.Dataset:
+    """Checks `metric`, and restores the dimensions that selecting one value has dropped.
+
+    Each value of a problem's own axis becomes a line of its own, unless the axis is `shown`.
+    """
     metrics = [str(name) for name in result.data_vars if "step" in result[name].dims]
     if metric not in metrics:
         raise ValueError(f"The result has no curves of {metric!r}; it has {metrics}.")
-    return result.expand_dims([name for name in ("optimizer", "seed") if name not in result.dims])
+    missing = [name for name in ("optimizer", "seed") if name not in result.dims]
+    result = with_plain_flags(result).expand_dims(missing)
+    if extra := [d for d in result[metric].dims if d not in (*result["diverged"].dims, "step")]:
+        raise ValueError(f"{metric!r} is an array over {extra}. Select one entry, or reduce it.")
+    for axis in problem_axes(result):
+        if axis not in shown:
+            result = _as_lines(result, axis)
+    return result
+
+
+def _as_lines(result: xr.Dataset, axis: str) -> xr.Dataset:
+    """The axis's values side by side with the optimizers, in their colours and with own dashes."""
+    count, values = result.sizes["optimizer"], result[axis].values.tolist()
+    if len(values) == 1:
+        return result.isel({axis: 0}, drop=True)
+    optimizer, place = np.divmod(np.arange(count * len(values)), len(values))
+    colours = result["_colour"].values if "_colour" in result.coords else np.arange(count)
+    earlier = result["_dashes"].values if "_dashes" in result.coords else np.zeros(count, int)
+    styles = list(zip(colours[optimizer], earlier[optimizer] * len(values) + place, strict=True))
+    texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+    names = result["optimizer"].values
+    labels = [f"{names[o]}, {axis}={texts[p]}" for o, p in zip(optimizer, place, strict=True)]
+    pointers = {"optimizer": xr.Variable("_line", optimizer), axis: xr.Variable("_line", place)}
+    lines = result.isel(pointers).drop_vars(["optimizer", axis]).rename(_line="optimizer")
+    return with_styles(lines.assign_coords(optimizer=labels), styles)
 
 
 def grid_axes(result: xr.Dataset, metric: str) -> list[str]:
@@ -66,18 +101,16 @@ def quartiles(values: np.ndarray) -> np.ndarray:
         return np.nanquantile(finite, [0.25, 0.5, 0.75], axis=0)
 
 
-def draw_band(
-    ax: Axes, x: np.ndarray, values: np.ndarray, style: dict[str, Any], **line: Any
-) -> Any:
+def draw_band(ax: Axes, x: np.ndarray, values: np.ndarray, style: LineStyle) -> Line2D:
     """Draws the median over seeds, which are axis 0 of `values`, in its interquartile band."""
     lower, median, upper = quartiles(values)
     ax.fill_between(x, lower, upper, color=style["color"], alpha=0.15, linewidth=0)
-    return ax.plot(x, median, linewidth=1.8, **style, **line)[0]
+    return ax.plot(x, median, linewidth=1.8, **style)[0]
 
 
 def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> None:
     """Uses a log scale for losses, and keeps runs that blow up from flattening the others."""
-    ax.set_ylabel(words(metric) + " (degrees)" * metric.endswith("_angle"))
+    ax.set_ylabel(f"{words(metric)} (degrees)" if metric.endswith("_angle") else words(metric))
     drawn = drawn[np.isfinite(drawn)]
     if not metric.endswith(_LOGARITHMIC) or (drawn < 0).any() or not (drawn > 0).any():
         return
@@ -91,7 +124,7 @@ def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> Non
     ax.set_yscale("log")
 
 
-def finish(ax: Axes, handles: list[Any], labels: list[str], seeds: int) -> Axes:
+def finish(ax: Axes, handles: Sequence[Artist], labels: list[str], seeds: int) -> Axes:
     ax.grid(alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
     # Labels are passed by hand, since matplotlib would hide one that starts with an underscore.

@@ -13,7 +13,8 @@ def curves(
 ) -> Axes:
     """Draws each optimizer's median over seeds against the step, in its interquartile band.
 
-    Diverged runs are left out of the statistics and counted in the legend.
+    Diverged runs are left out of the statistics and counted in the legend. Each value of an axis of
+    the problem gets a line of its own.
 
     Args:
       result: from `sweep` or `select_best`, or a selection from either.
@@ -40,7 +41,10 @@ def curves(
     handles, labels = [], []
     for index, name in enumerate(result["optimizer"].values):
         lost = int(result["diverged"].isel(optimizer=index).sum())
-        handles.append(style.draw_band(ax, steps, values[index], style.line_style(index, result)))
+        # Joined results may have recorded different steps, and a gap would hide the line.
+        own = np.isfinite(values[index]).any(axis=0) | ~np.isfinite(values).any(axis=(0, 1))
+        look = style.line_style(index, result)
+        handles.append(style.draw_band(ax, steps[own], values[index][:, own], look))
         labels.append(f"{name} ({lost} of {seeds} diverged)" if lost else str(name))
     if len(steps) > 3 and np.median(steps) < steps[-1] / 4:
         # The steps were recorded on a log schedule; the linear part makes room for step 0.

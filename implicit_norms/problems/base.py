@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import as_float, precise_by_default
+from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
@@ -26,6 +26,10 @@ class Split(NamedTuple):
     X: Inputs
     y: jax.Array
     offset: jax.Array | None = None
+
+
+class TrainingSplit(Split):
+    """The training examples, as against another split that happens to share their arrays."""
 
 
 class Batch(NamedTuple):
@@ -56,6 +60,7 @@ class Problem(Node, abc.ABC):
     # Whatever else the maker of a problem hands to optimizer factories and metrics.
     extras: Mapping[str, PyTree] = types.MappingProxyType({})
     _loss_name: str | None = None
+    _output_shape: tuple[int, ...] | None = None
     _own_loss: OwnLoss | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -110,16 +115,26 @@ class Problem(Node, abc.ABC):
         return self._own_loss or LOSSES[str(self._loss_name)]
 
     @property
-    def training_split(self) -> Split:
-        return Split(self.X, self.y, self.offset)
+    def training_split(self) -> TrainingSplit:
+        return TrainingSplit(self.X, self.y, self.offset)
 
     @property
     def full_batch(self) -> Batch:
         weight = self.sample_weight
         return Batch(*self.training_split, None if weight is None else weight / jnp.mean(weight))
 
-    def batch(self, rows: jax.Array) -> Batch:
-        return jax.tree.map(lambda array: array[rows], self.full_batch)
+    def rows_of(self, batch: Batch, rows: jax.Array) -> Batch:
+        return jax.tree.map(lambda array: array[rows], batch)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one example's predictions."""
+        return self.y.shape[1:] if self._output_shape is None else self._output_shape
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type of the predictions: that of the parameters, and at least float32."""
+        return working_dtype(self.w0)
 
     @property
     def has_own_objective(self) -> bool:
@@ -238,10 +253,6 @@ class BatchObjective:
         if not self.has_exponential_tail:
             return jnp.log(self(params))
         return self._problem.log_value(params, *self._context)
-
-    @property
-    def logarithm(self) -> Callable[[Params], jax.Array] | None:
-        return self.log_value if self.has_exponential_tail else None
 
 
 def require_problem(problem: object) -> None:

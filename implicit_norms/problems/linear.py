@@ -80,7 +80,6 @@ class LinearProblem(Problem):
     """
 
     _static = ("_loss_name", "columns", "_output_shape")
-    _output_shape: tuple[int, ...] | None = None
     _transposed: jax.Array | None = None
 
     def __init__(
@@ -187,11 +186,6 @@ class LinearProblem(Problem):
         require_nonnegative(self.noise_variance, "noise_variance")
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        """The shape of one example's predictions: () or (k,)."""
-        return self.y.shape[1:] if self._output_shape is None else self._output_shape
-
-    @property
     def has_own_predictions(self) -> bool:
         """Whether a subclass has replaced `predict`, so that it may not be X w."""
         return type(self).predict is not LinearProblem.predict
@@ -209,12 +203,10 @@ class LinearProblem(Problem):
         outputs = jnp.inner(weights[:, 0], X)  # w on the left: a vmap's lanes need no transposing
         return outputs.reshape(-1, *self.output_shape) if self.output_shape else outputs
 
-    def batch(self, rows: jax.Array) -> Batch:
+    def rows_of(self, batch: Batch, rows: jax.Array) -> Batch:
         # A linearised network has several rows of X for each example.
-        whole, features = self.full_batch, self.X.shape[1]
-        grouped = whole._replace(X=self.X.reshape(len(self.y), -1))
-        batch = jax.tree.map(lambda array: array[rows], grouped)
-        return batch._replace(X=batch.X.reshape(-1, features))
+        chosen = super().rows_of(batch._replace(X=batch.X.reshape(len(batch.y), -1)), rows)
+        return chosen._replace(X=chosen.X.reshape(-1, batch.X.shape[1]))
 
     def for_full_batches(self) -> Self:
         if self.X.size * self.X.dtype.itemsize > _LARGEST_TRANSPOSED_BYTES:

@@ -63,7 +63,6 @@ class ModelProblem(Problem):
     """
 
     _static = ("_loss_name", "_output_shape", "_is_stateful")
-    _output_shape: tuple[int, ...] | None = None
     _is_stateful = False
     _model: Model | DetachedModel
 
@@ -124,8 +123,8 @@ class ModelProblem(Problem):
         >>> def counting(w, calls, x, key, training):
         ...     return x @ w, calls + training
         >>> problem = inorm.ModelProblem.stateful(counting, jnp.zeros(2), 0, jnp.eye(2), [1, 2])
-        >>> int(problem.state)
-        0
+        >>> int(inorm.train(problem, inorm.pgd(1.0), steps=7).state)
+        7
         """
         problem = cls.__new__(cls)
         problem._is_stateful, problem.state = True, jax.tree.map(jnp.array, state)
@@ -204,18 +203,12 @@ class ModelProblem(Problem):
         splits = {}
         for prefix, x in inputs.items():
             y = targets[f"{prefix}y"]
-            y = y if leaves_targets_alone(loss) else y.astype(self._dtype)
+            y = y if leaves_targets_alone(loss) else y.astype(self.dtype)
             splits[prefix] = Split(x, y.reshape(len(y), *like))
         return splits
 
-    @property
-    def _dtype(self) -> jnp.dtype:
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.result_type(jnp.float32, *jax.tree.leaves(self.w0))
-
     def _shaped(self, outputs: jax.Array) -> jax.Array:
-        shape = self.y.shape[1:] if self._output_shape is None else self._output_shape
-        return outputs.reshape(len(outputs), *shape).astype(self._dtype)
+        return outputs.reshape(len(outputs), *self.output_shape).astype(self.dtype)
 
     def predict(self, params: Params, X: Inputs, state: ModelState = None) -> jax.Array:
         """The outputs in evaluation mode, for `params` laid out like `w0`.
@@ -273,7 +266,7 @@ class ModelProblem(Problem):
         jacobians = {name: Jacobian(model, x, None) for name, x in inputs.items()}
         rows, columns = sum(J.shape[0] for J in jacobians.values()), jacobians["train"].shape[1]
         require_memory(
-            rows * columns * self._dtype.itemsize,
+            rows * columns * self.dtype.itemsize,
             f"The {rows:,} x {columns:,} NTK features of all the splits",
             "Train the ModelProblem itself; jacobian_span projects without storing them.",
         )

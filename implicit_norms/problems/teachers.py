@@ -165,7 +165,7 @@ def trained(
         step_key = jax.random.fold_in(stream, index)
         if batch_size is not None:
             rows = jax.random.choice(step_key, len(problem.y), (batch_size,))
-            batch = problem.batch(rows)
+            batch = problem.rows_of(batch, rows)
         context = (batch, state, jax.random.fold_in(step_key, 1))
         value, grad, state = problem.value_and_grad(params, *context)
         extra = {"value": value, "grad": grad, "value_fn": BatchObjective(problem, *context)}

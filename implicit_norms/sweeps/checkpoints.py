@@ -1,35 +1,34 @@
-"""Finished chunks on disk, so that a killed sweep resumes.
+"""Finished runs on disk, so that a sweep resumes and grows.
 
-A folder holds `sweep.json` (the settings), a fingerprint for each job, one `.npz` for each finished
-chunk and, at the end, `results.nc`. Each file appears whole or not at all; none holds a pickle.
+Runs are known by their seed and grid values, never by how they were batched. With the same software
+and device, exact fingerprints of the data and the traced program decide whether a stored run is the
+one that is asked for. They change with any upgrade, so then one batch of each job is recomputed.
 """
 
+import collections
 import functools
 import hashlib
 import json
-import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from implicit_norms.sweeps.jobs import Job
-from implicit_norms.sweeps.plan import Chunk
-from implicit_norms.sweeps.storage import (
-    provenance,
-    require_readable,
-    save_results,
-    written_atomically,
-)
-from implicit_norms.training.routes import Outcome
+from implicit_norms.core.types import Device, PyTree
+from implicit_norms.sweeps import archives
+from implicit_norms.sweeps.folders import Folder
+from implicit_norms.sweeps.format_1 import released_chunks
+from implicit_norms.sweeps.grid import as_text
+from implicit_norms.sweeps.outcomes import Outcome
+from implicit_norms.sweeps.plan import Block, Instances
+from implicit_norms.sweeps.sources import Portion
+from implicit_norms.sweeps.states import StateFile
+from implicit_norms.sweeps.storage import provenance
+from implicit_norms.sweeps.traced_runs import TracedRun
 
-CHECKPOINT_VERSION = 1
-
-
-def _short(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+_STATE_SUFFIX = ".state.npz"
 
 
 @functools.cache
@@ -38,127 +37,174 @@ def source_code() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+class Found(NamedTuple):
+    """Stored runs. `unproven` names their origin, if only recomputing can vouch for it."""
+
+    rows: np.ndarray
+    lanes: np.ndarray
+    outcome: Outcome
+    unproven: str | None
+
+
+class _Identity(NamedTuple):
+    """Fingerprints compare only within one `context`: the software, device and traced axes."""
+
+    context: str
+    keys: list[str]
+    programs: list[str]
+    labels: list[str]
+
+
 class Checkpoint:
-    """Accepts a stored chunk only if the present call would compute the same one.
+    def __init__(self, folder: Folder, device: Device, same_seeds: bool) -> None:
+        self.folder, self._same_seeds = folder, same_seeds
+        self._environment = archives.short_hash(provenance(device), source_code())
+        self._identities: dict[TracedRun, _Identity] = {}
+        self._files: dict[str, list[tuple[Path, PyTree]]] = collections.defaultdict(list)
+        self._programs: dict[tuple[str, str], str] = {}
+        self._shared_data: dict[str, str] = {}
+        self.proven: set[str] = set()
+        for path in sorted(folder.path.glob("*.npz")):
+            if header := archives.read_header(path):
+                self._index(path, header)
 
-    With the same software and device, exact fingerprints of the data and the traced program decide
-    that. They change with any upgrade, so then one chunk of each job is recomputed and compared.
-    """
+    def _index(self, path: Path, header: PyTree) -> None:
+        for key in header["instances"]:
+            self._files[key].append((path, header))
+        for label, program in zip(header["labels"], header["programs"], strict=True):
+            self._programs[header["context"], label] = program
+        if header["shared"]:
+            self._shared_data[header["environment"]] = header["data"][0]
 
-    def __init__(self, folder: Any, settings: Mapping[str, Any], device: Any) -> None:
-        self.folder = Path(folder)
-        if self.folder.is_file():
-            raise ValueError(f"checkpoint must be a folder, but {folder} is a file.")
-        self._environment = _short(provenance(device), source_code())
-        self._programs: dict[str, str] = {}
-        self._verified: set[tuple[str, ...]] = set()
-        self._settings_key = _short(settings)
-        record = {"format_version": CHECKPOINT_VERSION, "settings": settings, **provenance(device)}
-        stored = self._first_record("sweep.json", record)
-        require_readable(stored["format_version"], CHECKPOINT_VERSION, self.folder)
-        for name, value in json.loads(json.dumps(settings)).items():
-            if stored["settings"].get(name, value) != value:
-                before = json.dumps(stored["settings"][name])[:200]
-                self._refuse(f"the setting '{name}' differs (it was {before})")
+    def _instance_keys(self, instances: Instances) -> list[str]:
+        keys = []
+        for row in range(instances.size):
+            values = {name: as_text(value) for name, value in instances.values(row).items()}
+            keys.append("any" if self._same_seeds else json.dumps(values, sort_keys=True))
+        return keys
 
-    def _refuse(self, reason: str) -> None:
-        raise ValueError(
-            f"The checkpoint in {self.folder} belongs to another sweep: {reason}. Use another "
-            "folder, or delete it. If that sweep finished, its results.nc still opens."
+    def open_block(self, block: Block) -> np.ndarray:
+        """An order of the instances in which those that the folder knows come together."""
+        if self.folder.format_1:
+            for path, header, instances in released_chunks(self.folder, block, self._same_seeds):
+                self._index(path, {**header, "instances": self._instance_keys(instances)})
+        unknown = [key not in self._files for key in self._instance_keys(block.instances)]
+        return np.argsort(unknown, kind="stable")
+
+    def admit(self, run: TracedRun, portion: Portion) -> None:
+        """Refuse at once a job that the folder knows with other fixed data or another program."""
+        try:
+            parts = run.parts()
+        except ValueError:  # the general route may refuse a size that a shortcut takes
+            parts = [run] * len(run.job.split(run.job.by_value))
+        shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(portion.shapes)]
+        traced = sorted({*run.inputs[1], *parts[0].inputs[2]})
+        context = archives.short_hash(self._environment, shapes, traced)
+        fingerprints, part_of = [part.fingerprint() for part in parts], run.job.part_of_each_lane()
+        labels = [part.label for part in run.job.split(run.job.by_value)]
+        self._identities[run] = _Identity(
+            *(context, run.job.lane_keys()),
+            *([each[part] for part in part_of] for each in (fingerprints, labels)),
+        )
+        stored = self._shared_data.get(self._environment)
+        if portion.shared and stored not in (None, portion.hashes()[0]):
+            self.folder.refuse("the data differ")
+        for label, program in zip(labels, fingerprints, strict=True):
+            if self._programs.get((context, label), program) != program:
+                self.folder.refuse(
+                    f"the optimizer {label}, the loss or a metric computes something else"
+                )
+
+    def _header(self, run: TracedRun, portion: Portion, rows: PyTree, lanes: PyTree) -> PyTree:
+        identity, hashes = self._identities[run], portion.hashes()
+        programs = {identity.labels[lane]: identity.programs[lane] for lane in lanes}
+        return {
+            "environment": self._environment,
+            "context": identity.context,
+            "instances": self._instance_keys(portion.instances.take(rows)),
+            "data": [hashes[row] for row in rows],
+            "recipe": portion.recipe,
+            "shared": portion.shared,
+            "lanes": [identity.keys[lane] for lane in lanes],
+            "labels": list(programs),
+            "programs": list(programs.values()),
+        }
+
+    def save(
+        self,
+        run: TracedRun,
+        portion: Portion,
+        rows: np.ndarray,
+        lanes: np.ndarray,
+        outcome: Outcome,
+    ) -> None:
+        header = self._header(run, portion, rows, lanes)
+        header |= {"steps": self.folder.recorded, "route": outcome.route}
+        header |= {"fell_back": outcome.fell_back}
+        arrays = archives.numbered("metric", outcome.metrics)
+        arrays |= archives.numbered("leaf", outcome.params) | {"diverged": outcome.diverged}
+        name = archives.short_hash(header["instances"], header["lanes"], header["steps"])
+        self.folder.claim()
+        archives.write_archive(self.folder.path / f"{name}.npz", header, arrays)
+
+    def state_file(
+        self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray, how: PyTree
+    ) -> StateFile:
+        """`how` says in what program the runs are carried out, so that they can go on in it."""
+        keys = [self._identities[run].keys[lane] for lane in lanes]
+        name = archives.short_hash(self._instance_keys(portion.instances.take(rows)), keys)
+        return StateFile(
+            self.folder.path / f"{name}{_STATE_SUFFIX}",
+            lambda: {**self._header(run, portion, rows, lanes), "how": how},
+            self.folder.claim,
         )
 
-    def _first_record(self, name: str, record: Any) -> Any:
-        """Store `record`, unless the folder holds chunks and a record that describes them."""
-        path = self.folder / name
-        if not (path.exists() and any(self.folder.glob("*.npz"))):
-            with written_atomically(path) as partial:
-                partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
-        try:
-            return json.loads(path.read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged. Delete {self.folder} to start again.") from error
+    def _candidates(
+        self, run: TracedRun, portion: Portion
+    ) -> Iterator[tuple[Path, PyTree, np.ndarray, np.ndarray]]:
+        """Files with some of these runs. The arrays pair places here with places in the file."""
+        keys = self._instance_keys(portion.instances)
+        files = {path: header for key in keys for path, header in self._files.get(key, ())}
+        places = {key: lane for lane, key in enumerate(self._identities[run].keys)} if files else {}
+        for path, header in files.items():
+            rows = _pairs({key: row for row, key in enumerate(keys)}, header["instances"])
+            if len(lanes := _pairs(places, header["lanes"])):
+                self._require_same_data(portion, header, rows)
+                yield path, header, rows, lanes
 
-    def admit(self, job: Job, data: str, program: str) -> None:
-        """Refuse at once a job that the folder knows with other first data or another program."""
-        record = {"data": data, "program": program}
-        stored = self._first_record(f"job-{_short(job.label, self._environment)}.json", record)
-        if stored["data"] != data:
-            self._refuse("the data differ")
-        if stored["program"] != program:
-            self._refuse(f"the optimizer {job.label}, the loss or a metric computes something else")
-        self._programs[job.label] = program
+    def _require_same_data(self, portion: Portion, header: PyTree, rows: np.ndarray) -> None:
+        if header["environment"] != self._environment:
+            return
+        if portion.recipe is not None and portion.recipe == header["recipe"]:
+            return
+        for here, there in rows:
+            if portion.hashes()[here] != header["data"][there]:
+                self.folder.refuse(f"the data differ ({portion.instances.describe(here).lower()})")
 
-    def finish(self, result: Any) -> None:
-        if not (self.folder / "results.nc").exists():
-            save_results(result, self.folder / "results.nc")
+    def finished(self, run: TracedRun, portion: Portion) -> Iterator[Found]:
+        for path, header, rows, lanes in list(self._candidates(run, portion)):
+            if "how" in header or header["steps"] != self.folder.recorded:
+                continue
+            if (arrays := archives.read_arrays(path)) is None:
+                continue  # a damaged file is recomputed
+            metrics, params = (archives.in_order(prefix, arrays) for prefix in ("metric", "leaf"))
+            how = header["route"], header["fell_back"]
+            outcome = Outcome(metrics, params, arrays["diverged"], *how)
+            origin = archives.short_hash(run.job.label, header["context"], header["programs"])
+            known = header["context"] == self._identities[run].context or origin in self.proven
+            taken = outcome.take(rows[:, 1], lanes[:, 1])
+            yield Found(rows[:, 0], lanes[:, 0], taken, None if known else origin)
 
-    def _path(self, job: Job, chunk: Chunk, lanes: int) -> Path:
-        cells = {name: column.tolist() for name, column in chunk.positions.items()}
-        name = _short(self._settings_key, job.label, job.route, cells, job.chunks[lanes].tolist())
-        return self.folder / f"{name}.npz"
-
-    def has(self, job: Job, chunk: Chunk, lanes: int) -> bool:
-        return self._path(job, chunk, lanes).exists()
-
-    def save(self, job: Job, chunk: Chunk, lanes: int, data: str, outcome: Outcome) -> None:
-        origin = [self._environment, self._programs[job.label], data]
-        arrays: dict[str, Any] = {"origin": np.array(origin), **_as_arrays(outcome)}
-        with (
-            written_atomically(self._path(job, chunk, lanes)) as partial,
-            partial.open("wb") as file,
-        ):
-            np.savez(file, **arrays)
-
-    def load(
-        self, job: Job, chunk: Chunk, lanes: int, data: str, recompute: Callable[[], Outcome]
-    ) -> Outcome | None:
-        """The stored outcome, or None if its file is damaged."""
-        try:
-            with np.load(self._path(job, chunk, lanes), allow_pickle=False) as file:
-                arrays = {name: file[name] for name in file.files}
-            environment, program, stored_data = arrays.pop("origin").tolist()
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError):
-            return None
-        if environment == self._environment:
-            if program != self._programs[job.label]:
-                self._refuse(f"the optimizer {job.label} computes something else")
-            if stored_data != data:
-                self._refuse(f"the data differ ({chunk.instances.describe(0).lower()})")
-        elif (job.label, environment, program) not in self._verified:
-            if not _agree(arrays, _as_arrays(recompute())):
-                self._refuse(
-                    f"it was written with other software or hardware, and the optimizer "
-                    f"{job.label} does not reproduce it on these data"
-                )
-            self._verified.add((job.label, environment, program))
-        metrics = {name: arrays[f"metric {i}"] for i, name in enumerate(job.shapes.metrics)}
-        structure: Any = jax.tree.structure(job.shapes.params)
-        params = structure.unflatten([arrays[f"leaf {i}"] for i in range(structure.num_leaves)])
-        return Outcome(metrics, arrays["diverged"], params, arrays["valid"])
+    def unfinished(
+        self, run: TracedRun, portion: Portion
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, PyTree]]:
+        """The rows, lanes and program of each saved state that lies wholly within these runs."""
+        for _, header, rows, lanes in self._candidates(run, portion):
+            whole = (len(rows), len(lanes)) == (len(header["instances"]), len(header["lanes"]))
+            if "how" in header and whole and header["context"] == self._identities[run].context:
+                yield rows[:, 0], lanes[:, 0], header["how"]
 
 
-def _as_arrays(outcome: Outcome) -> dict[str, np.ndarray]:
-    arrays = {f"metric {i}": values for i, values in enumerate(outcome.metrics.values())}
-    arrays |= {f"leaf {i}": leaf for i, leaf in enumerate(jax.tree.leaves(outcome.params))}
-    # NumPy's format has no bfloat16.
-    arrays = {
-        name: x if x.dtype.kind == "f" else x.astype(np.float32) for name, x in arrays.items()
-    }
-    return {**arrays, "diverged": outcome.diverged, "valid": outcome.valid}
-
-
-def _agree(stored: Mapping[str, np.ndarray], fresh: Mapping[str, np.ndarray]) -> bool:
-    if {name: x.shape for name, x in stored.items()} != {
-        name: x.shape for name, x in fresh.items()
-    }:
-        return False
-    calm = ~fresh["diverged"]
-    for name, values in fresh.items():
-        if values.dtype == bool:
-            same = np.array_equal(stored[name], values)
-        else:
-            scale = np.max(np.abs(values[calm]), where=np.isfinite(values[calm]), initial=0)
-            same = np.allclose(stored[name][calm], values[calm], 1e-3, 1e-5 * scale, equal_nan=True)
-        if not same:
-            return False
-    return True
+def _pairs(places: Mapping[str, int], stored: list[str]) -> np.ndarray:
+    pairs = [(places[key], there) for there, key in enumerate(stored) if key in places]
+    return np.array(pairs, int).reshape(-1, 2)

@@ -1,169 +1,282 @@
-"""Running a sweep's chunks on this process's devices."""
+"""Scheduling a sweep's runs on this process's devices.
 
+The calling thread does all that touches the user's functions or JAX's settings: it makes eager
+problems, traces and lowers. Other threads compile, and run what is compiled.
+"""
+
+import collections
 import dataclasses
 import functools
+import importlib
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from concurrent import futures
 
 import jax
 import numpy as np
 
-from implicit_norms.problems.base import Problem
-from implicit_norms.sweeps.checkpoints import Checkpoint
-from implicit_norms.sweeps.grid import Factory
-from implicit_norms.sweeps.hosts import from_all_hosts
-from implicit_norms.sweeps.jobs import Job, Settings
-from implicit_norms.sweeps.placement import one_blas_thread, thread_pool
-from implicit_norms.sweeps.plan import Block, Chunk
+from implicit_norms.core.types import Device, PyTree
+from implicit_norms.routes.choice import Attempt
+from implicit_norms.sweeps.batching import Widths
+from implicit_norms.sweeps.checkpoints import Checkpoint, Found
+from implicit_norms.sweeps.outcomes import Outcome
+from implicit_norms.sweeps.placement import MemoryGate, one_blas_thread, thread_pool
+from implicit_norms.sweeps.plan import Block
 from implicit_norms.sweeps.results import Results
-from implicit_norms.sweeps.sources import Instances, Source, make_source
-from implicit_norms.tracing.digests import content_hash
+from implicit_norms.sweeps.sources import Portion, Problems, make_source
+from implicit_norms.sweeps.tasks import Result, Task
+from implicit_norms.sweeps.traced_runs import Settings, trace_job
+from implicit_norms.sweeps.variants import Variants
+
+_POLL_SECONDS = 0.1
+_Deliver = Callable[[np.ndarray, np.ndarray, Outcome], None]
 
 
-class _Task(NamedTuple):
-    chunk: int
-    job: Job
-    lanes: int
-    device: Any
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Assignment:
+    """One job on one portion. `counts` is false for runs that only check a stored result."""
+
+    variants: Variants
+    portion: Portion
+    deliver: _Deliver
+    counts: bool = True
 
 
-class _SharedProblem:
-    """A chunk's problem, made once for all jobs and dropped after its last use."""
-
-    def __init__(self, source: Source, chunk: Chunk) -> None:
-        self._source, self._chunk, self._lock = source, chunk, threading.Lock()
-        self._problem: Problem | None = None
-        self._device: Any = None
-        self.uses = 0
-
-    def take(self, device: Any) -> Problem:
-        with self._lock:
-            if self._problem is None or self._source.shared:
-                self._problem, self._device = self._source(self._chunk.instances, device), device
-            problem, home = self._problem, self._device
-            self.uses -= 1
-            self._problem = problem if self.uses else None
-        return problem if home == device else jax.device_put(problem, device)
-
-
-@dataclasses.dataclass
 class Execution:
-    problem: Problem | Factory
-    settings: Settings
-    results: Results
-    checkpoint: Checkpoint | None
-    advance: Callable[[int], None]
+    def __init__(
+        self,
+        problems: Problems,
+        settings: Settings,
+        results: Results,
+        checkpoint: Checkpoint | None,
+        report: Callable[[float], None],
+    ) -> None:
+        self._problems, self._settings, self._results = problems, settings, results
+        self._checkpoint, self._report, self._placement = checkpoint, report, settings.placement
+        self._pending: dict[futures.Future[Result], tuple[Task, _Assignment, Attempt]] = {}
+        self._users: collections.Counter[Portion] = collections.Counter()
+        self._gates = {
+            device: MemoryGate(self._placement.budget) for device in self._placement.devices
+        }
+        self._stop, self._finished, self._lock = threading.Event(), 0, threading.Lock()
+        self._x64 = bool(jax.config.read("jax_enable_x64"))
 
     def run(self, blocks: list[Block]) -> None:
-        workers = self.settings.placement.workers
-        with thread_pool(workers) as compilers, thread_pool(workers) as runners:
-            for block in blocks:
-                self._run_block(block, compilers, runners)
+        placement = self._placement
+        calls = sum(block.instances.size * len(block.jobs) for block in blocks)
+        with (
+            thread_pool(placement.workers) as self._compilers,
+            thread_pool(placement.workers) as self._runners,
+            one_blas_thread(placement.is_filled_by(calls)),
+        ):
+            try:
+                for block in blocks:
+                    self._schedule_block(block)
+                importlib.import_module("xarray")  # for the result, while the workers are busy
+                self._wait_until(0)
+            except BaseException:
+                # Long runs end after their present block, and save their state.
+                self._stop.set()
+                futures.wait([future for future in self._pending if not future.cancel()])
+                raise
 
-    def _source(self, block: Block) -> tuple[Source, list[Chunk]]:
-        placement = self.settings.placement
-        width = placement.instances_per_call(block.instances)
-        while True:
-            chunks = block.chunks(width)
-            source = make_source(self.problem, block.static, chunks[0].instances, placement.devices)
-            # A job needs room for several lanes beside each instance's data.
-            fitting = int(width * placement.largest_array / (4 * source.bytes))
-            if fitting >= width or width == 1:
-                return source, chunks
-            width = max(1, fitting)
+    def _schedule_block(self, block: Block) -> None:
+        settings, checkpoint = self._settings, self._checkpoint
+        source = make_source(self._problems, block, self._placement, settings.batch_size)
+        order = checkpoint.open_block(block) if checkpoint else None
+        traced: dict[Hashable, list[Variants]] = {}
+        for index, portion in enumerate(source.portions(order, self._compilers)):
+            portions = -(-block.instances.size // portion.width)
+            if portion.structure not in traced:
+                traced[portion.structure] = self._traced_jobs(block, portion, portions)
+            self._hold(portion, 1)
+            # A portion's jobs stay with its data, if that leaves no device idle.
+            together, turn = portions >= self._placement.all_devices, 0
+            for variants in traced[portion.structure]:
+                groups = variants.lane_groups(portion)
+                each = sum(len(other.lane_groups(portion)) for other in traced[portion.structure])
+                turns = [index if together else index * each + turn + i for i in range(len(groups))]
+                turn += len(groups)
+                self._schedule_job(variants, portion, list(zip(groups, turns, strict=True)))
+            self._hold(portion, -1)
+            self._wait_until(2 * self._placement.workers if source.holds_data else 10_000)
 
-    def _run_block(self, block: Block, compilers: Executor, runners: Executor) -> None:
-        source, chunks = self._source(block)
-        source.compile(compilers)
-        first, jobs = chunks[0].instances, block.jobs
-        if self.checkpoint is not None:
-            self._admit(self.checkpoint, block, source, first, compilers)
-        while jobs:
-            for job in jobs:
-                job.trace(source, first, self.settings, len(chunks))
-                self.results.reserve(job, leading_axes=first.seed.ndim + 1)
-                job.program.compile(compilers)
-            tasks, stored = self._tasks(jobs, chunks), []
-            if (checkpoint := self.checkpoint) is not None:
-                stored = [t for t in tasks if checkpoint.has(t.job, chunks[t.chunk], t.lanes)]
-            with one_blas_thread(self.settings.placement.is_filled_by(len(tasks))):
-                # Stored chunks go first, so that another sweep's folder is refused unchanged.
-                restored = set(self._run_tasks(stored, source, chunks, runners, restore=True))
-                missing = [task for task in tasks if task not in restored]
-                self._run_tasks(missing, source, chunks, runners, restore=False)
-            invalid: Any = from_all_hosts(np.array([job.invalid for job in jobs])).any(axis=0)
-            jobs = [job for job, again in zip(jobs, invalid, strict=True) if again]
-            for job in jobs:
-                self.advance(-job.finished)
-                job.fall_back()
-
-    def _admit(
-        self, checkpoint: Checkpoint, block: Block, source: Source, first: Instances, pool: Executor
-    ) -> None:
-        devices = self.settings.placement.devices
-        if first.seed.ndim:  # alone, so that its rounding does not depend on the chunking
-            first = jax.tree.map(lambda column: np.asarray(column[0]), first)
-            source = make_source(self.problem, block.static, first, devices[:1])
-            source.compile(pool)
-        problem = source(first, devices[0])
-        data = content_hash(problem)
+    def _traced_jobs(self, block: Block, portion: Portion, portions: int) -> list[Variants]:
+        jobs = []
         for job in block.jobs:
-            checkpoint.admit(job, data, job.fingerprint(source.shapes, first, self.settings))
+            for run in trace_job(job, portion.shapes, block.instances, self._settings):
+                self._results.reserve(run)
+                if self._checkpoint is not None:
+                    self._checkpoint.admit(run, portion)
+                jobs.append(Variants(run, portion.shared, portions, self._compilers))
+        return jobs
 
-    def _tasks(self, jobs: list[Job], chunks: list[Chunk]) -> list[_Task]:
-        """This host's share. A chunk's jobs stay with its data, if that leaves no device idle."""
-        placement, hosts = self.settings.placement, jax.process_count()
-        pieces = [(job, lanes) for job in jobs for lanes in range(len(job.chunks))]
-        tasks = []
-        for index in range(len(chunks)):
-            for number, (job, lanes) in enumerate(pieces):
-                turn = (
-                    index if len(chunks) >= placement.all_devices else index * len(pieces) + number
+    def _schedule_job(
+        self, variants: Variants, portion: Portion, groups: list[tuple[np.ndarray, int]]
+    ) -> None:
+        hosts, run = jax.process_count(), variants.first
+        mine = [(g, self._placement.home(t)) for g, t in groups if t % hosts == jax.process_index()]
+        missing = np.zeros((portion.instances.size, run.job.lane_count), bool)
+        for lanes, _ in mine:
+            missing[:, lanes] = True
+
+        def deliver(rows: np.ndarray, lanes: np.ndarray, outcome: Outcome) -> None:
+            if self._checkpoint is not None:
+                self._checkpoint.save(run, portion, rows, lanes, outcome)
+            self._results.store(run, portion.instances.take(rows), lanes, outcome)
+
+        assignment = _Assignment(variants, portion, deliver)
+        if self._checkpoint is not None and mine:
+            self._restore(self._checkpoint, assignment, missing, mine[0][1])
+        for group, device in mine:
+            if not missing[:, group].any():
+                continue
+            patterns, kinds = np.unique(missing[:, group], axis=0, return_inverse=True)
+            for kind, pattern in enumerate(patterns):
+                if pattern.any():
+                    rows = np.flatnonzero(kinds.ravel() == kind)
+                    whole = (len(rows) == portion.instances.size, bool(pattern.all()))
+                    self._submit(assignment, run.attempt, rows, group[pattern], device, whole)
+
+    def _restore(
+        self, checkpoint: Checkpoint, assignment: _Assignment, missing: np.ndarray, device: Device
+    ) -> None:
+        """Take what is stored out of `missing`, and let saved states go on."""
+        run, portion = assignment.variants.first, assignment.portion
+        for found in checkpoint.finished(run, portion):
+            cells = np.ix_(found.rows, found.lanes)
+            if runs := int(missing[cells].sum()):
+                if found.unproven is not None:
+                    self._prove(checkpoint, assignment, found, device)
+                instances = portion.instances.take(found.rows)
+                self._results.store(run, instances, found.lanes, found.outcome)
+                missing[cells] = False
+                self._finished += runs
+                self._report(self._finished)
+        for rows, lanes, how in checkpoint.unfinished(run, portion):
+            if missing[np.ix_(rows, lanes)].all():
+                missing[np.ix_(rows, lanes)] = False
+                attempt = Attempt((how["route"],), how["careful"])
+                widths, fell_back = Widths(*how["widths"]), how["fell_back"]
+                self._start(assignment, attempt, widths, rows, lanes, device, fell_back)
+
+    def _prove(
+        self, checkpoint: Checkpoint, assignment: _Assignment, found: Found, device: Device
+    ) -> None:
+        run = assignment.variants.first
+
+        def compare(rows: np.ndarray, lanes: np.ndarray, fresh: Outcome) -> None:
+            pairs = ((found.rows.tolist(), rows), (found.lanes.tolist(), lanes))
+            places = (np.array([stored.index(i) for i in given]) for stored, given in pairs)
+            if not found.outcome.take(*places).agrees_with(fresh):
+                checkpoint.folder.refuse(
+                    "it was written with other software or hardware, and the optimizer "
+                    f"{run.job.label} does not reproduce it on these data"
                 )
-                if turn % hosts == jax.process_index():
-                    device = placement.devices[turn // hosts % len(placement.devices)]
-                    tasks.append(_Task(index, job, lanes, device))
-        return tasks
 
-    def _run_tasks(
-        self, tasks: list[_Task], source: Source, chunks: list[Chunk], pool: Executor, restore: bool
-    ) -> list[_Task]:
-        """Returns the tasks that were finished."""
-        problems = {task.chunk: _SharedProblem(source, chunks[task.chunk]) for task in tasks}
-        for task in tasks:
-            problems[task.chunk].uses += 1
-        x64, checkpoint = bool(jax.config.read("jax_enable_x64")), self.checkpoint
-        fixed_data = content_hash(self.problem) if checkpoint and source.shared else None
+        check = dataclasses.replace(assignment, deliver=compare, counts=False)
+        self._submit(check, run.attempt, found.rows, found.lanes, device, (False, False))
+        self._wait_until(0)
+        checkpoint.proven.add(str(found.unproven))
 
-        def run(task: _Task) -> bool:
-            index, job, lanes, device = task
-            with jax.enable_x64(x64):  # a setting of the calling thread
-                problem, chunk = problems[index].take(device), chunks[index]
-                if job.invalid:
-                    return False
-                compute = functools.partial(job, problem, chunk.instances, lanes, device)
-                outcome: Any = None if restore else compute()
-                if checkpoint is not None:
-                    data = fixed_data or content_hash(problem)
-                    if restore:
-                        outcome = checkpoint.load(job, chunk, lanes, data, compute)
-                    else:
-                        checkpoint.save(job, chunk, lanes, data, outcome)
-            if outcome is None:
-                return False
-            if not np.all(outcome.valid):
-                job.invalid = True
-                return False
-            self.results.store(job, chunk.positions, lanes, outcome)
-            return True
+    def _submit(
+        self,
+        assignment: _Assignment,
+        attempt: Attempt,
+        rows: np.ndarray,
+        lanes: np.ndarray,
+        device: Device,
+        whole: tuple[bool, bool],
+    ) -> None:
+        """A `whole` set of rows or lanes is padded to the usual width, and a part runs narrower."""
+        variants = assignment.variants
+        attempt, usual = variants.fitted(attempt, assignment.portion)
+        # Few distinct widths of rows, since each is compiled.
+        needed = (1 << (len(rows) - 1).bit_length(), len(lanes))
+        widths = Widths(
+            *(u if w else min(u, n) for u, n, w in zip(usual, needed, whole, strict=True))
+        )
+        fell_back = variants.run(attempt).choice.route is not variants.first.choice.route
+        for row in range(0, len(rows), widths.instances):
+            for lane in range(0, len(lanes), widths.lanes):
+                some = rows[row : row + widths.instances], lanes[lane : lane + widths.lanes]
+                self._start(assignment, attempt, widths, *some, device, fell_back)
 
-        finished = []
-        for task, done in zip(tasks, pool.map(run, tasks), strict=True):
-            if done:
-                runs = chunks[task.chunk].count * len(set(task.job.chunks[task.lanes].tolist()))
-                task.job.finished += runs
-                self.advance(runs)
-                finished.append(task)
-        return finished
+    def _start(
+        self,
+        assignment: _Assignment,
+        attempt: Attempt,
+        widths: Widths,
+        rows: np.ndarray,
+        lanes: np.ndarray,
+        device: Device,
+        fell_back: bool,
+    ) -> None:
+        variants, portion, state_file = assignment.variants, assignment.portion, None
+        kernel = variants.kernel(attempt, widths, device)
+        if self._checkpoint is not None and assignment.counts:
+            how: PyTree = {"route": kernel.run.choice.route.name, "careful": attempt.careful}
+            how |= {"widths": list(widths), "fell_back": fell_back}
+            state_file = self._checkpoint.state_file(variants.first, portion, rows, lanes, how)
+        task = Task(kernel, portion, rows, lanes, assignment.deliver, state_file, fell_back)
+        self._hold(portion, 1)
+        future = self._runners.submit(functools.partial(self._work, task))
+        self._pending[future] = (task, assignment, attempt)
+
+    def _hold(self, portion: Portion, users: int) -> None:
+        """A portion's data are dropped after their last use."""
+        with self._lock:
+            self._users[portion] += users
+            if not self._users[portion]:
+                del self._users[portion]
+                portion.release()
+
+    def _work(self, task: Task) -> Result:
+        gate = self._gates[task.kernel.device]
+        try:
+            with jax.enable_x64(self._x64), gate.holding(task.kernel.working_bytes):
+                return task(self._stop)
+        finally:
+            self._hold(task.portion, -1)
+
+    def _wait_until(self, most_pending: int) -> None:
+        while len(self._pending) > most_pending:
+            # Tasks start in order, so only the oldest can be running.
+            oldest = list(self._pending)[: 4 * self._placement.workers]
+            done, _ = futures.wait(oldest, _POLL_SECONDS, futures.FIRST_COMPLETED)
+            for future in (future for future in oldest if future in done):
+                self._collect(future.result(), *self._pending.pop(future))
+                self._report_progress()
+            if not done:
+                self._report_progress()
+
+    def _report_progress(self) -> None:
+        running = list(self._pending.items())[: 4 * self._placement.workers]
+        partial = sum(
+            task.fraction * len(task.rows) * len(task.lanes)
+            for future, (task, assignment, _) in running
+            if assignment.counts and not future.done()
+        )
+        self._report(self._finished + partial)
+
+    def _collect(
+        self, result: Result, task: Task, assignment: _Assignment, attempt: Attempt
+    ) -> None:
+        """Count what is done, and run again what the data refused."""
+        if assignment.counts:
+            self._finished += int(result.done.sum()) * len(task.lanes)
+        run = task.kernel.run
+        for careful, rows in (
+            (True, result.inaccurate),
+            (False, ~result.done & ~result.inaccurate),
+        ):
+            if rows.any():
+                subject = f"The optimizer {run.job.name!r}"
+                following = (
+                    attempt._replace(careful=True)
+                    if careful
+                    else attempt.without(run.choice.route.name, subject)
+                )
+                whole = (bool(rows.all()), assignment.variants.is_usual(task.kernel))
+                device = task.kernel.device
+                self._submit(assignment, following, task.rows[rows], task.lanes, device, whole)

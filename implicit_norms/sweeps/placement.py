@@ -6,18 +6,20 @@ import functools
 import importlib
 import numbers
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import threadpoolctl
 
 from implicit_norms.core.checks import require, require_choice
+from implicit_norms.core.types import Device
+
+DevicesLike: TypeAlias = str | Device | Sequence[Device] | None
 
 _DEFAULT_BUDGET = 2 * 2**30
-# A program's working set is taken to be this many times its largest array.
-_LIVE_ARRAYS = 6
 _idle_pools: dict[tuple[int, int], list[Executor]] = {}
 
 
@@ -26,7 +28,7 @@ def _cores() -> int:
     return min(cores or 1, 16)
 
 
-def choose_devices(devices: Any) -> tuple[Any, ...]:
+def choose_devices(devices: DevicesLike) -> tuple[Device, ...]:
     """This process's devices: those given, those of a named platform, or JAX's default ones."""
     if devices is None:
         devices = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -54,11 +56,11 @@ def choose_devices(devices: Any) -> tuple[Any, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    devices: tuple[Any, ...]
+    devices: tuple[Device, ...]
     budget: float
 
     @classmethod
-    def of(cls, devices: Any, memory_budget: Any) -> "Placement":
+    def of(cls, devices: DevicesLike, memory_budget: float | None) -> "Placement":
         chosen = choose_devices(devices)
         if memory_budget is None:
             memory = (chosen[0].memory_stats() or {}).get("bytes_limit")
@@ -84,9 +86,13 @@ class Placement:
         return tasks >= (_cores() if self.on_cpu else self.workers)
 
     @property
-    def largest_array(self) -> float:
-        """The bytes that one array of one program may take."""
-        return self.budget / (self.workers if self.on_cpu else 2) / _LIVE_ARRAYS
+    def share(self) -> float:
+        """The bytes that one call may take, if as many are to run at once as keep a device busy."""
+        return self.budget / (_cores() if self.on_cpu else 2)
+
+    def home(self, turn: int) -> Device:
+        """The device for a piece of work, when pieces go to each host in turn."""
+        return self.devices[turn // jax.process_count() % len(self.devices)]
 
     @property
     def all_devices(self) -> int:
@@ -103,6 +109,25 @@ class Placement:
         """Few enough that every device has work, and that a CPU keeps its caches."""
         shares = -(-self.all_devices // instance_chunks)
         return min(-(-lanes // shares), 256 if self.on_cpu else 4096)
+
+
+class MemoryGate:
+    """Lets calls run together only while they fit the budget. One may always run alone."""
+
+    def __init__(self, budget: float) -> None:
+        self._budget, self._used, self._changed = budget, 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._used or self._used + size <= self._budget)
+            self._used += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= size
+                self._changed.notify_all()
 
 
 @contextlib.contextmanager
@@ -128,6 +153,6 @@ def _native_pools() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController()
 
 
-def one_blas_thread(wanted: bool) -> Any:
+def one_blas_thread(wanted: bool) -> contextlib.AbstractContextManager[object]:
     """With a seed on every core, LAPACK's own threads would only spin and take turns with them."""
     return _native_pools().limit(limits=1, user_api="blas") if wanted else contextlib.nullcontext()

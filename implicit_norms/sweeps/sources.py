@@ -1,154 +1,293 @@
-"""Where a sweep's problems come from: fixed data, or a function of the seed and the grid."""
+"""Where a sweep's problems come from: fixed data, a sequence, or a function of the seed."""
 
 import abc
+import contextlib
+import dataclasses
+import functools
+import random
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.checks import require_finite
-from implicit_norms.problems.base import Problem
-from implicit_norms.sweeps.grid import Factory
-from implicit_norms.tracing.programs import Checks, Program
-from implicit_norms.training.single import require_problem
+from implicit_norms.core.checks import require_finite, with_verdicts
+from implicit_norms.core.types import GridValue, PyTree
+from implicit_norms.problems.base import Problem, require_problem
+from implicit_norms.sweeps.batching import instance_shapes, padded, raise_failures, stacked_flags
+from implicit_norms.sweeps.grid import Factory, padded_chunks
+from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.plan import Block, Instances
+from implicit_norms.tracing.digests import content_hash, digest
+from implicit_norms.tracing.numbers import Comparison
+from implicit_norms.tracing.programs import compiled
+from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
+from implicit_norms.tracing.summaries import summarise
+from implicit_norms.training.schedule import check_batch_size
+
+Problems: TypeAlias = Problem | Sequence[Problem] | Factory
+# A problem's arrays. For several instances they are stacked, unless the problem is shared.
+Leaves: TypeAlias = list[jax.Array]
 
 
-class Instances(NamedTuple):
-    """Seeds, and the values of the problem's traced axes: scalars, or a vector of each."""
+@dataclasses.dataclass(eq=False)
+class Portion:
+    """Instances of one structure that can run together, and their data.
 
-    seed: np.ndarray
-    values: dict[str, np.ndarray]
+    Attributes:
+        width: how many instances its arrays have room for; the last one repeats to fill.
+        shapes: one instance's problem, with shapes for leaves.
+        recipe: a hash of the program that makes the data, if there is one.
+    """
 
-    def describe(self, index: int) -> str:
-        seed, values = jax.tree.map(lambda x: np.atleast_1d(x)[index].item(), tuple(self))
-        return ", ".join([f"Seed {seed}", *(f"{name}={value:g}" for name, value in values.items())])
+    instances: Instances
+    width: int
+    shapes: Problem
+    make: Callable[[], Leaves]
+    shared: bool = False
+    recipe: str | None = None
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._leaves: Leaves | None = None
+        self._hashes: list[str] = []
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        return structure_of(self.shapes)
+
+    def leaves(self) -> Leaves:
+        with self._lock:
+            if self._leaves is None:
+                self._leaves = self.make()
+            return self._leaves
+
+    def release(self) -> None:
+        self._leaves = None
+
+    def hashes(self) -> list[str]:
+        """A hash of each instance's data."""
+        if not self._hashes:
+            leaves, rows = self.leaves(), range(self.instances.size)
+            if self.shared or self.width == 1:
+                self._hashes = [content_hash(leaves)] * len(rows)
+            else:
+                host = jax.device_get(leaves)
+                self._hashes = [content_hash([leaf[row] for leaf in host]) for row in rows]
+        return self._hashes
 
 
-_Make = Callable[[Instances], Problem]
+def structure_of(problem: Problem) -> Hashable:
+    leaves, structure = jax.tree.flatten(shapes_of(problem))
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def shapes_of(tree: Any) -> Any:
-    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        kind = jax.typeof(leaf)
-        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
-
-    return jax.tree.map(shape, tree)
-
-
-def over_instances(function: Callable[..., Any], instances: Instances, axes: Any = 0) -> Any:
-    return jax.vmap(function, axes) if instances.seed.ndim else function
+def _bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes_of(tree)))
 
 
 class Source(abc.ABC):
-    """Makes the problems for a chunk of instances. `shapes` describes what it returns."""
+    """Makes a block's problems. `holds_data` says that each portion comes with its arrays."""
 
-    shapes: Any
-    shared = False
+    holds_data = False
+
+    def __init__(self, block: Block, placement: Placement) -> None:
+        self._instances, self._placement = block.instances, placement
+
+    def _chunks(self, bytes_each: int, order: np.ndarray | None = None) -> list[np.ndarray]:
+        count = self._instances.size
+        fitting = int(self._placement.share / (4 * max(bytes_each, 1)))
+        rows = padded_chunks(count, max(1, min(self._placement.instances_per_call(count), fitting)))
+        order = np.arange(count) if order is None else order
+        return [order[np.unique(chunk)] for chunk in rows]
 
     @abc.abstractmethod
-    def __call__(self, instances: Instances, device: Any) -> Problem: ...
-
-    def compile(self, pool: Executor) -> None:  # noqa: B027
-        """Start any compilation that `__call__` needs."""
-
-    @property
-    def bytes(self) -> int:
-        """The size of the largest array that grows with the number of instances."""
-        return max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
+    def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
+        """`order` is a wish for the order of the instances."""
 
 
 class FixedSource(Source):
-    shared = True
+    def __init__(self, problem: Problem, block: Block, placement: Placement) -> None:
+        super().__init__(block, placement)
+        self._problem = jax.device_put(problem, placement.devices[0])
 
-    def __init__(self, problem: Problem, first: Instances, devices: Sequence[Any]) -> None:
-        self._copies = {device: jax.device_put(problem, device) for device in devices}
-        self.shapes, self._width = shapes_of(self._copies[devices[0]]), first.seed.size
+    def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
+        shapes, leaves = shapes_of(self._problem), jax.tree.leaves(self._problem)
+        chunks = self._chunks(_bytes(shapes.w0), order)
+        hashed = functools.cache(lambda: content_hash(leaves))
+        for rows in chunks:
+            yield _SharedPortion(self._instances.take(rows), len(chunks[0]), shapes, leaves, hashed)
 
-    def __call__(self, instances: Instances, device: Any) -> Problem:
-        return self._copies[device]
 
-    @property
-    def bytes(self) -> int:
-        return self._width * max(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes.w0))
+class _SharedPortion(Portion):
+    def __init__(
+        self,
+        instances: Instances,
+        width: int,
+        shapes: Problem,
+        leaves: Leaves,
+        hashed: Callable[[], str],
+    ) -> None:
+        super().__init__(instances, width, shapes, lambda: leaves, shared=True)
+        self._hashed = hashed
+
+    def hashes(self) -> list[str]:
+        return [self._hashed()] * self.instances.size
 
 
 class CompiledSource(Source):
-    def __init__(self, make: _Make, first: Instances, devices: Sequence[Any]) -> None:
-        self._checks = Checks()
-        function = over_instances(self._checks.around(make), first)
-        self.program = Program(function, (first,), devices)
-        self.shapes = self.program.output_shapes[0]
+    def __init__(self, traced: Traced, block: Block, placement: Placement) -> None:
+        super().__init__(block, placement)
+        self._traced = traced
 
-    def compile(self, pool: Executor) -> None:
-        self.program.compile(pool)
+    def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
+        jaxpr, constants, (shapes, verdicts) = self._traced
+        chunks = self._chunks(max(summarise(jaxpr).largest_array, _bytes(shapes)), order)
+        width, count = len(chunks[0]), len(jax.tree.leaves(shapes))
 
-    def __call__(self, instances: Instances, device: Any) -> Problem:
-        problem, passed = self.program(device, instances)
-        self._checks.report(passed, instances.describe)
-        return problem
+        def one(constants: Leaves, instance: Mapping[str, jax.Array]) -> PyTree:
+            outputs = evaluate(jaxpr, *constants, *jax.tree.leaves(instance))
+            return outputs[:count], stacked_flags(outputs[count:])
 
-    @property
-    def bytes(self) -> int:
-        return max(super().bytes, self.program.largest_array)
+        function = jax.vmap(one, (None, 0)) if width > 1 else one
+        examples = (constants, instance_shapes(self._instances, width))
+        placed = functools.cache(lambda device: jax.device_put(constants, device))
+        recipe = content_hash([digest(jaxpr), constants]) if order is not None else None
+        warned: set[str] = set()
+
+        def make(instances: Instances, program: PyTree, constants: Leaves) -> Leaves:
+            arrays = {name: padded(array, width) for name, array in instances.arrays().items()}
+            leaves, flags = program(constants, arrays)
+            flags = np.asarray(flags).reshape(width, -1)
+            raise_failures(verdicts.complaints, flags, instances.describe, warned)
+            return leaves
+
+        for index, rows in enumerate(chunks):
+            device, instances = self._placement.home(index), self._instances.take(rows)
+            identity = ("problems", digest(jaxpr), count, width)
+            program = compiled(identity, function, examples, device, pool)
+            maker = functools.partial(make, instances, program, placed(device))
+            yield Portion(instances, width, shapes, maker, recipe=recipe)
 
 
 class EagerSource(Source):
-    """For functions that cannot be traced, such as ones that call NumPy or scikit-learn."""
+    """Problems that are made in Python: each once, in the order of the seeds."""
 
-    def __init__(self, make: _Make, first: Instances) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._one: Any = None
-        self._first = (first, self._build(first))
-        self.shapes = shapes_of(self._first[1])
+    holds_data = True
 
-    def __call__(self, instances: Instances, device: Any) -> Problem:
-        with self._lock:
-            problem = self._first[1] if instances is self._first[0] else self._build(instances)
-        return jax.device_put(problem, device)
+    def __init__(
+        self,
+        make: Callable[[Instances, int], Problem],
+        block: Block,
+        placement: Placement,
+        same_shapes: bool,
+    ) -> None:
+        super().__init__(block, placement)
+        self._make, self._same_shapes = make, same_shapes
 
-    def _build(self, instances: Instances) -> Problem:
-        problems = []
-        for index in range(instances.seed.size):
-            one = jax.tree.map(lambda x, i=index: np.atleast_1d(x)[i].item(), instances)
-            problems.append(self._make(one))
-            shapes = jax.tree.flatten(shapes_of(problems[-1]))
-            self._one = self._one or shapes
-            if shapes != self._one:
+    def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
+        first = self._make(self._instances, 0)
+        width, waiting = len(self._chunks(_bytes(first))[0]), [(0, first)]
+        data_shapes = _data_shapes(first)
+        del first
+        for row in range(1, self._instances.size):
+            if len(waiting) == width:
+                yield self._portion(waiting, width)
+                waiting = []
+            problem = self._make(self._instances, row)
+            if self._same_shapes and _data_shapes(problem) != data_shapes:
                 raise ValueError(
-                    f"{instances.describe(index)}: the problem's shapes differ from the first "
+                    f"{self._instances.describe(row)}: the problem's shapes differ from the first "
                     "one's. They must be the same for every seed; name an axis that changes them "
-                    "in static=."
+                    "in static=, or pass a sequence of problems."
                 )
-        if instances.seed.ndim:
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *problems)
-        return problems[0]
+            if waiting and structure_of(problem) != structure_of(waiting[0][1]):
+                yield self._portion(waiting, len(waiting))
+                waiting = []
+            waiting.append((row, problem))
+        yield self._portion(waiting, width)
+
+    def _portion(self, made: list[tuple[int, Problem]], width: int) -> Portion:
+        rows, problems = zip(*made, strict=True)
+        each = [jax.tree.leaves(problem) for problem in problems]
+        each += each[-1:] * (width - len(each))
+        leaves = each[0] if width == 1 else [jnp.stack(same) for same in zip(*each, strict=True)]
+        return Portion(
+            self._instances.take(list(rows)), width, shapes_of(problems[0]), lambda: leaves
+        )
+
+
+def _data_shapes(problem: Problem) -> list[tuple[int, ...]]:
+    parts = (problem.training_split, problem.w0, problem.validation, problem.test)
+    return [np.shape(leaf) for leaf in jax.tree.leaves(parts)]
+
+
+def global_random_state() -> PyTree:
+    return np.random.get_state(legacy=False), random.getstate()
+
+
+def restore_random_state(state: PyTree) -> None:
+    np.random.set_state(state[0])
+    random.setstate(state[1])
 
 
 def make_source(
-    problem: Problem | Factory, static: Mapping[str, Any], first: Instances, devices: Sequence[Any]
+    problems: Problems, block: Block, placement: Placement, batch_size: int | None
 ) -> Source:
-    if isinstance(problem, Problem):
-        return FixedSource(problem, first, devices)
+    if isinstance(problems, Problem):
+        return FixedSource(problems, block, placement)
+    if not isinstance(problems, Factory):
+        return EagerSource(lambda _, row: problems[row], block, placement, same_shapes=False)
 
-    def make(instance: Instances) -> Problem:
-        key = jax.random.key(jnp.asarray(instance.seed, jnp.uint32))
-        made = problem(key, {**static, **instance.values})
+    def make(values: Mapping[str, GridValue]) -> Problem:
+        key = jax.random.key(jnp.asarray(values["seed"], jnp.uint32))
+        made = problems(key, {**block.static, **values})
         require_problem(made)
         # The constructor's own checks are silent inside a function that the user has jitted.
         require_finite(made.X, "X")
         require_finite(made.y, "y")
-        return made
+        return made.detached(check_batch_size(batch_size, len(made.y)))
 
-    try:
-        source = CompiledSource(make, first, devices)
-    except TypeError:
-        pass  # a real mistake is raised again below, with concrete values in its message
-    else:
-        # A function that ignores its key may draw from NumPy, which one trace would freeze.
-        if source.program.reads_first_input:
-            return source
-    return EagerSource(make, first)
+    return _source_of_function(make, block, placement)
+
+
+def _source_of_function(
+    make: Callable[[Mapping[str, GridValue]], Problem], block: Block, placement: Placement
+) -> Source:
+    instances, before = block.instances, global_random_state()
+    traced, names = None, sorted(instances.positions)
+    # A function may need Python's numbers. A real mistake is raised again, with concrete values.
+    with contextlib.suppress(Exception):
+        traced = trace(with_verdicts(make), instance_shapes(instances, 1))
+    if traced is not None:
+        unmarked = [False] * len(traced.constants)
+        reads_key = any(propagate(traced.jaxpr, unmarked + [name == "seed" for name in names]))
+        drew = content_hash(global_random_state()) != content_hash(before)
+        # One trace would freeze NumPy's draws, as a function that ignores its key may make.
+        if reads_key and not drew and _axes_trace_exactly(traced, instances):
+            return CompiledSource(traced, block, placement)
+    # With no axes, the call that was traced is the first seed's own.
+    first = traced if names == ["seed"] else None
+    if first is None:
+        restore_random_state(before)
+
+    def make_row(instances: Instances, row: int) -> Problem:
+        if row > 0 or first is None:
+            return make(instances.values(row))
+        outputs = evaluate(first.jaxpr, *first.constants, instances.arrays()["seed"][0])
+        problem, verdicts = jax.tree.unflatten(jax.tree.structure(first.shapes), outputs)
+        verdicts.repeat()
+        return problem
+
+    return EagerSource(make_row, block, placement, same_shapes=True)
+
+
+def _axes_trace_exactly(traced: Traced, instances: Instances) -> bool:
+    comparison = Comparison()
+    known = comparison.grid({axis.name: axis.values for axis in instances.axes[1:]})
+    inputs = [known.get(name) for name in sorted(instances.positions)]
+    comparison.run(traced.jaxpr, [None] * len(traced.constants) + inputs)
+    return not comparison.spoiled

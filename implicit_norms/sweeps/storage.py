@@ -3,13 +3,18 @@
 import contextlib
 import functools
 import importlib.metadata
+import io
+import json
 import os
+import urllib.parse
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
+
+from implicit_norms.core.types import Device
 
 if TYPE_CHECKING:
     import xarray
@@ -18,7 +23,7 @@ FORMAT_VERSION = 1
 
 
 @functools.cache
-def provenance(device: Any) -> dict[str, str]:
+def provenance(device: Device) -> dict[str, str]:
     """The device and the package versions, which every stored file records."""
     record = {"device": f"{device.platform}: {device.device_kind}", "jax_version": jax.__version__}
     for package in ("implicit_norms", "optax", "numpy"):
@@ -43,12 +48,29 @@ def written_atomically(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def require_readable(version: int, newest: int, path: Any) -> None:
+def require_readable(version: int, newest: int, path: str | os.PathLike[str]) -> None:
     if version > newest:
         raise ValueError(
             f"{path} has format {version}, but this release reads up to {newest}. "
             "Upgrade implicit-norms."
         )
+
+
+def as_netcdf(result: "xarray.Dataset") -> bytes:
+    """The file's bytes. They are made in memory, since HDF5 crashes once a write has failed."""
+    # NetCDF reads a slash in a name as a group, and refuses some other characters.
+    illegal = sorted(filter(_is_illegal, map(str, {*result.variables, *result.dims})))
+    stored = {name: "_" + urllib.parse.quote(name, safe="") for name in illegal}
+    attrs = {"format_version": FORMAT_VERSION, **result.attrs}
+    if stored:
+        attrs["true_names"] = json.dumps({new: old for old, new in stored.items()})
+    buffer = io.BytesIO()
+    result.rename(stored).assign_attrs(attrs).to_netcdf(buffer, engine="h5netcdf")  # type: ignore[call-overload]
+    return buffer.getvalue()
+
+
+def _is_illegal(name: str) -> bool:
+    return name in ("", ".") or "/" in name or not name.isprintable()
 
 
 def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
@@ -61,9 +83,9 @@ def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None
     ...     inorm.load_results(f"{folder}/results.nc").equals(result)
     True
     """
-    stamped = result.assign_attrs({"format_version": FORMAT_VERSION, **result.attrs})
+    content = as_netcdf(result)
     with written_atomically(Path(path)) as partial:
-        stamped.to_netcdf(partial, engine="h5netcdf")
+        partial.write_bytes(content)
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -80,4 +102,4 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     if version is None:
         raise ValueError(f"{path} has no format_version, so it is not a sweep's result.")
     require_readable(version, FORMAT_VERSION, path)
-    return result
+    return result.rename(json.loads(result.attrs.pop("true_names", "{}")))

@@ -1,46 +1,60 @@
 """The `sweep` function."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from implicit_norms.core.checks import require, require_choice, require_count
-from implicit_norms.problems.base import Problem
+import jax
+import numpy as np
+import optax
+
+from implicit_norms.core.checks import require, require_count
+from implicit_norms.core.types import PyTree
+from implicit_norms.problems.base import Problem, require_problem
+from implicit_norms.routes.choice import Attempt
 from implicit_norms.sweeps.checkpoints import Checkpoint
 from implicit_norms.sweeps.execution import Execution
-from implicit_norms.sweeps.grid import Factory, as_seeds, make_axes
-from implicit_norms.sweeps.jobs import Settings
-from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.folders import Folder
+from implicit_norms.sweeps.grid import AxisLike, Factory, as_seeds, count_points, make_axes
+from implicit_norms.sweeps.placement import DevicesLike, Placement
 from implicit_norms.sweeps.plan import plan_blocks
-from implicit_norms.sweeps.progress import reporting
-from implicit_norms.sweeps.results import Results
-from implicit_norms.training.metrics import resolve
-from implicit_norms.training.routes import ROUTES
-from implicit_norms.training.schedule import recorded_steps
-from implicit_norms.training.single import require_problem
+from implicit_norms.sweeps.progress import Progress, reporting
+from implicit_norms.sweeps.results import Results, require_room
+from implicit_norms.sweeps.sources import Problems, global_random_state, restore_random_state
+from implicit_norms.sweeps.traced_runs import NeedsStatic, Settings
+from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.training.schedule import RecordLike, recorded_steps
+from implicit_norms.training.trajectory import Evaluate, as_evaluate
 
 if TYPE_CHECKING:
     import xarray
 
+OptimizerLike: TypeAlias = (
+    optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+)
+
 
 def sweep(
-    problem: Problem | Callable[..., Problem],
-    optimizers: Mapping[str, Any],
-    grid: Mapping[str, Any] | None = None,
+    problem: Problem | Sequence[Problem] | Callable[..., Problem],
+    optimizers: Mapping[str, OptimizerLike],
+    grid: Mapping[str, AxisLike] | None = None,
     *,
     steps: int,
-    seeds: Any = 1,
+    seeds: int | Iterable[int] = 1,
     batch_size: int | None = None,
-    record: Any = 50,
+    record: RecordLike = 50,
     spacing: str = "linear",
-    metrics: Any = None,
+    metrics: MetricsLike = None,
+    evaluate: Evaluate | str | None = None,
     keep_params: bool = False,
     route: str = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
+    keep_state: bool = False,
     static: str | Collection[str] = (),
-    devices: Any = None,
+    devices: DevicesLike = None,
     memory_budget: float | None = None,
-    progress: bool | Callable[[int, int], None] | None = None,
+    progress: Progress = None,
 ) -> "xarray.Dataset":
     """Train every optimizer at every grid point and seed, by the cheapest exact route.
 
@@ -48,17 +62,22 @@ def sweep(
     optimizers see the same data and batches for a seed.
 
     Args:
-        problem: a problem, or a function of `jax.random.key(seed)` and any grid axes.
+        problem: a problem; a function of `jax.random.key(seed)` and any grid axes; or a sequence
+            of problems, one a seed, such as the folds of a cross-validation.
         optimizers: names, each with a function `(problem, *axes by name) -> transformation`. An
             Optax factory such as `optax.adam`, or a finished transformation, also serves.
         grid: a list of values for each axis, or a list for each optimizer. An axis goes only to
             the functions that name it.
         seeds: a count, or the seeds themselves.
-        steps, batch_size, record, spacing, metrics: as in `train`.
+        steps, batch_size, record, spacing, metrics, evaluate: as in `train`.
         keep_params: also return the final parameters, flat, with a `leaf` coordinate.
-        route: `auto`, or one of `spectral`, `reduced`, `deferred` and `general` (no shortcut).
-        checkpoint: a folder for finished chunks. The same call then redoes only what is missing.
-        static: numeric axes that change shapes or structure. The others are traced.
+        route: `auto`, or one of `spectral`, `reduced`, `compressed`, `deferred` and `general`.
+        checkpoint: a folder for finished runs, and for long ones as they go. A later call computes
+            only what is missing, also with more seeds, grid values or optimizers.
+        keep_state: keep each run's last optimizer state there too, so that a call with more
+            `steps` goes on from it.
+        static: numeric axes of the problem that change its shapes. Others are traced where that
+            gives what Python's numbers would, and become static where not.
         devices: `cpu`, `gpu`, `tpu`, or a list of local devices. By default, all of JAX's default
             kind. Under `jax.distributed`, every process makes the same call and gets the result.
         memory_budget: the bytes of working memory on each device, which sets the size of chunks.
@@ -68,7 +87,7 @@ def sweep(
 
     Returns:
         A dataset over optimizer, seed, each axis and step, with a variable for each metric,
-        `diverged` and `ran` for each run, and `route` for each optimizer.
+        `diverged` and `ran` for each run, and `route` and `route_reason` for each optimizer.
 
     >>> import implicit_norms as inorm
     >>> result = inorm.sweep(
@@ -86,46 +105,98 @@ def sweep(
         and all(isinstance(name, str) for name in optimizers),
         "optimizers must map at least one name to a function that makes an optimizer.",
     )
-    require_choice(route, ("auto", *ROUTES), "route")
+    attempt = Attempt.of(route)
     if batch_size is not None:
         require_count(batch_size, "batch_size", 1)
-    if not callable(problem):
-        require_problem(problem)
-    source = Factory.of(problem, grid, "The problem function") if callable(problem) else problem
-    problem_axes = source.axes if isinstance(source, Factory) else ()
+    require(checkpoint is not None or not keep_state, "keep_state needs a checkpoint folder.")
+    named = None if metrics is None else resolve(metrics, None)
+    metric_axes = [axis for metric in (named or {}).values() for axis in metric.axes]
+    problems, factories = _factories(problem, optimizers, grid)
+    problem_axes = problems.axes if isinstance(problems, Factory) else ()
+    static = (static,) if isinstance(static, str) else tuple(static)
+    axes = make_axes(grid, static, problem_axes, factories, metric_axes)
+    chosen = _seeds_for(problems, seeds)
+    placement = Placement.of(devices, memory_budget)
+    recorded = recorded_steps(steps, record, spacing).tolist()
+    require_room(len(factories) * len(chosen) * count_points(axes), 4 * len(recorded))
+    description = {
+        "optimizers": list(factories),
+        "grid": {name: axis.describe() for name, axis in axes.items()},
+        "seeds": chosen.tolist(),
+        "steps": int(steps),
+        "record": recorded,
+        "batch_size": batch_size and int(batch_size),
+        "metrics": None if named is None else list(named),
+        "keep_params": bool(keep_params),
+        "route": route,
+        "evaluate": evaluate if isinstance(evaluate, str | None) else "function",
+    }
+    folder = None
+    if checkpoint is not None:
+        stored = {**description, "keep_state": bool(keep_state)}
+        folder = Folder(checkpoint, stored, isinstance(record, Iterable), placement.devices[0])
+        description["record"] = recorded = folder.recorded
+    settings = Settings(
+        *(tuple(recorded), batch_size, named, as_evaluate(evaluate), keep_params, keep_state),
+        *(attempt, placement, folder.resumed_at if folder else 0),
+    )
+    # With fixed data, full batches and no dropout, nothing is random: one seed stands for all.
+    same_seeds = isinstance(problems, Problem) and not problems.draws_randomness
+    same_seeds = same_seeds and batch_size in (None, len(problems.y))  # type: ignore[union-attr]
+    random_state = global_random_state()
+    while True:
+        results = Results(list(factories), chosen, axes, same_seeds)
+        blocks = plan_blocks(axes, factories, metric_axes, chosen[:1] if same_seeds else chosen)
+        store = Checkpoint(folder, placement.devices[0], same_seeds) if folder else None
+        try:
+            # Each run is on one device, so a mesh of the caller's does not apply.
+            with jax.set_mesh(None), reporting(progress, sum(b.runs for b in blocks)) as report:
+                Execution(problems, settings, results, store, report).run(blocks)
+            break
+        except NeedsStatic as needed:
+            axes |= {name: dataclasses.replace(axes[name], static=True) for name in needed.axes}
+            restore_random_state(random_state)
+    results.gather()
+    dataset = results.dataset(settings, description)
+    if folder is not None:
+        folder.finish(dataset)
+    return dataset
+
+
+def _factories(
+    problem: PyTree, optimizers: Mapping[str, OptimizerLike], grid: Mapping[str, AxisLike]
+) -> tuple[Problems, dict[str, Factory]]:
     factories = {
         name: Factory.of(factory, grid, f"The optimizer {name!r}")
         for name, factory in optimizers.items()
     }
-    static = (static,) if isinstance(static, str) else static
-    axes = make_axes(grid, static, problem_axes, factories)
-    seeds = as_seeds(seeds)
-    placement = Placement.of(devices, memory_budget)
-    recorded = recorded_steps(steps, record, spacing)
-    settings = Settings(recorded, batch_size, metrics, keep_params, placement)
-    # With fixed data and full batches nothing is random, so one seed stands for all.
-    same_seeds = isinstance(source, Problem) and batch_size in (None, len(source.y))
-    results = Results(list(factories), seeds, axes, same_seeds, 4 * len(recorded))
-    allowed = ROUTES if route == "auto" else (route,)
-    blocks = plan_blocks(problem_axes, axes, factories, seeds[:1] if same_seeds else seeds, allowed)
-    description = {
-        "optimizers": list(factories),
-        "grid": {name: axis.describe() for name, axis in axes.items()},
-        "seeds": seeds.tolist(),
-        "steps": int(steps),
-        "record": recorded.tolist(),
-        "batch_size": batch_size and int(batch_size),
-        "metrics": None if metrics is None else list(resolve(metrics, None)),
-        "keep_params": bool(keep_params),
-        "route": route,
-    }
-    store = (
-        None if checkpoint is None else Checkpoint(checkpoint, description, placement.devices[0])
+    takers = list(factories.values())
+    if callable(problem):
+        takers.append(problem := Factory.of(problem, grid, "The problem function"))
+    elif isinstance(problem, Sequence) and len(problem) > 0:
+        for each in problem:
+            require_problem(each)
+    else:
+        require_problem(problem)
+    # A value that functools.partial has fixed yields only to an axis that can be for nothing else.
+    unclaimed = set(grid) - {axis for taker in takers for axis in taker.axes}
+    for name, factory in factories.items():
+        listed = {
+            axis for axis, given in grid.items() if isinstance(given, Mapping) and name in given
+        }
+        factories[name] = factory.also_taking(unclaimed | listed)
+    return problem.also_taking(unclaimed) if isinstance(problem, Factory) else problem, factories
+
+
+def _seeds_for(problems: Problems, seeds: int | Iterable[int]) -> np.ndarray:
+    chosen = as_seeds(seeds)
+    if not isinstance(problems, Sequence):
+        return chosen
+    if isinstance(seeds, int) and seeds == 1:
+        return np.arange(len(problems))
+    require(
+        len(chosen) == len(problems),
+        f"There are {len(problems)} problems but {len(chosen)} seeds. Give one seed for each, or "
+        "leave seeds out.",
     )
-    with reporting(progress, sum(block.runs for block in blocks)) as advance:
-        Execution(source, settings, results, store, advance).run(blocks)
-    results.gather()
-    dataset = results.dataset(settings, description)
-    if store is not None:
-        store.finish(dataset)
-    return dataset
+    return chosen

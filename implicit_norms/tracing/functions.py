@@ -45,6 +45,17 @@ class Staged(Node):
         outputs = evaluate(self.recipe.jaxpr, *self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.recipe.outputs, outputs)
 
+    @property
+    def shapes(self) -> PyTree:
+        """Those of its outputs."""
+        kinds = map(type_of, self.recipe.jaxpr.outvars)
+        shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds]
+        return jax.tree.unflatten(self.recipe.outputs, shapes)
+
+    def zeros(self) -> PyTree:
+        """Zeros in place of its outputs."""
+        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.shapes)
+
     def with_numbers_as_leaves(self) -> Self:
         """Python numbers become leaves too, so functions that differ only in them are equal."""
         jaxpr, numbers, variables = self.recipe.jaxpr, [], []

@@ -1,112 +1,137 @@
-"""The training loop."""
+"""The training loop: blocks of a static number of steps, with no conditional inside."""
 
-import itertools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from implicit_norms.core.flatten import cast_like
-from implicit_norms.problems.base import BatchObjective, Problem
+from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.types import Key, PyTree
+from implicit_norms.tracing.functions import Staged
+from implicit_norms.tracing.summaries import summarise
+from implicit_norms.training.blocks import Blocks
 from implicit_norms.training.schedule import epoch_order
-from implicit_norms.transforms.base import Transformation
+from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
 
-# Maps parameters and the number of steps taken to what is recorded.
-Measure = Callable[[Any, jax.Array], Any]
-
-
-class _Carry(NamedTuple):
-    params: Any
-    state: Any
-    order: jax.Array | None
+# The most bytes of one array that a closed form holds at once, per run, to evaluate metrics.
+_CLOSED_FORM_WORKSPACE = 2**19
 
 
-def _stepper(
-    problem: Problem, optimizer: Transformation, batch_size: int | None, key: Any
-) -> tuple[_Carry, Callable[[jax.Array, _Carry], _Carry]]:
-    examples = len(problem.y)
-    problem = problem.for_full_batches() if batch_size is None else problem
+class Shuffles(NamedTuple):
+    """The order of the examples in each epoch from `first` on, as far as one block needs."""
 
-    def step(index: jax.Array, carry: _Carry) -> _Carry:
-        params, state, order = carry
-        batch = problem.full_batch
-        if batch_size is not None:
-            epoch, position = jnp.divmod(index, examples // batch_size)
-            order = jax.lax.cond(
-                position == 0, lambda: epoch_order(key, epoch, examples), lambda: carry.order
-            )
-            rows = jax.lax.dynamic_slice_in_dim(order, position * batch_size, batch_size)
-            batch = problem.batch(rows)
-        value, grad, _ = problem.value_and_grad(params, batch, None, key)
-        updates, new_state = optimizer.update(
-            grad,
-            state,
-            params,
-            value=value,
-            grad=grad,
-            value_fn=BatchObjective(problem, batch, None, key),
+    first: jax.Array
+    orders: jax.Array
+
+
+def no_shuffles(blocks: Blocks) -> Shuffles | None:
+    if blocks.batch_size is None:
+        return None
+    shape = (blocks.epochs, blocks.batches, blocks.batch_size)
+    return Shuffles(jnp.int32(-1), jnp.zeros(shape, jnp.int32))
+
+
+def _shuffles_from(first: jax.Array, old: Shuffles, key: Key, blocks: Blocks) -> Shuffles:
+    def shuffled() -> Shuffles:
+        epochs = first + jnp.arange(blocks.epochs, dtype=jnp.int32)
+        orders = jax.vmap(lambda epoch: epoch_order(key, epoch, blocks.examples))(epochs)
+        return Shuffles(first, orders[:, : old.orders[0].size].reshape(old.orders.shape))
+
+    if blocks.length >= blocks.batches:
+        return shuffled()
+    return jax.lax.cond(first == old.first, lambda: old, shuffled)
+
+
+def run_block(
+    step: Staged,
+    key: Key,
+    blocks: Blocks,
+    position: tuple[Carry, Shuffles | None],
+    end: jax.Array,
+    count: jax.Array,
+    rematerialise: bool = False,
+) -> tuple[Carry, Shuffles | None]:
+    """Take the `count` steps that lead up to step `end`."""
+    (carry, shuffles), begin = position, end - count
+    if shuffles is not None:
+        shuffles = _shuffles_from(begin // blocks.batches, shuffles, key, blocks)
+
+    def one_step(state: tuple[Carry, jax.Array], _: None) -> tuple[tuple[Carry, jax.Array], None]:
+        carry, clock = state
+        # An idle step is the block's first real one, thrown away. So it meets no NaN, in a value or
+        # a derivative, that the run itself would not.
+        index = jnp.maximum(clock, begin) if blocks.has_idle_steps else clock
+        rows = None
+        if shuffles is not None:
+            batches = shuffles.orders.reshape(-1, shuffles.orders.shape[-1])
+            batch = index - shuffles.first * blocks.batches
+            rows = jax.lax.dynamic_index_in_dim(batches, batch, keepdims=False)
+        following = step(carry, index, rows)
+        if blocks.has_idle_steps:
+            pairs = zip(following, carry, strict=True)
+            following = [a if a is b else jax.lax.select(clock >= begin, a, b) for a, b in pairs]
+        return (following, clock + 1), None
+
+    body = jax.checkpoint(one_step) if rematerialise else one_step
+    (carry, _), _ = jax.lax.scan(body, (carry, end - blocks.length), length=blocks.length)
+    return carry, shuffles
+
+
+def run_whole(
+    trajectory: Trajectory, blocks: Blocks, rematerialise: bool = False
+) -> tuple[Record, Final]:
+    """The records, stacked over the recorded steps, and the end of the run.
+
+    With `rematerialise`, reverse mode stores one state for each block and for each step of one.
+    """
+    steps = np.asarray(blocks.recorded, np.int32)
+    if trajectory.step is None:
+        largest = summarise(trajectory.read.recipe.jaxpr).largest_array
+        together = max(1, min(len(steps), _CLOSED_FORM_WORKSPACE // max(largest, 1)))
+        records = _in_batches(trajectory.read, steps, together)
+        return records, trajectory.finish([], steps[-1])
+    flags = [flag for flag in (trajectory.valid, trajectory.accurate) if flag is not None]
+    if not flags or rematerialise:
+        return _loop(trajectory, blocks, rematerialise)
+    # A run that will be discarded need not take any steps.
+    run = Staged(lambda: _loop(trajectory, blocks, rematerialise))
+    wanted = any_lane(jnp.all(jnp.stack([jnp.asarray(flag) for flag in flags])))
+    return jax.lax.cond(wanted, run, run.zeros)
+
+
+def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:
+    """Equal batches, with the last step repeated to fill them, so that one is compiled."""
+    batches = -(-len(steps) // together)
+    padded = np.pad(steps, (0, -len(steps) % batches), mode="edge").reshape(batches, -1)
+    read_batch = jax.vmap(lambda step: read([], step))
+    if batches == 1:
+        return read_batch(padded[0])
+    records = jax.lax.map(read_batch, padded)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(steps)], records)
+
+
+def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[Record, Final]:
+    step, read, carry = trajectory.step, trajectory.read, trajectory.start
+    assert step is not None
+    records = jax.tree.map(lambda x: x[None], read(carry, jnp.int32(0)))
+
+    def block(
+        position: tuple[Carry, Shuffles | None], bounds: PyTree
+    ) -> tuple[tuple[Carry, Shuffles | None], Record]:
+        end, count, is_recorded = bounds
+        position = run_block(step, trajectory.key, blocks, position, end, count, rematerialise)
+        if blocks.is_recorded.all():
+            return position, read(position[0], end)
+        return position, jax.lax.cond(is_recorded, lambda: read(position[0], end), read.zeros)
+
+    if len(blocks.ends):
+        (carry, _), later = jax.lax.scan(
+            jax.checkpoint(block) if rematerialise else block,
+            (carry, no_shuffles(blocks)),
+            (blocks.ends, blocks.counts, blocks.is_recorded),
         )
-        return _Carry(optax.apply_updates(params, updates), cast_like(new_state, state), order)
-
-    order = None if batch_size is None else jnp.zeros(examples, jnp.int32)
-    start = _Carry(problem.w0, optimizer.init(problem.w0), order)
-    return jax.tree.map(_strongly_typed, start), step
-
-
-def _strongly_typed(leaf: Any) -> jax.Array:
-    return jnp.asarray(leaf, jnp.result_type(leaf))
-
-
-def run_loop(
-    problem: Problem,
-    optimizer: Transformation,
-    measure: Measure,
-    recorded: Any,
-    batch_size: int | None,
-    key: Any,
-) -> tuple[Any, Any]:
-    """The final parameters, and `measure` stacked over the recorded steps, which may be traced."""
-    start, step = _stepper(problem, optimizer, batch_size, key)
-
-    def advance(carry: _Carry, bounds: tuple[jax.Array, jax.Array]) -> tuple[_Carry, Any]:
-        carry = jax.lax.fori_loop(*bounds, step, carry)
-        return carry, measure(carry.params, bounds[1])
-
-    ends = jnp.asarray(recorded)
-    final, records = jax.lax.scan(advance, start, (jnp.concatenate([ends[:1], ends[:-1]]), ends))
-    return final.params, records
-
-
-def run_differentiable_loop(
-    problem: Problem,
-    optimizer: Transformation,
-    measure: Measure,
-    recorded: np.ndarray,
-    batch_size: int | None,
-    key: Any,
-) -> tuple[Any, Any]:
-    """`run_loop` in rematerialised blocks, so reverse mode stores O(sqrt(steps)) states."""
-    start, step = _stepper(problem, optimizer, batch_size, key)
-    steps = int(recorded[-1])
-    length = max(1, min(math.isqrt(steps), int(np.diff(recorded).max(initial=1))))
-    ends = np.unique(
-        np.concatenate(
-            [recorded, *map(np.arange, recorded, recorded[1:], itertools.repeat(length))]
-        )
-    ).astype(np.int32)
-
-    @jax.checkpoint
-    def block(carry: _Carry, bounds: tuple[jax.Array, jax.Array]) -> tuple[_Carry, Any]:
-        @jax.checkpoint
-        def step_if_due(carry: _Carry, index: jax.Array) -> tuple[_Carry, None]:
-            return jax.lax.cond(index < bounds[1], step, lambda _, same: same, index, carry), None
-
-        carry, _ = jax.lax.scan(step_if_due, carry, bounds[0] + jnp.arange(length, dtype=jnp.int32))
-        return carry, measure(carry.params, bounds[1])
-
-    final, records = jax.lax.scan(block, start, (np.append(ends[:1], ends[:-1]), ends))
-    return final.params, jax.tree.map(lambda x: x[np.searchsorted(ends, recorded)], records)
+        if not blocks.is_recorded.all():
+            later = jax.tree.map(lambda x: x[np.flatnonzero(blocks.is_recorded)], later)
+        records = jax.tree.map(lambda *parts: jnp.concatenate(parts), records, later)
+    return records, trajectory.finish(carry, jnp.int32(blocks.recorded[-1]))

@@ -1,24 +1,32 @@
 """Which steps are recorded, and which examples each step sees."""
 
 import numbers
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.checks import require_choice, require_count
+from implicit_norms.core.checks import require, require_choice, require_count
 
-# Batches draw on a stream of their own, since a problem function gets the seed's key itself.
+# Batches and models have streams of their own, since a problem function gets the seed's key itself.
 _BATCH_STREAM = 0x62617463
+_MODEL_STREAM = 0x64726F70
+_MOST_RECORDS = 10**7
+
+# A number of intervals, or the steps themselves.
+RecordLike: TypeAlias = int | Iterable[int]
 
 
-def recorded_steps(steps: int, record: Any, spacing: str) -> np.ndarray:
+def recorded_steps(steps: int, record: RecordLike, spacing: str) -> np.ndarray:
     """The sorted steps to record. They always include 0, halfway and the last."""
     require_count(steps, "steps")
     require_choice(spacing, ("linear", "log"), "spacing")
     if isinstance(record, numbers.Number):
-        count = min(require_count(record, "record"), steps)
+        asked = min(int(record), steps) if isinstance(record, numbers.Integral) else record
+        count = require_count(asked, "record")
+        require(count <= _MOST_RECORDS, f"record must be at most {_MOST_RECORDS:,}.")
         if count == 0:
             chosen = np.zeros(0)
         elif spacing == "log":
@@ -26,7 +34,7 @@ def recorded_steps(steps: int, record: Any, spacing: str) -> np.ndarray:
         else:
             chosen = np.rint(np.linspace(0, steps, count + 1))
     else:
-        chosen = np.asarray(list(record))
+        chosen = np.asarray(list(record))  # type: ignore[arg-type]
         if chosen.size and (chosen.dtype.kind not in "iu" or chosen.ndim != 1):
             raise ValueError(f"record must be a count or a list of whole steps, not {record!r}.")
         if chosen.size and (chosen.min() < 0 or chosen.max() > steps):
@@ -34,7 +42,7 @@ def recorded_steps(steps: int, record: Any, spacing: str) -> np.ndarray:
     return np.union1d(chosen, [0, steps // 2, steps]).astype(np.int32)
 
 
-def check_batch_size(batch_size: Any, examples: int) -> int | None:
+def check_batch_size(batch_size: int | None, examples: int) -> int | None:
     """The batch size, or None when every step sees every example."""
     if batch_size is None:
         return None
@@ -43,9 +51,14 @@ def check_batch_size(batch_size: Any, examples: int) -> int | None:
     return None if batch_size == examples else int(batch_size)
 
 
-def epoch_order(key: jax.Array, epoch: Any, examples: int) -> jax.Array:
+def epoch_order(key: jax.Array, epoch: jax.Array, examples: int) -> jax.Array:
     stream = jax.random.fold_in(jax.random.fold_in(key, _BATCH_STREAM), epoch)
     return jax.random.permutation(stream, jnp.arange(examples, dtype=jnp.int32))
+
+
+def step_key(key: jax.Array, step: jax.Array) -> jax.Array:
+    """The key that a stateful model gets in a step."""
+    return jax.random.fold_in(jax.random.fold_in(key, _MODEL_STREAM), step)
 
 
 def batch_indices(key: jax.Array, examples: int, batch_size: int, steps: int) -> jax.Array:

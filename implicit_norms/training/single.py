@@ -1,29 +1,73 @@
 """One differentiable training run."""
 
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from implicit_norms.core.arrays import precise
-from implicit_norms.geometry.bases import span_bases
-from implicit_norms.problems.base import Problem
-from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.training.loop import run_differentiable_loop
-from implicit_norms.training.metrics import has_diverged, measurer, resolve
-from implicit_norms.training.schedule import check_batch_size, recorded_steps
-from implicit_norms.training.views import ReducedView, View
-from implicit_norms.transforms.base import Covariant, as_transformation, description_of
+from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.checks import Verdicts, is_transforming, require, with_verdicts
+from implicit_norms.core.types import Key, ModelState, Params, PyTree
+from implicit_norms.problems.base import Problem, require_problem
+from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
+from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
+from implicit_norms.tracing.functions import Staged
+from implicit_norms.training.blocks import Blocks
+from implicit_norms.training.loop import run_whole
+from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.training.schedule import RecordLike, check_batch_size, recorded_steps
+from implicit_norms.training.trajectory import (
+    Evaluate,
+    Outputs,
+    Trajectory,
+    as_evaluate,
+    has_diverged,
+    trajectory_of,
+)
+from implicit_norms.transforms.base import as_transformation
+
+# One run takes a shortcut only if that also repays the longer compilation.
+_LEAST_GAIN_SECONDS = 0.5
+# Under a transformation the plain loop is compiled beside a shortcut, up to this many features.
+_MOST_FEATURES_TO_FALL_BACK = 2048
 
 
-class Run(NamedTuple):
-    """The final parameters, each metric at the recorded steps, those steps, and a flag."""
-
-    params: Any
+class _Fields(NamedTuple):
+    params: Params
     metrics: dict[str, jax.Array]
     steps: jax.Array
     diverged: jax.Array
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Run(_Fields):
+    """What `train` returns. It unpacks as (params, metrics, steps, diverged).
+
+    Attributes:
+        params: the final parameters.
+        metrics: each metric by name, with the recorded steps along its first axis.
+        steps: the recorded steps.
+        diverged: whether the last loss is not finite, or a million times the first.
+        state: the model's final state, or None if it has none.
+    """
+
+    state: ModelState = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], None]:
+        names = (*self._fields, "state")
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, structure: None, children: PyTree) -> Self:
+        *fields, state = children
+        run = cls(*fields)
+        run.state = state
+        return run
 
 
 def train(
@@ -32,10 +76,12 @@ def train(
     *,
     steps: int,
     batch_size: int | None = None,
-    key: jax.Array | None = None,
-    record: Any = 50,
+    key: Key | None = None,
+    record: RecordLike = 50,
     spacing: str = "linear",
-    metrics: Any = None,
+    metrics: MetricsLike = None,
+    evaluate: Evaluate | str | None = None,
+    route: str = "auto",
 ) -> Run:
     """Run an optimizer from `problem.w0`. Pure, so it works under jit, vmap and grad.
 
@@ -43,14 +89,17 @@ def train(
     `grad=` and `value_fn=`, so line searches work.
 
     Args:
-        batch_size, key: mini-batches, drawn as in `batch_indices`. None is the full batch.
+        batch_size: mini-batches, drawn as in `batch_indices`. None is the full batch.
+        key: for mini-batches, which need one, and for dropout, where it is key 0 by default.
         record: a number of intervals, or the steps themselves. 0, halfway and the last are added.
         spacing: `linear` or `log`, for a number of intervals.
         metrics: see `inorm.metrics`. By default, the loss on each split.
+        evaluate: a function of (opt_state, params) that gives the parameters to score and return,
+            or `schedule_free` for those of Optax's schedule-free optimizers.
+        route: as in `sweep`. `auto` takes a shortcut only for a long run or a curvature method.
 
     Returns:
-        `.params`; `.metrics`, a dictionary of arrays over `.steps`; and `.diverged`, which is true
-        if the last loss is not finite or a million times the first.
+        A `Run`, with `.params`, `.metrics`, `.steps`, `.diverged` and `.state`.
 
     >>> import implicit_norms as inorm
     >>> run = inorm.train(inorm.LinearProblem([[1.0, 0.0]], [4.0]), inorm.pgd(0.5), steps=2)
@@ -58,40 +107,90 @@ def train(
     ([3.0, 0.0], [8.0, 2.0, 0.5])
     """
     require_problem(problem)
-    method = as_transformation(optimizer)
+    method, attempt = as_transformation(optimizer), Attempt.of(route)
     recorded = recorded_steps(steps, record, spacing)
     batch_size = check_batch_size(batch_size, len(problem.y))
     if batch_size is not None and key is None:
         raise ValueError("Mini-batches need a key, such as key=jax.random.key(0).")
-    view, solved = View(problem), problem
-    if isinstance(problem, LinearProblem) and (dense := _dense_method(problem, method)):
-        view = _span_view(problem)
-        solved, method = view.reduced, dense.whitened(None)
-    measure = measurer(resolve(metrics, problem), view)
-    final, (values, losses) = run_differentiable_loop(
-        solved, method, measure, recorded, batch_size, key
+    outputs = Outputs(resolve(metrics, problem), True, as_evaluate(evaluate), {})
+    for name, metric in outputs.metrics.items():
+        require(not metric.axes, f"The metric {name!r} takes {metric.axes}, but train has no grid.")
+    traced = is_transforming()
+    longest = math.isqrt(steps) if traced else steps
+    blocks = Blocks.of(tuple(recorded.tolist()), len(problem.y), batch_size, longest)
+    speeds = CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    request = functools.partial(
+        Request, problem, method, int(steps), batch_size, 1, speeds, outputs.needs_state, traced
     )
-    params = view.params(final, jnp.asarray(steps))
-    return Run(params, values, jnp.asarray(recorded), has_diverged(problem, final, losses))
+    if route == "auto" and (
+        nonlinearity(problem) or ROUTES["general"].seconds(request()) < _LEAST_GAIN_SECONDS
+    ):
+        attempt = Attempt.of("general")
+
+    def prepare(attempt: Attempt) -> tuple[str, Trajectory]:
+        asked = request(attempt.careful)
+        chosen = choose_route(asked, attempt, _LEAST_GAIN_SECONDS, "The optimizer").route
+        stream = jax.random.key(0) if key is None else key
+        return chosen.name, trajectory_of(chosen.plan(asked), outputs, batch_size, stream)
+
+    run = (_traced_run if traced else _concrete_run)(prepare, attempt, blocks)
+    values = dict(zip(outputs.metrics, run.metrics, strict=True))
+    fields = (run.params, values, jax.device_put(recorded), run.diverged, run.state)
+    return Run.tree_unflatten(None, fields)
 
 
-def require_problem(problem: Any) -> None:
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"Expected a problem like inorm.LinearProblem(X, y), not a {type(problem).__name__}."
-        )
+_Prepare = Callable[[Attempt], tuple[str, Trajectory]]
 
 
-def _dense_method(problem: LinearProblem, optimizer: Any) -> Covariant | None:
-    """The method, if it would keep a d x d matrix where n x n does the same without leaking."""
-    method = description_of(optimizer)
-    if not isinstance(method, Covariant) or len(problem.X) >= problem.X.shape[1]:
-        return None
-    bare = method.span is None and method.ball is None and method.coordinates is None
-    return method if method.curvature and bare else None
+class _Ending(NamedTuple):
+    params: Params
+    metrics: list[jax.Array]
+    diverged: jax.Array
+    state: ModelState
 
 
-@precise
-def _span_view(problem: LinearProblem) -> ReducedView:
-    basis = span_bases(problem.X).basis
-    return ReducedView(problem, basis, problem.X @ basis)
+def _ending(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> _Ending:
+    records, final = run_whole(trajectory, blocks, rematerialise)
+    diverged = has_diverged(records.loss, trajectory.scale, final.finite)
+    return _Ending(final.params, records.metrics, jnp.asarray(diverged), final.state)
+
+
+def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
+    """One program for the whole run. If the data refuse its route, the next is tried."""
+    tried: list[str] = []
+
+    def set_up() -> Trajectory:
+        name, trajectory = prepare(attempt)
+        tried.append(name)
+        return trajectory
+
+    ending, valid, accurate, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
+    if accurate is not None and not np.all(accurate):
+        return _concrete_run(prepare, attempt._replace(careful=True), blocks)
+    if valid is not None and not np.all(valid):
+        return _concrete_run(prepare, attempt.without(tried[0], "The optimizer"), blocks)
+    verdicts.repeat()
+    return ending
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, PyTree, Verdicts]:
+    trajectory, verdicts = set_up()
+    return _ending(trajectory, blocks, False), trajectory.valid, trajectory.accurate, verdicts
+
+
+def _traced_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
+    _, trajectory = prepare(attempt)
+    if (valid := trajectory.valid) is None:
+        return _ending(trajectory, blocks, True)
+    features = sum(leaf.size for leaf in jax.tree.leaves(trajectory.finish.shapes.params))
+    if features > _MOST_FEATURES_TO_FALL_BACK or len(attempt.allowed) == 1:
+        ending = _ending(trajectory, blocks, True)
+        # With no loop to fall back on, a run that is not exact must not pass for one.
+        params, metrics = jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), ending[:2])
+        return _Ending(params, metrics, ending.diverged | jnp.logical_not(valid), ending.state)
+    return jax.lax.cond(
+        any_lane(jnp.logical_not(valid)),
+        lambda: _ending(prepare(Attempt.of("general"))[1], blocks, True),
+        lambda: _ending(trajectory, blocks, True),
+    )

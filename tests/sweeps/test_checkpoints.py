@@ -16,7 +16,7 @@ import xarray
 
 import implicit_norms as inorm
 from implicit_norms.sweeps import checkpoints
-from implicit_norms.sweeps.jobs import Job
+from implicit_norms.sweeps.tasks import Task
 from tests.oracles import descend, gaussian, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -38,8 +38,8 @@ def run(checkpoint=None, *, shift=0.0, at=3, scales=1.0, **changes):
 @pytest.fixture
 def computed(monkeypatch):
     """The chunks that were computed and not loaded."""
-    calls, original = [], Job.__call__
-    monkeypatch.setattr(Job, "__call__", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], Task.__call__
+    monkeypatch.setattr(Task, "__call__", lambda *args: calls.append(1) or original(*args))
     return calls
 
 
@@ -100,7 +100,7 @@ def test_another_sweep_is_refused_by_name_and_changes_nothing(tmp_path):
         ({"at": 4}, "the optimizer 'switch'"),
         ({"scales": 2.0}, "the optimizer 'pgd'"),
         ({"steps": 9}, "'steps' differs"),
-        ({"grid": {"rate": [0.1, 0.3]}}, "'grid' differs"),
+        ({"record": 2}, "'record' differs"),
         ({"metrics": ["norm"]}, "'metrics' differs"),
     ]:
         with pytest.raises(ValueError, match=reason):

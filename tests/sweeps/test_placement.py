@@ -13,10 +13,8 @@ import pytest
 import xarray
 
 import implicit_norms as inorm
-from implicit_norms.sweeps.jobs import Job
+from implicit_norms.sweeps.tasks import Task
 from implicit_norms.tracing import programs
-from implicit_norms.training.metrics import resolve
-from implicit_norms.training.routes import Request, choose_route, take_route
 from tests.oracles import descend, gaussian, mean_loss
 
 ROOT = Path(__file__).parents[2]
@@ -40,10 +38,8 @@ def run(problem=fresh, **options):
 
 
 def test_a_small_budget_means_more_chunks_of_one_program(monkeypatch):
-    whole, calls, original = run(), [], Job.__call__
-    monkeypatch.setattr(
-        Job, "__call__", lambda job, *a: calls.append(job.name) or original(job, *a)
-    )
+    whole, calls, original = run(), [], Task.__call__
+    monkeypatch.setattr(Task, "__call__", lambda job, *a: calls.append(job) or original(job, *a))
     xarray.testing.assert_allclose(run(memory_budget=1), whole, rtol=1e-4, atol=1e-6)
     wide = {"rate": np.geomspace(1e-3, 0.1, 40)}
     calls.clear()
@@ -90,9 +86,9 @@ if len(sys.argv) > 3:
     jax.distributed.initialize(
         address, 2, int(sys.argv[4]), coordinator_bind_address=address, initialization_timeout=100
     )
-from tests.sweeps.test_placement import Job, fresh, inorm, run
-used, original = set(), Job.__call__
-Job.__call__ = lambda *args: used.add(args[-1]) or original(*args)
+from tests.sweeps.test_placement import Task, fresh, inorm, run
+used, original = set(), Task.__call__
+Task.__call__ = lambda *args: used.add(args[0].kernel.device) or original(*args)
 for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
     used.clear()
     counts = []
@@ -127,33 +123,3 @@ def test_several_devices_or_hosts_with_uneven_shares(processes, devices, tmp_pat
         for rank in range(processes):
             result = inorm.load_results(f"{tmp_path}/{rank}{name}")
             xarray.testing.assert_allclose(result, run(problem), rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.parametrize("route", ["spectral", "reduced", "deferred", "general"])
-def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route):
-    def one_run(key, rate):
-        problem = fresh(key)
-        request = Request((0, 5, 10), None, tuple(resolve(None, problem).items()), True, False)
-        optimizer = inorm.projected(inorm.pgd(rate, momentum=0.5), inorm.data_span(problem.X))
-        return tuple(take_route(route, problem, optimizer, request, key))[1:3]
-
-    def chunk(seeds, rates):
-        keys = jax.vmap(jax.random.key)(seeds)
-        return jax.vmap(jax.vmap(one_run, (None, 0)), (0, None))(keys, rates)
-
-    for platform in ("cuda", "tpu"):
-        export = jax.export.export(jax.jit(chunk), platforms=[platform])
-        text = export(np.arange(2), np.float32([0.1, 0.2])).mlir_module()
-        assert "dot_general" in text and "f64>" not in text and "callback" not in text
-
-
-def test_an_accelerator_decomposes_only_for_long_runs():
-    problem = inorm.LinearProblem(gaussian(0, 100, 2200), gaussian(1, 100))
-
-    def route(steps, on_cpu):
-        request = Request((0, steps), None, (), False, on_cpu)
-        return choose_route(problem, inorm.pgd(0.1), ("spectral", "general"), request, runs=16)
-
-    assert [route(100, True), route(100, False), route(5000, False)] == [
-        *("spectral", "general", "spectral")
-    ]

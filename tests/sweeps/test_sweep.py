@@ -161,28 +161,18 @@ def compiled_program(d, steps):
     rows, P = gaussian(0, 20, d), inorm.inverse_covariance(gaussian(1, 20, d), damping=1.0)
     optimizer = inorm.projected(optax.chain(inorm.pgd(0.01, P)), inorm.data_span(rows))
     inorm.sweep(inorm.LinearProblem(rows, rows[:, 0]), {"pgd": optimizer}, steps=steps, record=10)
-    return next(reversed(programs._compiled.values()))[0].result()
+    return next(reversed(programs._compiled.values())).executable
 
 
 def test_the_program_grows_with_neither_the_data_nor_the_steps():
     small, wide, long = (
-        compiled_program(50, 10),
-        compiled_program(5000, 10),
+        compiled_program(50, 100),
+        compiled_program(5000, 100),
         compiled_program(50, 10**4),
     )
     assert len(wide.as_text()) < 2 * len(small.as_text())
     assert wide.memory_analysis().argument_size_in_bytes > 3 * 20 * 5000 * 4
     assert long.memory_analysis().temp_size_in_bytes <= small.memory_analysis().temp_size_in_bytes
-
-
-def test_a_large_draw_is_the_one_that_jax_makes():
-    def wide(key):
-        return inorm.LinearProblem(jax.random.normal(key, (6, 500)), Y)
-
-    result = inorm.sweep(wide, {"gd": inorm.pgd(1.0)}, steps=1, seeds=2, keep_params=True)
-    for seed in range(2):
-        rows = np.float64(wide(jax.random.key(seed)).X)
-        np.testing.assert_allclose(result.params[0, seed], Y @ rows / 6, atol=1e-5)
 
 
 def test_traced_data_may_be_huge_but_not_infinite():

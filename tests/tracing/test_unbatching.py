@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from implicit_norms.tracing.programs import Program
+from implicit_norms.tracing.staging import evaluate, trace
 from implicit_norms.tracing.summaries import summarise
 from implicit_norms.tracing.unbatching import without_batched_factorisations
 
@@ -32,19 +33,19 @@ def in_control_flow(A):
 )
 def test_the_values_stay_and_no_batch_is_left(function, oracle):
     A = definite(2, 3, 4)
-    closed = jax.make_jaxpr(function)(A)
+    closed = trace(function, A)
     rewritten = without_batched_factorisations(closed.jaxpr)
     assert summarise(closed.jaxpr).batched_factorisation
     assert not summarise(rewritten).batched_factorisation
-    (found,) = jax.jit(lambda A: jax.core.eval_jaxpr(rewritten, closed.consts, A))(A)
+    (found,) = jax.jit(lambda A: evaluate(rewritten, *closed.constants, A))(A)
     np.testing.assert_allclose(found, oracle(np.float64(A)), atol=1e-5)
 
 
 @pytest.mark.timeout(120, method="thread")
 def test_independent_factorisations_in_one_program_finish():
     A, device = definite(8, 150), jax.devices("cpu")[0]
-    program = Program(lambda A: [jnp.linalg.cholesky(k * A) for k in range(1, 9)], (A,), [device])
+    factorise = lambda A: [jnp.linalg.cholesky(k * A) for k in range(1, 9)]
     with ThreadPoolExecutor(3) as pool:
-        program.compile(pool)
-        for found in pool.map(lambda _: program(device, A), range(30)):
+        program = Program(factorise, (A,), device, pool)
+        for found in pool.map(lambda _: program(A), range(30)):
             np.testing.assert_allclose(found[3], 2 * np.linalg.cholesky(np.float64(A)), atol=1e-5)

@@ -11,6 +11,7 @@ from tests.oracles import (
     definite,
     descend,
     gaussian,
+    gradient,
     mean_loss,
     projector,
     relative_error,
@@ -63,6 +64,9 @@ def test_every_metric_equals_its_definition():
         "min_norm_distance": np.linalg.norm(w - W0 - np.linalg.pinv(X) @ (Y - X @ W0)),
         "margin": np.min(Y * (X @ w)) / np.linalg.norm(w),
         "max_margin_angle": degrees(w, max_margin(X * Y[:, None])),
+        "gradient_norm": np.linalg.norm(gradient("logistic", X, Y, w)),
+        "sharpness": np.linalg.eigvalsh(X.T * (0.25 / np.cosh(X @ w / 2) ** 2) @ X / len(X))[-1],
+        "ntk_drift": 0,
         "first": w[0],
         "p_margin": np.min(Y * (X @ w)) / np.sqrt(w @ np.linalg.solve(P, w)),
         "to_teacher": degrees(w, teacher),
@@ -185,7 +189,7 @@ def test_the_exponential_loss_recovers_from_margins_that_overflow(optimizer):
         ({"metrics": ["test_loss"]}, "need test data"),
         ({"metrics": ["population_risk"]}, "teacher="),
         ({"metrics": [lambda problem, w: 0]}, "needs a name"),
-        ({"metrics": {"all": lambda problem, w: w}}, "must return a scalar"),
+        ({"metrics": {"all": lambda problem, w: None}}, "must return a real scalar or array"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):

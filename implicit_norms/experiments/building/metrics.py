@@ -16,9 +16,9 @@ from implicit_norms.experiments.building.preconditioners import (
 )
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.routes.views import Reading, View
 from implicit_norms.training import metrics
 from implicit_norms.training.metrics import Metric
-from implicit_norms.training.views import Reading, View
 
 
 def _parameter_distance(problem: Problem, params: Params) -> jax.Array:

@@ -221,7 +221,7 @@ def test_natural_gradient_on_badly_scaled_features_in_float32(form):
     P = inverse if form == "dense" else inorm.MatrixFree(lambda v: inverse @ v, 8)
     problem = inorm.LinearProblem(rows, y)
     result = inorm.sweep(problem, {"pgd": inorm.pgd(0.5, P)}, steps=40, keep_params=True)
-    assert result.route.item() == ("spectral" if form == "dense" else "general")
+    assert result.route.item() == ("spectral" if form == "dense" else "compressed")
     best = rows @ np.linalg.lstsq(rows, y)[0]
     assert relative_error(rows @ result.params.values.ravel(), best) < 1e-4
 

@@ -1,0 +1,80 @@
+"""The routes, fastest first, and the choice between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from implicit_norms.core.checks import require_choice
+from implicit_norms.routes.base import Request, Route
+from implicit_norms.routes.compressed import Compressed
+from implicit_norms.routes.deferred import Deferred
+from implicit_norms.routes.general import General
+from implicit_norms.routes.reduced import Reduced
+from implicit_norms.routes.spectral import Spectral
+
+ROUTES: dict[str, Route] = {
+    route.name: route for route in (Spectral(), Reduced(), Compressed(), Deferred(), General())
+}
+
+
+class Attempt(NamedTuple):
+    """The routes that are still open to a run, and whether its decomposition must be careful."""
+
+    allowed: tuple[str, ...]
+    careful: bool = False
+
+    @classmethod
+    def of(cls, route: str) -> "Attempt":
+        require_choice(route, ("auto", *ROUTES), "route")
+        return cls(tuple(ROUTES) if route == "auto" else (route,))
+
+    def without(self, name: str, subject: str) -> "Attempt":
+        """What is left once the data have shown that a route is not exact."""
+        failed = ROUTES[name]
+        fallen = {name} | {n for n, r in ROUTES.items() if r.basis and r.basis == failed.basis}
+        if not (left := tuple(other for other in self.allowed if other not in fallen)):
+            raise _refusal(subject, name, f"it needs {failed.premise}")
+        return Attempt(left)
+
+
+class Choice(NamedTuple):
+    """A route, and what blocked each faster one."""
+
+    route: Route
+    obstacles: Mapping[str, str]
+
+
+def _refusal(subject: str, route: str, cause: str) -> ValueError:
+    return ValueError(f"{subject} cannot take the {route} route: {cause}. Use route='auto'.")
+
+
+def choose_route(request: Request, attempt: Attempt, least_gain: float, subject: str) -> Choice:
+    """The first allowed route that applies, and beats the plain loop by `least_gain` seconds."""
+    obstacles: dict[str, str] = {}
+    for name in attempt.allowed:
+        route, obstacle = ROUTES[name], ROUTES[name].obstacle(request)
+        if len(attempt.allowed) == 1 or name == "general":
+            if obstacle:
+                raise _refusal(subject, name, obstacle)
+            return Choice(route, obstacles)
+        if not obstacle:
+            if route.seconds(request) + least_gain < ROUTES["general"].seconds(request):
+                return Choice(route, obstacles)
+            obstacle = "it would save no time on a problem of this size"
+        obstacles[name] = obstacle
+    raise AssertionError("The general route is always open.")
+
+
+def explanation(taken: str, fell_back: bool, choices: Sequence[Choice]) -> str:
+    """Why runs took a route, given the first choice of each of their optimizer's programs."""
+    names = list(ROUTES)
+    first = next((c for c in choices if (c.route.name == taken) != fell_back), None)
+    causes = {} if first is None else dict(first.obstacles)
+    if first is not None and fell_back:
+        needs = first.route.premise or "its factorisation"
+        causes[first.route.name] = f"the data, or the memory budget, do not allow {needs}"
+    grouped: dict[str, list[str]] = {}
+    for name in names[: names.index(taken)]:
+        if name in causes:
+            grouped.setdefault(causes[name], []).append(name)
+    blocked = [f"Not {' or '.join(routes)}: {cause}." for cause, routes in grouped.items()]
+    return " ".join([f"{taken.capitalize()}, because {ROUTES[taken].summary}.", *blocked])

@@ -1,0 +1,61 @@
+"""The compressed route: the squared loss on tall data, from one QR factorisation."""
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.arrays import precise
+from implicit_norms.problems.base import Split
+from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
+from implicit_norms.routes.coordinates import weighted_rows
+from implicit_norms.routes.views import Reading, View
+
+
+class Compressed(Route):
+    name = "compressed"
+    summary = "a triangular factor of the data has the same squared loss in fewer rows"
+
+    def obstacle(self, request: Request) -> str | None:
+        if obstacle := nonlinearity(request.problem) or request.least_squares_obstacle:
+            return obstacle
+        if request.differentiable:
+            return "its decomposition has no derivatives"
+        n, columns = _joined_shape(request.linear_problem)
+        return None if n > columns else "there are no more examples than features and outputs"
+
+    def seconds(self, request: Request) -> float:
+        (n, columns), speeds = _joined_shape(request.linear_problem), request.speeds
+        factorising = max(8 * n * columns**2 / speeds.decomposition_flops, speeds.column_seconds)
+        return factorising + request.loop_seconds(columns, columns)
+
+    def plan(self, request: Request) -> Plan:
+        problem = request.linear_problem
+        y = problem.y if problem.offset is None else problem.y - problem.offset
+        X, y = _compressed(weighted_rows(problem, problem.X), weighted_rows(problem, y))
+        small = problem._replace(X=X, y=y, offset=None, sample_weight=None)
+        return Plan(small, request.optimizer, _CompressedView(problem, small))
+
+
+def _joined_shape(problem: LinearProblem) -> tuple[int, int]:
+    n, d = problem.X.shape
+    return n, d + problem.y.size // n
+
+
+@jax.jit
+@precise
+def _compressed(X: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """R of [X y] = Q R, scaled to keep the mean. Its last rows keep the residual's constant."""
+    R = jnp.linalg.qr(jnp.hstack([X, y.reshape(len(y), -1)]), mode="r")
+    R *= (len(R) / len(X)) ** 0.5
+    return R[:, : X.shape[1]], R[:, X.shape[1] :].reshape(-1, *y.shape[1:])
+
+
+class _CompressedView(View):
+    def __init__(self, problem: LinearProblem, small: LinearProblem) -> None:
+        super().__init__(problem)
+        self._small = small
+
+    def loss(self, split: Split) -> Reading:
+        if not self.is_training(split):
+            return super().loss(split)
+        return View(self._small).loss(self._small.training_split)

@@ -1,0 +1,53 @@
+"""The deferred route: a projection in every step, applied only at the recorded ones."""
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.problems.base import BatchObjective, Problem
+from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
+from implicit_norms.routes.traits import acts_on_columns, holds_rows
+from implicit_norms.routes.views import ProjectedView, View
+from implicit_norms.tracing.staging import depends_on_first
+from implicit_norms.transforms.base import InSpan, Transformation, description_of
+
+
+class Deferred(Route):
+    name = "deferred"
+    summary = "the projection changes no gradient, so it is applied only at recorded steps"
+    premise = "a span that holds the training rows"
+
+    def obstacle(self, request: Request) -> str | None:
+        method, problem = description_of(request.optimizer), request.problem
+        if method is None or method.span is None or method.unprojected is None:
+            return "the optimizer is not inorm.projected(optimizer, span)"
+        if obstacle := nonlinearity(problem):
+            return obstacle
+        if request.differentiable or request.needs_state:
+            return "derivatives, or the optimizer's state, would not be those of the plain loop"
+        if not acts_on_columns(method.span.columns, request.linear_problem):
+            return "its span does not act on exactly the columns of X"
+        if problem.penalty is not None:
+            return "the penalty sees the projection"
+        if isinstance(method, InSpan) and _reads_parameters(method.unprojected, problem):
+            return "the optimizer inside the projection reads its parameters"
+        return None
+
+    def seconds(self, request: Request) -> float:
+        n, d = request.problem.X.shape
+        return request.loop_seconds(request.batch_size or n, d)
+
+    def plan(self, request: Request) -> Plan:
+        method, problem = description_of(request.optimizer), request.problem
+        assert method is not None and method.span is not None and method.unprojected is not None
+        view = ProjectedView(View(problem), method.span)
+        return Plan(problem, method.unprojected, view, holds_rows(method.span, problem.X))
+
+
+def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:
+    def update(params: Params, grad: Updates, state: OptState, value: jax.Array) -> PyTree:
+        value_fn = BatchObjective(problem, problem.full_batch, None, jax.random.key(0))
+        return optimizer.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
+
+    w0, value = problem.w0, jnp.zeros((), problem.X.dtype)
+    return any(jax.tree.leaves(depends_on_first(update, w0, w0, optimizer.init(w0), value)))

@@ -1,0 +1,80 @@
+"""A basis of the span of the data in which the features are orthogonal."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
+from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
+from implicit_norms.linalg.rank import is_resolved, ranked_svd
+from implicit_norms.linalg.svd import svd
+
+# Random rows are ill-conditioned from about this ratio of the shorter side to the longer.
+_NEARLY_SQUARE = 0.85
+
+
+class Eigenbasis(NamedTuple):
+    """`basis` is P⁻¹-orthonormal and spans P X', and X basis = modes diag(singular).
+
+    It counts only if `complete`, and is worth a careful try only if not `accurate`.
+    """
+
+    basis: jax.Array
+    modes: jax.Array
+    singular: jax.Array
+    complete: jax.Array | bool
+    accurate: jax.Array | bool
+
+
+def eigenbasis(X: jax.Array, P: Preconditioner, careful: bool, ranked: bool) -> Eigenbasis:
+    """With `ranked`, every direction in it is above rounding, as curvature methods need."""
+    (n, d), scalar = X.shape, isinstance(P, Scalar)
+    if not careful and min(n, d) <= _NEARLY_SQUARE * max(n, d) and (n < d or scalar):
+        basis, modes, singular, accurate = _from_gram(X, P)
+        return Eigenbasis(basis, modes, singular, True, accurate)
+    basis, modes, singular, complete = _from_rows(X, P, ranked)
+    return Eigenbasis(basis, modes, singular, complete, True)
+
+
+@jax.jit
+@precise
+def _from_gram(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
+    """Several times cheaper than an SVD of X, but it loses eps times its own condition number."""
+    wide = X.shape[0] < X.shape[1]
+    if isinstance(P, Scalar):  # applied to the small product, which saves a copy of X
+        gram = P.matmul(jnp.inner(X, X) if wide else jnp.tensordot(X, X, (0, 0)))
+    else:
+        gram = X @ P.matmul(X.T)
+    vectors, eigenvalues = jax.lax.linalg.eigh(gram, symmetrize_input=False)
+    singular = jnp.sqrt(eigenvalues)
+    accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]
+    if wide:
+        return P.matmul(X.T @ (vectors / singular[None, :])), vectors, singular, accurate
+    basis = P.sqrt().matmul(vectors)
+    return basis, X @ (basis / singular[None, :]), singular, accurate
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@precise
+def _from_rows(X: jax.Array, P: Preconditioner, ranked: bool) -> tuple[jax.Array, ...]:
+    complete = jnp.bool_(True)
+    if isinstance(P, Scalar) and not ranked:
+        modes, singular, Vt, real = ranked_svd(X)
+        singular = jnp.where(real, singular, 0) * jnp.sqrt(P.value).astype(X.dtype)
+        basis = P.sqrt().matmul(Vt.T)
+    else:
+        (rows, _, kept), condition = conditioned_bases(X, P)
+        modes, singular, Vt = svd(X @ rows)
+        singular = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular, 0)
+        basis = rows @ Vt.T
+        complete = is_resolved(condition) if ranked else ~jnp.isinf(condition)
+    # Rounding relative to the largest column or row can swallow a small one whole.
+    wanted = P.matmul(X.T)
+    lost = basis @ (modes * singular[None, :]).T - wanted
+    for axis, tolerance in ((0, 1e-3), (1, 1e-2)):
+        shares = safe_divide(safe_norm(lost, axis), safe_norm(wanted, axis))
+        complete &= jnp.all(shares <= tolerance)
+    return basis, modes, singular, complete

@@ -1,0 +1,52 @@
+"""Files of arrays with a JSON header. Each appears whole or not at all, and holds no pickle."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from implicit_norms.core.types import PyTree
+from implicit_norms.sweeps.storage import written_atomically
+
+DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def write_archive(path: Path, header: PyTree, arrays: Mapping[str, np.ndarray]) -> None:
+    contents: PyTree = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
+    with written_atomically(path) as partial, partial.open("wb") as file:
+        np.savez(file, **contents)
+
+
+def read_header(path: Path) -> PyTree:
+    """None if the file is damaged, or has no header."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return json.loads(file["header"].tobytes())
+    except DAMAGE:
+        return None
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return {name: file[name] for name in file.files}
+    except DAMAGE:
+        return None
+
+
+def numbered(prefix: str, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """NumPy's format has no bfloat16, and results hold floats."""
+    floats = [x if x.dtype in (np.float32, np.float64) else x.astype(np.float32) for x in arrays]
+    return {f"{prefix} {index}": array for index, array in enumerate(floats)}
+
+
+def in_order(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    count = sum(name.startswith(f"{prefix} ") for name in arrays)
+    return [arrays[f"{prefix} {index}"] for index in range(count)]

@@ -1,0 +1,147 @@
+"""A checkpoint folder as a whole: whose it is, its settings, and its finished result."""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from implicit_norms.core.types import Device, PyTree
+from implicit_norms.sweeps.storage import (
+    as_netcdf,
+    load_results,
+    provenance,
+    require_readable,
+    written_atomically,
+)
+
+if TYPE_CHECKING:
+    import xarray
+
+CHECKPOINT_VERSION = 2
+# The settings that may not change. Seeds, the grid and the optimizers may.
+_FIXED = ("batch_size", "metrics", "keep_params", "route", "evaluate")
+
+
+class Folder:
+    """Nothing in it changes before `claim`, so a call that is refused leaves it as it was.
+
+    Attributes:
+        recorded: the steps that this call records.
+        format_1: the settings of the folder's chunks of format 1, if it has any.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        settings: Mapping[str, PyTree],
+        exact_record: bool,
+        device: Device,
+    ) -> None:
+        self.path, self._device = Path(path), device
+        if self.path.is_file():
+            raise ValueError(f"checkpoint must be a folder, but {path} is a file.")
+        self._settings = json.loads(json.dumps(settings))
+        self._lock, self._claimed = threading.Lock(), False
+        self.recorded: list[int] = self._settings["record"]
+        self.format_1: PyTree = None
+        self._lengths: list[dict[str, list[int]]] = []
+        stored = self._stored_record()
+        self._require_own_result(stored)
+        if stored is not None:
+            self._accept(stored, exact_record)
+
+    @property
+    def resumed_at(self) -> int:
+        """The end of the longest shorter sweep in the folder, or 0."""
+        ends = [length["kept"][-1] for length in self._lengths]
+        return max((end for end in ends if end < self.recorded[-1]), default=0)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ValueError(
+            f"The checkpoint in {self.path} belongs to another sweep: {reason}. Use another "
+            "folder, or delete it. If that sweep finished, its results.nc still opens."
+        )
+
+    def _stored_record(self) -> PyTree:
+        """What `sweep.json` says, unless the folder holds no runs for it to describe."""
+        path = self.path / "sweep.json"
+        if not (path.exists() and any(self.path.glob("*.npz"))):
+            return None
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            version, _ = stored["format_version"], stored["settings"]["record"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged. Delete {self.path} to start again.") from error
+        require_readable(version, CHECKPOINT_VERSION, self.path)
+        return stored
+
+    def _receipt(self, content: bytes) -> Path:
+        return self.path / f"results-{hashlib.sha256(content).hexdigest()[:20]}.json"
+
+    def _require_own_result(self, stored: PyTree) -> None:
+        path = self.path / "results.nc"
+        if not path.exists():
+            return
+        if stored is not None:
+            if self._receipt(path.read_bytes()).exists():
+                return
+            released = stored["settings"] if stored["format_version"] == 1 else stored["format_1"]
+            if released and json.loads(load_results(path).attrs.get("settings", "0")) == released:
+                return
+        self.refuse("it holds a results.nc that is not of its own runs")
+
+    def _accept(self, stored: PyTree, exact_record: bool) -> None:
+        before, now = stored["settings"], self._settings
+        for name in _FIXED:
+            if before.get(name) != now[name]:
+                self._refuse_setting(name, before)
+        self.format_1 = before if stored["format_version"] == 1 else stored["format_1"]
+        self._lengths = stored.get("lengths") or [
+            dict.fromkeys(("asked", "kept"), before["record"])
+        ]
+        for length in self._lengths:
+            if length["asked"] == now["record"]:
+                self.recorded = length["kept"]
+                return
+        past = max((length["kept"] for length in self._lengths), key=lambda steps: steps[-1])
+        if now["steps"] <= past[-1]:
+            self._refuse_setting("record" if now["steps"] == past[-1] else "steps", before)
+        if not before.get("keep_state"):
+            self._refuse_setting("steps", before, ", and only keep_state=True lets a run go on")
+        # The past cannot be recorded anew, so its own steps stand in for those that it lacks.
+        if not exact_record and not {s for s in self.recorded if s <= past[-1]} <= set(past):
+            self.recorded = past + [step for step in self.recorded if step > past[-1]]
+
+    def _refuse_setting(self, name: str, before: PyTree, hint: str = "") -> NoReturn:
+        self.refuse(
+            f"the setting '{name}' differs (it was {json.dumps(before.get(name))[:200]}){hint}"
+        )
+
+    def claim(self) -> None:
+        """Record this call's settings, before its first file is written."""
+        with self._lock:
+            if self._claimed:
+                return
+            length = {"asked": self._settings["record"], "kept": self.recorded}
+            record = {
+                "format_version": CHECKPOINT_VERSION,
+                "settings": self._settings,
+                "lengths": [*(other for other in self._lengths if other != length), length],
+                "format_1": self.format_1,
+                **provenance(self._device),
+            }
+            with written_atomically(self.path / "sweep.json") as partial:
+                partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
+            self._claimed = True
+
+    def finish(self, result: "xarray.Dataset") -> None:
+        """Write the result, after a receipt by which a later call knows it for the folder's own."""
+        self.claim()
+        content = as_netcdf(result)
+        with written_atomically(self._receipt(content)) as partial:
+            partial.write_text(result.attrs["settings"], encoding="utf-8")
+        with written_atomically(self.path / "results.nc") as partial:
+            partial.write_bytes(content)

@@ -1,0 +1,293 @@
+"""A traced run, compiled for a batch of instances and lanes: whole, or block by block."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from implicit_norms.core.types import Device, PyTree
+from implicit_norms.routes.base import Speeds
+from implicit_norms.sweeps.batching import Arrays, Varies, Widths, stacked_flags
+from implicit_norms.sweeps.traced_runs import TracedRun
+from implicit_norms.tracing.functions import Staged
+from implicit_norms.tracing.programs import Program, compiled
+from implicit_norms.tracing.staging import evaluate, propagate, shapes_of
+from implicit_norms.tracing.summaries import summarise
+from implicit_norms.training.blocks import Blocks
+from implicit_norms.training.loop import no_shuffles, run_block, run_whole
+from implicit_norms.training.trajectory import Trajectory
+
+# A call that would take longer goes block by block, so that it can be stopped, saved and watched.
+_LONGEST_CALL_SECONDS, _BLOCK_SECONDS = 1.0, 0.1
+# A product with fewer lanes than this is bound by memory, and no quicker.
+_LANES_OF_ONE_PRODUCT = 4
+
+
+class Checked(NamedTuple):
+    """Flags over instances and lanes. `passed` has one more axis, over the input checks."""
+
+    accurate: np.ndarray
+    valid: np.ndarray
+    passed: np.ndarray
+
+
+class Ending(NamedTuple):
+    """Arrays over instances and lanes. `records` is the metrics, then the training loss."""
+
+    records: list[np.ndarray]
+    params: list[np.ndarray]
+    finite: np.ndarray
+    scale: np.ndarray
+
+
+def _seconds(function: Staged, widths: Widths, speeds: Speeds) -> float:
+    work, runs = summarise(function.recipe.jaxpr), widths.instances * widths.lanes
+    products = work.flops * widths.instances * max(widths.lanes, _LANES_OF_ONE_PRODUCT)
+    entries = work.entries * runs / speeds.entries
+    return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds
+
+
+class Kernel(abc.ABC):
+    """Its inputs are the leaves of (constants, problem, instances, lanes)."""
+
+    def __init__(
+        self, run: TracedRun, widths: Widths, shared: bool, device: Device, pool: Executor
+    ) -> None:
+        self.run, self.widths, self.device, self._pool = run, widths, device, pool
+        self.constants = jax.device_put(run.constants, device)
+        groups = (run.constants, *run.inputs)
+        kinds = (Varies(), Varies(instances=not shared), Varies(instances=True), Varies(lanes=True))
+        self._inputs = [k for k, g in zip(kinds, groups, strict=True) for _ in jax.tree.leaves(g)]
+        self._input_shapes = jax.tree.leaves(shapes_of(groups))
+        self._structure = jax.tree.structure((run.trajectory, run.verdicts))
+        self._identity = (run.identity, widths, shared)
+
+    def _compile(
+        self,
+        name: PyTree,
+        function: Callable[[Arrays], Arrays],
+        shapes: Sequence[jax.ShapeDtypeStruct],
+        inputs: Sequence[Varies],
+        outputs: Sequence[Varies] | None = None,
+    ) -> Program:
+        examples = [self.widths.shape(*pair) for pair in zip(shapes, inputs, strict=True)]
+        mapped = self.widths.mapped(function, inputs, outputs)
+        return compiled((name, self._identity), mapped, (examples,), self.device, self._pool)
+
+    def _set_up(self, inputs: Arrays) -> tuple[Trajectory, jax.Array]:
+        outputs = evaluate(self.run.jaxpr, *inputs)
+        trajectory, verdicts = jax.tree.unflatten(self._structure, outputs)
+        doubts = [
+            True if flag is None else flag for flag in (trajectory.accurate, trajectory.valid)
+        ]
+        return trajectory, stacked_flags([*doubts, *verdicts.passed])
+
+    def _checked(self, flags: jax.Array) -> Checked:
+        host = self.widths.on_host(flags)
+        return Checked(host[..., 0], host[..., 1], host[..., 2:])
+
+    @property
+    @abc.abstractmethod
+    def working_bytes(self) -> int: ...
+
+
+class WholeKernel(Kernel):
+    def __init__(
+        self, run: TracedRun, widths: Widths, shared: bool, device: Device, pool: Executor
+    ) -> None:
+        super().__init__(run, widths, shared, device, pool)
+        recorded = run.settings.recorded
+
+        def whole(inputs: Arrays) -> Arrays:
+            trajectory, flags = self._set_up(inputs)
+            blocks = Blocks.of(recorded, run.examples, run.batch_size, recorded[-1])
+            records, final = run_whole(trajectory, blocks)
+            return [
+                flags,
+                trajectory.scale,
+                final.finite,
+                *jax.tree.leaves((records, final.params)),
+            ]
+
+        name = ("whole", recorded, run.examples, run.batch_size)
+        self.program = self._compile(name, whole, self._input_shapes, self._inputs)
+
+    @property
+    def working_bytes(self) -> int:
+        return self.program.working_bytes
+
+    def __call__(self, inputs: Arrays) -> tuple[Checked, Ending]:
+        flags, *outputs = self.program(inputs)
+        scale, finite, *rest = map(self.widths.on_host, outputs)
+        records = len(self.run.metric_names) + 1
+        return self._checked(flags), Ending(rest[:records], rest[records:], finite, scale)
+
+
+class BlockKernel(Kernel):
+    """Three programs: one that sets a run up, one that takes a block of steps, one that reads it.
+
+    An array gets an axis for instances or lanes only if it depends on them. So the data are not
+    copied for each lane, and a condition on an optimizer's count stays a real branch.
+    """
+
+    def __init__(
+        self, run: TracedRun, widths: Widths, shared: bool, device: Device, pool: Executor
+    ) -> None:
+        super().__init__(run, widths, shared, device, pool)
+        settings, step = run.settings, run.trajectory.step
+        assert step is not None
+        longest = _BLOCK_SECONDS / _seconds(step, widths, settings.speeds)
+        self.blocks = Blocks.of(settings.recorded, run.examples, run.batch_size, longest)
+        if settings.resumed_at:
+            self.blocks = dataclasses.replace(self.blocks, resumed_at=settings.resumed_at)
+        self._shuffles = jax.eval_shape(lambda: no_shuffles(self.blocks))
+        self._varies = self._dependence(step)
+        self._compile_start()
+        self._compile_block()
+        self._compile_readers()
+
+    def _dependence(self, step: Staged) -> list[Varies]:
+        """What each leaf of the trajectory depends on. `_places` has their indices for leaves."""
+        count = len(jax.tree.leaves(self.run.trajectory))
+        self._places: PyTree = jax.tree.unflatten(
+            jax.tree.structure(self.run.trajectory), range(count)
+        )
+        start, constants, levels = self._places.start, jax.tree.leaves(self._places.step), []
+        for level in (0, 1):
+            marked = propagate(self.run.jaxpr, [varies[level] for varies in self._inputs])[:count]
+            rows = [marked[self._places.key]] if self.run.batch_size else []
+            while True:
+                given = [marked[i] for i in (*constants, *start)]
+                after = propagate(step.recipe.jaxpr, [*given, False, *rows])
+                if all(marked[i] or not flag for i, flag in zip(start, after, strict=True)):
+                    break
+                for i, flag in zip(start, after, strict=True):
+                    marked[i] |= flag
+            levels.append(marked)
+        return [Varies(*pair) for pair in zip(*levels, strict=True)]
+
+    def _compile_start(self) -> None:
+        """Inputs that the later programs need are passed on, and nothing is returned twice."""
+        jaxpr, carried = self.run.jaxpr, set(self._places.start)
+        known: dict[object, int] = {var: index for index, var in enumerate(jaxpr.invars)}
+        self._sources: list[int] = []
+        returned: list[int] = []
+        for place, atom in enumerate(jaxpr.outvars[: len(self._varies)]):
+            own = place in carried or isinstance(atom, core.Literal)
+            name = place if own else atom
+            if name not in known:
+                known[name] = len(jaxpr.invars) + len(returned)
+                returned.append(place)
+            self._sources.append(known[name])
+
+        def start(inputs: Arrays) -> Arrays:
+            trajectory, flags = self._set_up(inputs)
+            leaves = jax.tree.leaves(trajectory)
+            return [*(jnp.asarray(leaves[place]) for place in returned), flags]
+
+        outputs = [*(self._varies[place] for place in returned), Varies(True, True)]
+        self._start = self._compile("start", start, self._input_shapes, self._inputs, outputs)
+
+    def _compile_part(
+        self,
+        name: PyTree,
+        function: Callable[..., PyTree],
+        places: PyTree,
+        extra: PyTree,
+        extra_varies: list[Varies],
+        outputs: list[Varies] | None = None,
+    ) -> Program:
+        """For `function(*parts of the trajectory at places, *extra)`."""
+        indices, shapes = jax.tree.leaves(places), jax.tree.leaves(self.run.trajectory)
+        structure = jax.tree.structure((places, extra))
+
+        def flat(inputs: Arrays) -> Arrays:
+            parts, others = jax.tree.unflatten(structure, inputs)
+            return jax.tree.leaves(function(*parts, *others))
+
+        examples = [*(shapes[i] for i in indices), *jax.tree.leaves(extra)]
+        inputs = [*(self._varies[i] for i in indices), *extra_varies]
+        return self._compile(name, flat, examples, inputs, outputs)
+
+    def _compile_block(self) -> None:
+        blocks, places, index = self.blocks, self._places, jax.ShapeDtypeStruct((), jnp.int32)
+        self._shuffled = [Varies(), self._varies[places.key]] if self._shuffles else []
+
+        def block(step: Staged, key: jax.Array, carry: Arrays, *rest: PyTree) -> PyTree:
+            shuffles, end, count = rest
+            return run_block(step, key, blocks, (carry, shuffles), end, count)
+
+        self._block = self._compile_part(
+            ("block", blocks.length, blocks.has_idle_steps, blocks.epochs, blocks.examples),
+            block,
+            (places.step, places.key, places.start),
+            (self._shuffles, index, index),
+            [*self._shuffled, Varies(), Varies()],
+            [*(self._varies[i] for i in places.start), *self._shuffled],
+        )
+
+    def _compile_readers(self) -> None:
+        places, index = self._places, (jax.ShapeDtypeStruct((), jnp.int32),)
+
+        def finish(function: Staged, scale: jax.Array, carry: Arrays, step: jax.Array) -> PyTree:
+            final = function(carry, step)
+            return scale, final.finite, final.params
+
+        parts: PyTree = (places.read, places.start)
+        self._read = self._compile_part("read", Staged.__call__, parts, index, [Varies()])
+        parts = (places.finish, places.scale, places.start)
+        self._finish = self._compile_part("finish", finish, parts, index, [Varies()])
+
+    @property
+    def working_bytes(self) -> int:
+        later = max(program.working_bytes for program in (self._block, self._read, self._finish))
+        return self._start.working_bytes + later
+
+    def start(self, inputs: Arrays) -> tuple[Checked, Trajectory]:
+        *outputs, flags = self._start(inputs)
+        arrays = [*inputs, *outputs]
+        return self._checked(flags), jax.tree.map(lambda i: arrays[self._sources[i]], self._places)
+
+    def first_shuffles(self) -> list[np.ndarray]:
+        pairs = zip(jax.tree.leaves(self._shuffles), self._shuffled, strict=True)
+        return [np.full(self.widths.shape(*pair).shape, -1, np.int32) for pair in pairs]
+
+    def advance(
+        self, trajectory: Trajectory, shuffles: Sequence[PyTree], end: int, count: int
+    ) -> tuple[Trajectory, Arrays]:
+        """The trajectory, starting now at step `end`."""
+        carried = len(trajectory.start)
+        parts = (trajectory.step, trajectory.key, trajectory.start, shuffles)
+        outputs = self._block(parts, np.int32(end), np.int32(count))
+        return trajectory._replace(start=outputs[:carried]), outputs[carried:]
+
+    def read(self, trajectory: Trajectory, step: int) -> list[np.ndarray]:
+        outputs = self._read(trajectory.read, trajectory.start, np.int32(step))
+        return list(map(self.widths.on_host, outputs))
+
+    def finish(self, trajectory: Trajectory, records: list[np.ndarray], step: int) -> Ending:
+        outputs = self._finish(
+            trajectory.finish, trajectory.scale, trajectory.start, np.int32(step)
+        )
+        scale, finite, *params = map(self.widths.on_host, outputs)
+        return Ending(records, params, finite, scale)
+
+
+def kernel_for(
+    run: TracedRun, widths: Widths, shared: bool, device: Device, pool: Executor
+) -> Kernel:
+    settings, trajectory = run.settings, run.trajectory
+    seconds = functools.partial(_seconds, widths=widths, speeds=settings.speeds)
+    long = False
+    if trajectory.step is not None:
+        stepping = settings.recorded[-1] * seconds(trajectory.step)
+        long = stepping + len(settings.recorded) * seconds(trajectory.read) > _LONGEST_CALL_SECONDS
+        long |= settings.keep_state
+    return (BlockKernel if long else WholeKernel)(run, widths, shared, device, pool)

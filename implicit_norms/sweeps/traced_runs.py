@@ -1,0 +1,191 @@
+"""One run of a job, traced once. Its axes are traced where that gives what Python's numbers do."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from implicit_norms.core.checks import Verdicts, with_verdicts
+from implicit_norms.core.types import GridValue, PyTree
+from implicit_norms.problems.base import Problem
+from implicit_norms.routes.base import ACCELERATOR, CPU, Request, Speeds
+from implicit_norms.routes.choice import Attempt, Choice, choose_route
+from implicit_norms.sweeps.batching import instance_shapes, number_shapes
+from implicit_norms.sweeps.merging import merged
+from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.plan import Instances, Job
+from implicit_norms.tracing.digests import content_hash, digest
+from implicit_norms.tracing.functions import Staged
+from implicit_norms.tracing.numbers import Comparison
+from implicit_norms.tracing.staging import trace
+from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.training.schedule import check_batch_size
+from implicit_norms.training.trajectory import Evaluate, Outputs, Trajectory, trajectory_of
+from implicit_norms.transforms.base import Transformation, as_transformation
+
+# A shortcut that costs less than this is always taken.
+_NEGLIGIBLE_SECONDS = 0.02
+_MOST_MERGED = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What every run of a sweep shares. `resumed_at` is where a shorter sweep ended, or 0."""
+
+    recorded: tuple[int, ...]
+    batch_size: int | None
+    metrics: MetricsLike
+    evaluate: Evaluate | None
+    keep_params: bool
+    keep_state: bool
+    attempt: Attempt
+    placement: Placement
+    resumed_at: int
+
+    @property
+    def speeds(self) -> Speeds:
+        return CPU if self.placement.on_cpu else ACCELERATOR
+
+
+class NeedsStatic(Exception):
+    """An optimizer needs Python's own numbers for these axes of the problem."""
+
+    def __init__(self, axes: Sequence[str]) -> None:
+        self.axes = tuple(axes)
+
+
+class TracedRun:
+    """A jaxpr from (constants, problem, instance, lane) to a `Trajectory` and its checks.
+
+    Attributes:
+        trajectory, verdicts: the shapes of its outputs.
+        inputs: the shapes of the problem, the instance and the lane.
+    """
+
+    choice: Choice
+    metric_names: list[str]
+
+    def __init__(
+        self, job: Job, problem: Problem, instances: Instances, settings: Settings, attempt: Attempt
+    ) -> None:
+        self.job, self.settings, self.attempt, self._instances = job, settings, attempt, instances
+        self.examples = len(problem.y)
+        self.batch_size = check_batch_size(settings.batch_size, self.examples)
+        self.lane_arrays = job.lane_arrays()
+        self.inputs = (problem, instance_shapes(instances, 1), number_shapes(self.lane_arrays, 1))
+        self.jaxpr, self.constants, shapes = trace(with_verdicts(self._set_up), *self.inputs)
+        self.trajectory: Trajectory = shapes[0]
+        self.verdicts: Verdicts = shapes[1]
+        self.warned: set[str] = set()
+
+    def _optimizer(self, job: Job, problem: Problem, values: PyTree) -> Transformation:
+        made = job.factory(problem, {**values, **job.static})
+        return as_transformation(made, f"What the factory {job.name!r} returns")
+
+    def _set_up(
+        self, problem: Problem, instance: Mapping[str, jax.Array], lane: Mapping[str, jax.Array]
+    ) -> Trajectory:
+        job, settings = self.job, self.settings
+        grid: dict[str, GridValue] = {**instance, **lane, **job.static}
+        if job.by_value:
+            parts = [self._optimizer(part, problem, grid) for part in job.split(job.by_value)]
+            optimizer = merged(parts, lane["optimizer"])
+        else:
+            optimizer = self._optimizer(job, problem, grid)
+        metrics = resolve(settings.metrics, problem)
+        outputs = Outputs(metrics, settings.keep_params, settings.evaluate, grid)
+        request = Request(
+            *(problem, optimizer, settings.recorded[-1], self.batch_size, job.lane_count),
+            speeds=settings.speeds,
+            needs_state=outputs.needs_state,
+            careful=self.attempt.careful,
+        )
+        subject = f"The optimizer {job.name!r}"
+        self.choice = choose_route(request, self.attempt, -_NEGLIGIBLE_SECONDS, subject)
+        self.metric_names = list(metrics)
+        plan = self.choice.route.plan(request)
+        return trajectory_of(plan, outputs, self.batch_size, jax.random.key(instance["seed"]))
+
+    def with_attempt(self, attempt: Attempt) -> "TracedRun":
+        return TracedRun(self.job, self.inputs[0], self._instances, self.settings, attempt)
+
+    def parts(self) -> list["TracedRun"]:
+        """The same runs by the general route, with each of the `by_value` axes static."""
+        general, problem = Attempt.of("general"), self.inputs[0]
+        return [
+            TracedRun(part, problem, self._instances, self.settings, general)
+            for part in self.job.split(self.job.by_value)
+        ]
+
+    @property
+    def _functions(self) -> list[Staged]:
+        return [part for part in self.trajectory if isinstance(part, Staged)]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for runs that compute the same from their constants and inputs."""
+        layout = [len(jax.tree.leaves(part)) for part in (*self.trajectory, *self.inputs)]
+        recipes = [function.recipe.identity for function in self._functions]
+        return content_hash([digest(self.jaxpr), recipes, layout])
+
+    def fingerprint(self) -> str:
+        return content_hash([self.identity, self.constants])
+
+    def spoiled_axes(self) -> set[str]:
+        """The traced axes whose arithmetic, in JAX's types, is not what Python's would be."""
+        job, comparison = self.job, Comparison()
+        axes = {axis.name: axis.values for axis in self._instances.axes[1:]}
+        for axis in job.lane_axes:
+            if axis.name not in job.by_value:
+                axes[axis.name] = tuple(axis.values[i] for i in axis.positions(job.name))
+        known = comparison.grid(axes)
+        inputs = [known.get(name) for numbers in self.inputs[1:] for name in sorted(numbers)]
+        unknown = [None] * (len(self.jaxpr.invars) - len(inputs))
+        outputs = iter(comparison.run(self.jaxpr, [*unknown, *inputs]))
+        for part in self.trajectory:
+            constants = [next(outputs) for _ in jax.tree.leaves(part)]
+            if isinstance(part, Staged):
+                others = [None] * (len(part.recipe.jaxpr.invars) - len(constants))
+                comparison.run(part.recipe.jaxpr, [*constants, *others])
+        return comparison.spoiled
+
+
+def trace_job(
+    job: Job, problem: Problem, instances: Instances, settings: Settings
+) -> list[TracedRun]:
+    """The job as one traced run or, if an axis has to be static, one for each of its values."""
+
+    def traced(job: Job) -> TracedRun:
+        return TracedRun(job, problem, instances, settings, settings.attempt)
+
+    lanes = [axis.name for axis in job.lane_axes]
+    of_problem = [axis.name for axis in instances.axes[1:]]
+    try:
+        run = traced(job)
+        if not (needed := sorted(run.spoiled_axes())):
+            return [run]
+    except Exception as error:
+        # The factory may test a value in Python, or make a shape of it.
+        needed, failure = [], error
+        for names in [*([name] for name in lanes if len(lanes) > 1), *([lanes] if lanes else [])]:
+            try:
+                traced(job.split(names)[0])
+            except Exception as concrete:
+                failure = concrete
+            else:
+                needed = names
+                break
+        if not needed and not (needed := [a for a in of_problem if a in job.factory.axes]):
+            raise failure from failure.__cause__
+    if shared := [name for name in needed if name in of_problem]:
+        raise NeedsStatic(shared)
+    parts = job.split(needed)
+    if 1 < len(parts) <= _MOST_MERGED:
+        try:
+            run = traced(dataclasses.replace(job, by_value=tuple(needed)))
+            if not run.spoiled_axes():
+                return [run]
+        except Exception:
+            pass  # the values give different programs
+    return [run for part in parts for run in trace_job(part, problem, instances, settings)]

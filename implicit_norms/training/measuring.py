@@ -1,0 +1,60 @@
+"""What a metric is, and how a user's function becomes one."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from implicit_norms.core.types import PyTree
+from implicit_norms.routes.views import Reading, Snapshot, View
+
+# What a function may ask for by name, beside the grid's axes.
+_OF_THE_RUN = ("params", "opt_state", "step")
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """`prepare` does the work that all steps share, and returns the reading for one step.
+
+    `arguments` names what it needs to know of the run and the grid.
+    """
+
+    prepare: Callable[[View], Reading]
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(name for name in self.arguments if name not in _OF_THE_RUN)
+
+
+def named_arguments(function: Callable[..., PyTree], skipped: int) -> tuple[str, ...]:
+    """The parameters after the first `skipped` that have no default."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[skipped:]
+    except ValueError:  # a built-in function may have no signature
+        return ()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return tuple(p.name for p in named if p.default is p.empty)
+
+
+def argument_values(names: tuple[str, ...], view: View, at: Snapshot) -> dict[str, PyTree]:
+    known = {**at.grid, "opt_state": at.opt_state, "step": at.step}
+    return {name: view.params(at) if name == "params" else known[name] for name in names}
+
+
+def from_function(name: str, function: Callable[..., PyTree]) -> Metric:
+    arguments = named_arguments(function, skipped=2)
+
+    def prepare(view: View) -> Reading:
+        def read(at: Snapshot) -> jax.Array:
+            extra = argument_values(arguments, view, at)
+            value = function(view.problem_at(at), view.params(at), **extra)
+            if isinstance(value, dict) or value is None or jnp.iscomplexobj(jnp.asarray(value)):
+                raise ValueError(f"The metric {name!r} must return a real scalar or array.")
+            return jnp.asarray(value)
+
+        return read
+
+    return Metric(prepare, arguments)

@@ -1,0 +1,190 @@
+"""A run on its route, as a start and traced functions that step it and read it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from implicit_norms.core.arrays import precise
+from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.flatten import cast_like
+from implicit_norms.core.types import Flag, GridValue, Key, ModelState, OptState, Params, PyTree
+from implicit_norms.losses.base import mean_value
+from implicit_norms.problems.base import BatchObjective, Problem
+from implicit_norms.routes.base import Plan
+from implicit_norms.routes.views import Snapshot
+from implicit_norms.tracing.functions import Staged
+from implicit_norms.tracing.staging import shapes_of
+from implicit_norms.training.measuring import Metric
+from implicit_norms.training.schedule import step_key
+
+# From an optimizer's state and its parameters to the parameters that are scored and returned.
+Evaluate: TypeAlias = Callable[[OptState, Params], Params]
+Carry: TypeAlias = list[jax.Array]
+# A run has diverged if its last loss is this many times its first.
+_BLOW_UP = 1e6
+
+
+class Record(NamedTuple):
+    """The metrics in their order, and the training loss, which decides divergence."""
+
+    metrics: list[jax.Array]
+    loss: jax.Array
+
+
+class Final(NamedTuple):
+    params: Params
+    state: ModelState
+    finite: jax.Array
+
+
+class Trajectory(NamedTuple):
+    """A pytree, which holds no function of the user's.
+
+    Attributes:
+        start: the leaves of the variables, the optimizer's state and the model's state.
+        step: (carry, index, rows) -> carry, or None if `read` needs no steps to be taken.
+        read, finish: (carry, step) -> a `Record`, and a `Final`.
+        scale: the loss of zero predictions.
+        valid, accurate, anchor: as in `Plan`, but None where there is no doubt.
+    """
+
+    start: Carry
+    step: Staged | None
+    read: Staged
+    finish: Staged
+    key: Key
+    scale: jax.Array
+    valid: Flag | None
+    accurate: Flag | None
+    anchor: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """What to keep of a run."""
+
+    metrics: Mapping[str, Metric]
+    keep_params: bool
+    evaluate: Evaluate | None
+    grid: Mapping[str, GridValue]
+
+    @property
+    def needs_state(self) -> bool:
+        return bool(self.evaluate) or any("opt_state" in m.arguments for m in self.metrics.values())
+
+
+def as_evaluate(evaluate: Evaluate | str | None) -> Evaluate | None:
+    if evaluate == "schedule_free":
+        return _schedule_free
+    if isinstance(evaluate, str) or not (evaluate is None or callable(evaluate)):
+        raise ValueError(
+            "evaluate must be 'schedule_free' or a function of (opt_state, params), not "
+            f"{evaluate!r}."
+        )
+    return evaluate
+
+
+def _schedule_free(opt_state: OptState, params: Params) -> Params:
+    """The evaluation parameters of a schedule-free optimizer; any other's stay as they are."""
+
+    def is_schedule_free(node: object) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    states = list(filter(is_schedule_free, jax.tree.leaves(opt_state, is_schedule_free)))
+    require(
+        len(states) < 2, "The optimizer has several schedule-free parts: give evaluate a function."
+    )
+    return optax.contrib.schedule_free_eval_params(states[0], params) if states else params
+
+
+def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key) -> Trajectory:
+    problem, view = plan.problem, plan.view
+    require(
+        batch_size is None or not problem.has_own_objective,
+        f"{type(problem).__name__} overrides train_loss, which cannot be split into mini-batches. "
+        "Leave out batch_size, or state the objective with loss=, sample_weight= and penalty=.",
+    )
+    first = None
+    if plan.closed_form is None:
+        first = (problem.w0, plan.optimizer.init(problem.w0), problem.starting_state(key))
+    start, structure = jax.tree.flatten(jax.tree.map(_strongly_typed, first))
+
+    def snapshot(carry: Carry, step: jax.Array) -> Snapshot:
+        if plan.closed_form is not None:
+            return Snapshot(plan.closed_form(step), step, None, None, outputs.grid)
+        variables, opt_state, state = jax.tree.unflatten(structure, carry)
+        if outputs.evaluate is not None:
+            variables = cast_like(outputs.evaluate(opt_state, variables), variables)
+        return Snapshot(variables, step, state, opt_state, outputs.grid)
+
+    with jax.default_matmul_precision("highest"):
+        readings = [metric.prepare(view) for metric in outputs.metrics.values()]
+        loss = view.loss(view.problem.training_split)
+
+    @precise
+    def read(carry: Carry, step: jax.Array) -> Record:
+        at = snapshot(carry, step)
+        return Record([jnp.asarray(reading(at)) for reading in readings], loss(at))
+
+    def finish(carry: Carry, step: jax.Array) -> Final:
+        at = snapshot(carry, step)
+        finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(at.variables)]
+        params, state = (view.params(at), at.state) if outputs.keep_params else (None, None)
+        return Final(params, state, jnp.all(jnp.stack(finite)))
+
+    index = jax.ShapeDtypeStruct((), jnp.int32)
+    step = None
+    if plan.closed_form is None:
+        rows = batch_size and jax.ShapeDtypeStruct((batch_size,), jnp.int32)
+        step = Staged(_stepper(plan, structure, batch_size, key), start, index, rows)
+    valid, accurate = (None if flag is True else flag for flag in (plan.valid, plan.accurate))
+    readers, scale = (
+        (Staged(read, start, index), Staged(finish, start, index)),
+        _loss_of_zeros(view.problem),
+    )
+    return Trajectory(start, step, *readers, key, scale, valid, accurate, plan.anchor)
+
+
+def _strongly_typed(leaf: jax.Array) -> jax.Array:
+    return jnp.asarray(leaf, shapes_of(leaf).dtype) if shapes_of(leaf).weak_type else leaf
+
+
+def _stepper(
+    plan: Plan, structure: PyTree, batch_size: int | None, key: Key
+) -> Callable[[Carry, jax.Array, jax.Array | None], Carry]:
+    problem = plan.problem.for_full_batches() if batch_size is None else plan.problem
+    whole = problem.full_batch
+
+    def step(carry: Carry, index: jax.Array, rows: jax.Array | None) -> Carry:
+        params, opt_state, state = before = jax.tree.unflatten(structure, carry)
+        batch = whole if rows is None else problem.rows_of(whole, rows)
+        context = (batch, state, step_key(key, index) if problem.draws_randomness else key)
+        value, grad, state = problem.value_and_grad(params, *context)
+        value_fn = BatchObjective(problem, *context)
+        updates, opt_state = plan.optimizer.update(
+            grad, opt_state, params, value=value, grad=grad, value_fn=value_fn
+        )
+        after = cast_like((optax.apply_updates(params, updates), opt_state, state), before)
+        return [_strongly_typed(leaf) for leaf in jax.tree.leaves(after)]
+
+    return step
+
+
+def _loss_of_zeros(problem: Problem) -> jax.Array:
+    zeros = jnp.zeros((len(problem.y), *problem.output_shape), problem.dtype)
+    return mean_value(problem.criterion, zeros, problem.y, None)
+
+
+def has_diverged(losses: PyTree, scale: PyTree, finite: PyTree) -> PyTree:
+    """For losses over steps in the last axis. `scale` serves a run that starts at a solution."""
+    xp = namespace(losses, scale, finite)
+    losses, scale = xp.asarray(losses), xp.asarray(scale)
+    with np.errstate(over="ignore", invalid="ignore"):
+        limit = _BLOW_UP * xp.fmax(xp.abs(losses[..., 0]), xp.abs(scale))
+        last = losses[..., -1]
+        return ~(xp.asarray(finite) & xp.isfinite(last)) | ((last > limit) & (limit > 0))
