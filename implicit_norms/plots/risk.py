@@ -50,7 +50,7 @@ def bias_variance(
     if x[0] > 0 and x[-1] >= 30 * x[0]:
         ax.set_xscale("log")
     ax.set(xlabel=style.literal(xlabel), ylabel="excess risk")
-    style.finish(ax, handles, [line.get_label() for line in handles], len(bias))
+    style.finish(ax, handles, [str(line.get_label()) for line in handles], len(bias))
     if len(bias) == 1 and (legend := ax.get_legend()):
         legend.set_title("")
     return ax

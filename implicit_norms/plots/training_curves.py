@@ -42,7 +42,8 @@ def curves(
     for index, name in enumerate(result["optimizer"].values):
         lost = int(result["diverged"].isel(optimizer=index).sum())
         # Joined results may have recorded different steps, and a gap would hide the line.
-        own = np.isfinite(values[index]).any(axis=0) | ~np.isfinite(values).any(axis=(0, 1))
+        own = np.isfinite(values[index]).any(axis=0)
+        own |= not own.any()
         look = style.line_style(index, result)
         handles.append(style.draw_band(ax, steps[own], values[index][:, own], look))
         labels.append(f"{name} ({lost} of {seeds} diverged)" if lost else str(name))

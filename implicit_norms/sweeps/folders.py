@@ -25,6 +25,10 @@ CHECKPOINT_VERSION = 2
 _FIXED = ("batch_size", "metrics", "keep_params", "route", "evaluate")
 
 
+class AnotherSweep(ValueError):
+    """A checkpoint folder holds runs that are not this call's."""
+
+
 class Folder:
     """Nothing in it changes before `claim`, so a call that is refused leaves it as it was.
 
@@ -60,7 +64,7 @@ class Folder:
         return max((end for end in ends if end < self.recorded[-1]), default=0)
 
     def refuse(self, reason: str) -> NoReturn:
-        raise ValueError(
+        raise AnotherSweep(
             f"The checkpoint in {self.path} belongs to another sweep: {reason}. Use another "
             "folder, or delete it. If that sweep finished, its results.nc still opens."
         )

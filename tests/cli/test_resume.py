@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from implicit_norms import experiments
 from implicit_norms.cli import main
 from implicit_norms.experiments.building import predictions
-from implicit_norms.sweeps.jobs import Job
+from implicit_norms.sweeps.tasks import Task
 
 CONFIG = """
 data = { source = "gaussian", dimension = 8, train = 4 }
@@ -35,7 +35,7 @@ def test_an_interrupted_run_resumes_and_then_drops_its_checkpoint(config, tmp_pa
 
     with pytest.raises(KeyboardInterrupt):
         experiments.run(config, tmp_path / "out", progress=interrupt)
-    monkeypatch.setattr(Job, "__call__", lambda *_: pytest.fail("a chunk was recomputed"))
+    monkeypatch.setattr(Task, "__call__", lambda *_: pytest.fail("a chunk was recomputed"))
     assert experiments.run(config, tmp_path / "out").ran.all()
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "report.html",
