@@ -41,6 +41,7 @@ nav:
   - geometry.md
   - optax.md
   - margins.md
+  - norms.md
   - sweeps.md
   - networks.md
   - theory.md

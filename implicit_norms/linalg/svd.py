@@ -24,6 +24,14 @@ def svd(matrix: Array) -> Factors:
     return jax.lax.platform_dependent(matrix, cuda=_by_qr_iteration, default=_by_default)
 
 
+@jax.jit
+def singular_values(matrix: Array) -> Array:
+    """The values alone, whose derivatives are finite where some are equal."""
+    by = functools.partial(jax.lax.linalg.svd, full_matrices=False, compute_uv=False)
+    by_qr = functools.partial(by, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+    return jax.lax.platform_dependent(matrix, cuda=by_qr, default=by)
+
+
 def graded_svd(matrix: Array) -> Factors:
     """The left vectors and values for rows of very different lengths, at several times the cost.
 

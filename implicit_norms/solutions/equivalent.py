@@ -19,7 +19,7 @@ from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank, from_parts
 from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
+from implicit_norms.solutions.quadratic_margin import labelled_rows, solve_max_margin
 
 
 @overload

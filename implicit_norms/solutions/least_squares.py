@@ -1,12 +1,11 @@
-"""Where preconditioned gradient descent on the squared loss is, and where it ends."""
+"""Where descent on the squared loss is, and where it ends."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.core.arrays import (
     as_float,
@@ -20,21 +19,21 @@ from implicit_norms.core.checks import namespace, require, require_nonnegative
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import escaping, span_bases
+from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
+    NormLike,
     PreconditionerLike,
+    as_norm,
     as_preconditioner,
     require_fits,
 )
-from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
+from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.linalg.eigen import in_eigenbasis
 from implicit_norms.linalg.svd import svd
-
-
-class SolutionStatus(NamedTuple):
-    """The rank of X, |Xw - y| / |y - X w0|, and whether the solution is finite."""
-
-    rank: jax.Array
-    relative_residual: jax.Array
-    ok: jax.Array
+from implicit_norms.solutions.equations import reduced_least_squares
+from implicit_norms.solutions.general_interpolant import general_interpolant
+from implicit_norms.solutions.least_norm import warn_if_inaccurate
+from implicit_norms.solutions.status import SolutionStatus, fits
 
 
 class _Reduced(NamedTuple):
@@ -60,7 +59,9 @@ def _reduce(
     require_fits(P, columns)
     start, restore = columns.matrix(starting_point(X, rows, targets, w0), "X", rows.dtype)
     bases = span_bases(rows, P)
-    residual = targets.astype(rows.dtype).reshape(len(rows), -1) - rows @ start
+    residual = targets.astype(rows.dtype).reshape(len(rows), -1)
+    if w0 is not None:
+        residual -= rows @ start
 
     def lift(coordinates: jax.Array, duals: jax.Array | None = None) -> Params:
         weights = start + bases.basis @ coordinates
@@ -71,6 +72,26 @@ def _reduce(
     return _Reduced(rows @ bases.basis, residual, bases.kept, lift)
 
 
+@overload
+def min_norm_solution(
+    X: Inputs,
+    y: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+    full_output: Literal[False] = False,
+    norm: NormLike | Potential = None,
+) -> Params: ...
+@overload
+def min_norm_solution(
+    X: Inputs,
+    y: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+    full_output: Literal[True],
+    norm: NormLike | Potential = None,
+) -> tuple[Params, SolutionStatus]: ...
 @precise
 def min_norm_solution(
     X: Inputs,
@@ -79,17 +100,25 @@ def min_norm_solution(
     *,
     w0: Params | None = None,
     full_output: bool = False,
-) -> Params:
-    """The least-squares solution nearest w0 in the P⁻¹ norm: w0 + P X'(X P X')⁺(y - X w0).
+    norm: NormLike | Potential = None,
+) -> Params | tuple[Params, SolutionStatus]:
+    """The least-squares solution nearest w0: in the P⁻¹ norm, w0 + P X'(X P X')⁺(y - X w0).
 
-    It is where PGD from w0 ends. X may be rank-deficient, and y inconsistent.
+    It is where PGD from w0 ends. With `norm`, it minimises |w - w0| in that norm or, for a
+    potential, the Bregman divergence from w0, which is where `mirror_descent` ends. X may be
+    rank-deficient, and y inconsistent: the status says so or, with such a `norm`, a warning.
+
+    The solution has first derivatives in X, y and w0 where it is unique and smooth, and so has the
+    status's `.value`. Those of a spectral or nuclear solution to one target an example are NaN.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
         y: shape (n,) or (n, k).
         preconditioner: P, of size d.
-        w0: the start; zero by default.
-        full_output: also return a status with `.rank`, `.relative_residual` and `.ok`.
+        w0: the start; zero by default, or one for the entropy.
+        full_output: also return a status: the tuple (`rank`, `relative_residual`, `ok`), with the
+            attributes `.value` (the least norm or divergence), `.gap` and `.consistent`.
+        norm: an `inorm.Norm`, a preconditioner or a potential, in place of `preconditioner`.
 
     Returns:
         Weights of shape (d,) or (d, k), or a pytree like w0 or X. Under a trace, bad data give NaN.
@@ -97,35 +126,45 @@ def min_norm_solution(
     >>> import implicit_norms as inorm
     >>> inorm.min_norm_solution([[1.0, 1.0]], [4.0], [3.0, 1.0]).round(4).tolist()
     [3.0, 1.0]
+    >>> w, status = inorm.min_norm_solution(
+    ...     [[1.0, 2.0]], [4.0], norm=inorm.lp_norm(1), full_output=True)
+    >>> abs(w).round(4).tolist(), bool(status.gap < 1e-5)
+    ([0.0, 2.0], True)
     """
-    features, residual, kept, lift = _reduce(X, y, preconditioner, w0)
-    coordinates = _least_squares(features, residual, kept)
-    if not full_output:
-        return lift(coordinates)
+    chosen = norm
+    if not isinstance(chosen, Potential):
+        chosen = as_norm(chosen, preconditioner)
+    elif preconditioner is not None:
+        raise ValueError("Give norm or preconditioner, not both.")
+    if isinstance(chosen, Preconditioner):
+        features, residual, kept, lift = _reduce(X, y, chosen, w0)
+        coordinates = reduced_least_squares(features, residual, kept)
+        if not full_output:
+            return lift(coordinates)
+        return lift(coordinates), _closed_form_status(features, residual, kept, coordinates)
+    weights, found = general_interpolant(X, y, chosen, w0)
+    if full_output:
+        return weights, found
+    require(
+        found.consistent | jnp.isnan(found.relative_residual),
+        "No weights meet X w = y, so these are the nearest among the least-squares solutions. "
+        "With full_output=True, the status gives the residual in place of this warning.",
+        fatal=False,
+        category=UserWarning,
+    )
+    warn_if_inaccurate(found.ok)
+    return weights
+
+
+def _closed_form_status(
+    features: jax.Array, residual: jax.Array, kept: jax.Array, coordinates: jax.Array
+) -> SolutionStatus:
     misfit = safe_divide(safe_norm(features @ coordinates - residual), safe_norm(residual))
-    return lift(coordinates), SolutionStatus(jnp.sum(kept), misfit, jnp.isfinite(misfit))
-
-
-@jax.jit
-@precise
-def _least_squares(features: jax.Array, targets: jax.Array, kept: jax.Array) -> jax.Array:
-    def solve(features: jax.Array, targets: jax.Array) -> jax.Array:
-        # Extra rows pin the dropped coordinates at zero. Householder QR is accurate row by row
-        # when the long rows come first.
-        matrix = jnp.vstack([features, jnp.diag((~kept).astype(features.dtype))])
-        padded = jnp.pad(targets, ((0, len(kept)), (0, 0)))
-        order = jnp.argsort(-jnp.max(jnp.abs(stop_gradient(matrix)), axis=1))
-        Q, R = jnp.linalg.qr(matrix[order])
-        return solve_triangular(R, Q.T @ padded[order])
-
-    # Where the equations can be met, their scale is irrelevant, and unit rows solve them best.
-    scale = safe_divide(1, safe_norm(stop_gradient(features), axis=1))[:, None]
-    unit_rows, unit_targets = stop_gradient((features * scale, targets * scale))
-    exact = solve(unit_rows, unit_targets)
-    misfit = safe_norm(unit_rows @ exact - unit_targets, axis=0)
-    consistent = misfit <= 32 * epsilon(features) * safe_norm(unit_targets, axis=0)
-    weighted = solve(features, targets)
-    return jnp.where(consistent[None, :], exact, stop_gradient(weighted)) + tangent_only(weighted)
+    return SolutionStatus(jnp.sum(kept), misfit, jnp.isfinite(misfit))._replace(
+        value=safe_norm(coordinates),
+        gap=jnp.zeros_like(misfit),
+        consistent=fits(features, coordinates, residual),
+    )
 
 
 def descent_filter(

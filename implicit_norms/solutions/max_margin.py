@@ -1,73 +1,70 @@
-"""The hard-margin classifier in the norm of a preconditioner."""
-
-from typing import NamedTuple
+"""The hard-margin classifier, in any norm and for any number of classes."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
-from implicit_norms.core.checks import jit_with_checks, require
+from implicit_norms.core.arrays import as_float, precise
+from implicit_norms.core.checks import is_concrete, namespace, require, require_count
 from implicit_norms.core.flatten import (
+    as_targets,
     gathered,
     gathered_rows,
     is_array_like,
     ravel,
     starting_point,
 )
-from implicit_norms.core.labels import as_signs
-from implicit_norms.core.types import ArrayLike, Inputs, Params
-from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.core.memory import require_memory
+from implicit_norms.core.types import ArrayLike, Inputs
+from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
-    Dense,
+    NormLike,
     PreconditionerLike,
-    as_preconditioner,
+    Scalar,
+    as_norm,
     require_fits,
 )
-from implicit_norms.geometry.quadratic import Operator, Preconditioner
-from implicit_norms.linalg.eigen import graded_power, tangent_only
-from implicit_norms.linalg.rank import ranked_svd, warn_if_ill_conditioned
-from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
-from implicit_norms.solutions.least_distance import least_distance
+from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.geometry.schatten import SchattenNorm
+from implicit_norms.solutions.general_margin import binary_margin, multiclass_margin
+from implicit_norms.solutions.least_norm import solvable
+from implicit_norms.solutions.quadratic_margin import MaxMargin, labelled_rows, solve_max_margin
 
 
-class MaxMargin(NamedTuple):
-    """What `max_margin_solution` returns. Z has rows yᵢxᵢ.
-
-    Attributes:
-        weights: w, scaled so that the smallest entry of Z w is 1. NaN unless `separable`.
-        margin: γ = 1/sqrt(w'P⁻¹w). 0 for inseparable data.
-        duals: α ≥ 0, shape (n,), with w = P Z'α; positive only on support vectors. For
-            inseparable data, the proof: weights that sum to 1, with P Z'α = 0.
-        gap: the relative duality gap. The best margin is at most that of w over (1 - gap).
-        separable: whether a separating w was found.
-        converged: whether the solver reached a verdict, either the optimum or the proof.
-    """
-
-    weights: Params
-    margin: Array
-    duals: Array
-    gap: Array
-    separable: Array
-    converged: Array
-
-
+@precise
 def max_margin_solution(
-    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike = None
+    X: Inputs,
+    y: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    norm: NormLike = None,
+    classes: int | None = None,
 ) -> MaxMargin:
-    """The w that minimises w'P⁻¹w subject to yᵢ xᵢ'w ≥ 1 for every example.
+    """The w of least norm with yᵢ xᵢ'w ≥ 1 for every example: by default, the least w'P⁻¹w.
 
-    Its direction is where PGD with P tends on the exponential and logistic losses.
-    `inverse_covariance(X)` as P gives the relative margin. There is no intercept: add a constant
-    column for one. A margin below about 8 eps times the length of the rows counts as none.
+    Its direction is where PGD with P, or `steepest_descent` in `norm`, tends on an exponential
+    tail. `inverse_covariance(X)` as P gives the relative margin. With three or more classes, w is
+    (d, classes), and each example's own score must lead every other by 1. There is no intercept:
+    add a constant column for one. A margin within rounding of zero counts as none.
 
     Derivatives in X and P, forward and reverse, come from the optimality conditions. They exist
-    wherever a small change keeps the same support vectors.
+    wherever a small change keeps the same support vectors. Spectral and nuclear maximisers need
+    not be unique, so only their margin has one: that of their weights is NaN.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
-        y: shape (n,), with two values; the larger is the positive class.
+        y: shape (n,), with two values, of which the larger is the positive class; or with more
+            whole numbers, which take the columns of w in rising order; or one-hot rows.
         preconditioner: P. With a singular P, w stays in its range.
+        norm: an `inorm.Norm` or a preconditioner, in place of `preconditioner`.
+        classes: how many there are, if y holds class numbers from 0. Without it, traced labels
+            count as two classes.
+
+    Returns:
+        The tuple (`weights`, `margin`, `duals`, `gap`, `separable`, `converged`).
 
     >>> import implicit_norms as inorm
     >>> solution = inorm.max_margin_solution([[1.0, 1.0], [-1.0, 1.0], [3.0, 0.0]], [1, -1, 1])
@@ -75,133 +72,80 @@ def max_margin_solution(
     ([1.0, 0.0], [0.5, 0.5, 0.0])
     >>> bool(inorm.max_margin_solution([[1.0], [2.0]], [1, -1]).separable)
     False
+    >>> box = inorm.lp_norm(float("inf"))
+    >>> round(float(inorm.max_margin_solution([[1.0, 2.0]], [1], norm=box).margin), 4)
+    3.0
     """
+    if isinstance(norm, Potential):
+        raise TypeError(
+            "A margin is measured in a norm, not a potential. Mirror descent with power(p) tends "
+            "to that of inorm.lp_norm(p)."
+        )
+    chosen = as_norm(norm, preconditioner)
+    rows, columns = gathered_rows(X)
+    if isinstance(chosen, Preconditioner):
+        require_fits(chosen, columns)
+    if classes is not None or np.shape(y)[1:] > (1,):
+        return _multiclass(rows, as_one_hot(y, len(rows), classes), chosen)
+    if (numbers := _many_classes(y)) is not None:
+        return _multiclass(rows, as_one_hot(numbers, len(rows), None), chosen)
     rows, signs = labelled_rows(X, y)
-    P = as_preconditioner(preconditioner)
-    require_fits(P, gathered_rows(X)[1])
-    solution = solve_max_margin(rows, signs, P)
+    like = starting_point(X, rows, signs, None)
+    if isinstance(chosen, SchattenNorm) and is_array_like(X):
+        chosen = Scalar(1.0)  # a vector has one singular value, its length
+    if isinstance(chosen, Preconditioner):
+        solution = solve_max_margin(rows, signs, chosen)
+    else:
+        solution = binary_margin(rows, signs, solvable(chosen, like))
     if is_array_like(X):
         return solution
-    _, restore = ravel(starting_point(X, rows, signs, None))
-    return solution._replace(weights=restore(solution.weights))
+    return solution._replace(weights=ravel(like)[1](solution.weights))
 
 
-def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
-    """X as a checked matrix, and y as signs of the same type."""
-    rows, _ = gathered_rows(X)
-    signs = as_signs(gathered(y))
-    if signs.shape != rows.shape[:1]:
-        raise ValueError(
-            f"y must have shape ({len(rows)},), one label for each row of X, not {signs.shape}."
-        )
-    return rows, signs.astype(rows.dtype)
+def _many_classes(y: ArrayLike) -> np.ndarray | None:
+    """Three or more distinct whole numbers, as their ranks."""
+    labels = as_float(y, "y")
+    if labels.ndim != 1 or not is_concrete(labels):
+        return None
+    distinct, ranks = np.unique(np.asarray(y), return_inverse=True)
+    return ranks if len(distinct) > 2 and np.all(distinct % 1 == 0) else None
 
 
-@jit_with_checks
-@precise
-def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
-    Z = rows * signs[:, None]
-    A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
-    warn_if_ill_conditioned(condition, "The preconditioned rows of X")
-    point, duals, status, _ = least_distance(A)
-    solved, refuted = status == SOLVED, status == INFEASIBLE
-
-    mixture = safe_divide(duals, jnp.sum(duals))
-    warn_if_unproved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
-    length = safe_norm(point)
-    # Every separator bounds the best margin from below, and every mixture of rows from above.
-    gap = jnp.maximum(1 - jnp.min(A @ point) / length / safe_norm(mixture @ A), 0)
-
-    # A lane without a solution holds zeros until the end, so that its derivatives are zero.
-    weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
-    duals = jnp.where(solved, mixture * length * length, 0)
-    weights, duals = _with_derivatives(Z, P, A, weights, duals)
-    margin = 1 / length + tangent_only(safe_power(jnp.sum(duals), -0.5))
-    return MaxMargin(
-        weights=jnp.where(solved, weights, jnp.nan),
-        margin=jnp.where(solved, margin, jnp.where(refuted, 0, jnp.nan)),
-        duals=jnp.where(solved, duals, jnp.where(refuted, mixture, jnp.nan)),
-        gap=jnp.where(solved, gap, jnp.nan),
-        separable=solved,
-        converged=solved | refuted,
-    )
-
-
-def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
-    """Warn if the rows that prove the data inseparable cancel only in its large columns."""
-    require(
-        ~refuted | jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes),
-        f"No margin shows above {leftover.dtype} rounding, but small columns may separate the "
-        "data. Standardise the columns, or use float64.",
-        fatal=False,
-    )
-
-
-def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator, Array]:
-    """A = Z L and u -> L u, for an L that makes the P⁻¹ norm Euclidean; a condition to warn of."""
-    condition = jnp.ones((), Z.dtype)
-    times: Operator
-    transposed: Operator
-    if isinstance(P, Dense):
-        L, condition = _dense_factor(P.matrix.astype(Z.dtype))
-        times, transposed = (lambda u: L @ u), (lambda v: L.T @ v)
-    elif (factor := P.factor()) is not None:
-        times, transposed = factor
+def as_one_hot(y: ArrayLike, examples: int, classes: int | None) -> Array:
+    """Class numbers, or rows of probabilities, as one-hot rows; NaN for a bad traced label."""
+    labels = as_targets(gathered(y), examples)
+    xp = namespace(labels)
+    values = xp.asarray(labels)
+    if labels.ndim == 2:
+        if classes not in (None, labels.shape[1]):
+            raise ValueError(f"y has {labels.shape[1]} columns, but there are {classes} classes.")
+        one_hot = values == xp.max(values, axis=1, keepdims=True)
+        message = "Each row of y must mark one class by its largest entry, as a one-hot row does."
     else:
-        (basis, _, _), condition = conditioned_bases(Z, P)
-        return Z @ basis, lambda u: basis @ u, condition
-    # Under a trace nothing has checked P, and a root would silently drop its negative part.
-    probe = jnp.cos(jnp.arange(Z.shape[1], dtype=Z.dtype))[:, None]
-    image = P.matmul(probe)
-    valid = safe_norm(times(transposed(probe)) - image) <= epsilon(Z) ** (1 / 3) * safe_norm(image)
-    return jnp.where(valid, transposed(Z.T).T, jnp.nan), times, condition
-
-
-@jax.custom_batching.sequential_vmap
-def _dense_factor(matrix: Array) -> tuple[Array, Array]:
-    """Cholesky's, whose accuracy does not depend on the features' units, if P is definite."""
-    lower = jnp.linalg.cholesky(matrix)
-    definite = jnp.all(jnp.diag(lower) ** 2 > 16 * epsilon(matrix) * jnp.diag(matrix))
-    return lax.cond(
-        definite, lambda: (lower, jnp.ones((), matrix.dtype)), lambda: graded_power(matrix, 0.5)
-    )
-
-
-@jax.custom_batching.sequential_vmap
-def _inverse_gram_factor(A: Array) -> Array:
-    """W such that W W' inverts A A' on its range."""
-    scale = safe_divide(1, safe_norm(A, axis=1))[:, None]
-    found = ranked_svd(scale * A)
-    return scale * found.U * found.inverse[None, :]
-
-
-def _with_derivatives(
-    Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array
-) -> tuple[Array, Array]:
-    """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V."""
-    support_duals, index = lax.top_k(duals, min(Z.shape))
-    active = (support_duals > 0)[:, None]
-    V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
-
-    def combine(alpha: Array) -> Array:
-        return P.matmul((alpha @ V)[:, None])[:, 0]
-
-    def conditions(solution: tuple[Array, Array]) -> tuple[Array, Array]:
-        w, alpha = solution
-        return w - combine(alpha), V @ w - active[:, 0].astype(w.dtype)
-
-    def solve_linearised(_: object, residuals: tuple[Array, Array]) -> tuple[Array, Array]:
-        stationarity, feasibility = residuals
-        W = _inverse_gram_factor(whitened)
-        alpha = lax.custom_linear_solve(
-            lambda alpha: V @ combine(alpha),
-            feasibility - V @ stationarity,
-            lambda _, rhs: W @ (rhs @ W),
-            symmetric=True,
+        if classes is None and not is_concrete(labels):
+            raise TypeError(
+                "Traced labels do not say how many classes there are: pass one-hot rows."
+            )
+        count = require_count(
+            max(int(values.max()) + 1, 2) if classes is None else classes, "classes", 2
         )
-        return stationarity + combine(alpha), alpha
+        require_memory(
+            8 * examples * count**2, f"Comparing {count:,} classes", "Number them from 0."
+        )
+        one_hot = values[:, None] == xp.arange(count, dtype=values.dtype)[None, :]
+        message = f"y must hold class numbers from 0 to {count - 1}."
+    valid = xp.sum(one_hot, axis=1, keepdims=True) == 1
+    require(valid, message)
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(xp.where(valid, one_hot, np.nan), labels.dtype)
 
-    weights, support_duals = lax.custom_root(
-        conditions, (weights, support_duals), lambda _, known: known, solve_linearised
-    )
-    return weights, jnp.zeros_like(duals).at[index].set(support_duals)
+
+def _multiclass(rows: Array, one_hot: Array, norm: Norm) -> MaxMargin:
+    one_hot = one_hot.astype(rows.dtype)
+    if not isinstance(norm, Preconditioner):
+        like = jnp.zeros((rows.shape[1], one_hot.shape[1]), rows.dtype)
+        return multiclass_margin(rows, one_hot, solvable(norm, like))
+    root = norm.sqrt()
+    solution = multiclass_margin(root.matmul(rows.T).T, one_hot, LpNorm(2))
+    weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
+    return solution._replace(weights=jnp.where(solution.separable, weights, jnp.nan))

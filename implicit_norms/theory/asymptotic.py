@@ -13,6 +13,7 @@ from implicit_norms.core.types import DType, Params, ScalarLike
 from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
 from implicit_norms.linalg.rank import ranked_svd, resolved_condition, warn_if_unresolved
+from implicit_norms.linalg.roots import increasing_root
 from implicit_norms.theory.algebra import Parts, dense, diagonal, is_diagonal, parts
 from implicit_norms.theory.population import (
     Population,
@@ -22,7 +23,6 @@ from implicit_norms.theory.population import (
     population_without_data,
     risk_of,
 )
-from implicit_norms.theory.search import increasing_root
 
 # Up to this size a dense decomposition is cheap, and more accurate than Woodbury's identity.
 _SMALL = 256

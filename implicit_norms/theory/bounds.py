@@ -12,7 +12,7 @@ from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.svd import svd
-from implicit_norms.solutions.max_margin import labelled_rows, solve_max_margin
+from implicit_norms.solutions.quadratic_margin import labelled_rows, solve_max_margin
 from implicit_norms.theory.population import as_operator, nonnegative
 
 

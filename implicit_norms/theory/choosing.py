@@ -24,6 +24,7 @@ from implicit_norms.linalg.eigen import (
     root_condition,
 )
 from implicit_norms.linalg.rank import ranked_svd, warn_if_unresolved
+from implicit_norms.linalg.roots import increasing_root
 from implicit_norms.theory.algebra import (
     Parts,
     combined,
@@ -42,7 +43,7 @@ from implicit_norms.theory.population import (
     nonnegative,
     population_without_data,
 )
-from implicit_norms.theory.search import grid_minimum, increasing_root, stationary
+from implicit_norms.theory.search import grid_minimum, stationary
 
 _KINDS = ("additive", "geometric")
 

@@ -101,15 +101,18 @@ class NormalizedState(NamedTuple):
     step: jax.Array
 
 
-def usable_gradient(gradient: Updates, params: Params, extra: dict[str, ExtraArgument]) -> Updates:
-    """The gradient or, once it underflows, that of the loss's logarithm, which is parallel."""
+def usable_gradient(
+    gradient: Updates, params: Params, extra: dict[str, ExtraArgument]
+) -> tuple[Updates, jax.Array]:
+    """g and c such that the gradient is exp(c) g. Once it underflows, g is that of the log loss."""
     gradient, log_loss = in_common_type(gradient), log_objective(extra)
     if log_loss is None or params is None:
-        return gradient
+        return gradient, jnp.zeros((), working_dtype(gradient))
     squares = inner(gradient, gradient)
     underflowing = squares < jnp.finfo(squares.dtype).tiny
-    rescued = cast_like(jax.grad(log_loss)(params), gradient)
-    return jax.tree.map(lambda new, old: jnp.where(underflowing, new, old), rescued, gradient)
+    log_value, rescued = jax.value_and_grad(log_loss)(params)
+    usable = optax.tree.where(underflowing, cast_like(rescued, gradient), gradient)
+    return usable, jnp.where(underflowing, log_value, 0).astype(squares.dtype)
 
 
 def normalized_pgd(
@@ -137,7 +140,7 @@ def normalized_pgd(
     def update(
         updates: Updates, state: NormalizedState, params: Params, **extra: ExtraArgument
     ) -> Step:
-        direction = P.steepest_direction(usable_gradient(updates, params, extra))
+        direction = P.steepest_direction(usable_gradient(updates, params, extra)[0])
         rate = rate_at(learning_rate, state.step, working_dtype(direction))
         return scaled(-rate, direction), NormalizedState(optax.safe_increment(state.step))
 

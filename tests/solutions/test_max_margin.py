@@ -268,7 +268,7 @@ def test_a_single_example():
 @pytest.mark.parametrize(
     ("X", "y", "P", "message"),
     [
-        (np.eye(3), [1, 2, 3], None, "two-valued"),
+        (np.eye(3), [1, 2.5, 3], None, "two-valued"),
         (np.eye(3), [1, -1], None, r"shape \(3,\)"),
         (np.eye(2), [1, -1], np.ones(3), "size 3"),
         (np.eye(2), [1, -1], [[1.0, 2.0], [2.0, 1.0]], "indefinite"),

@@ -47,6 +47,11 @@ LEAF_BY_LEAF = {
     "ball": lambda place: inorm.projected(
         optax.adam(0.1), inorm.norm_ball(0.5, scales(place), origin=place(tree(4)))
     ),
+    "steepest": lambda place: inorm.steepest_descent(0.1, inorm.lp_norm(1), momentum=0.5),
+    "mirror": lambda place: inorm.projected(
+        inorm.mirror_descent(0.1, inorm.potentials.power(3)),
+        inorm.norm_ball(1.0, norm=inorm.lp_norm(3)),
+    ),
     "accelerated": lambda place: inorm.accelerated_pgd(0.01, None, inorm.norm_ball(1.0)),
     "armijo": lambda place: inorm.armijo_pgd(1.0, scales(place)),
     "switch": lambda place: inorm.switch_to_gd(optax.adam(0.1), 0.1, 1, project=inorm.norm_ball(1)),
@@ -61,6 +66,10 @@ WHOLE = {
     "jacobian": lambda place: inorm.projected(
         optax.sgd(0.1), inorm.jacobian_span(model, place(tree(5)), X[:3])
     ),
+    "spectral": lambda place: inorm.projected(
+        inorm.steepest_descent(0.1, inorm.schatten_norm(np.inf)),
+        inorm.norm_ball(1.0, norm=inorm.lp_norm(1)),
+    ),
     "newton": lambda place: inorm.newton(0.5, damping=1.0),
     "full matrix": lambda place: inorm.full_matrix_adam(0.1, eps=0.1, span=inorm.data_span(X)),
     "natural": lambda place: inorm.natural_gradient(0.1, model, X, damping=1.0, refresh=1),
@@ -73,6 +82,7 @@ CLOSED_FORMS = {
     "iterate": lambda X, y: inorm.pgd_iterate(X, y, 0.1, [1, 5]),
     "flow": lambda X, y: inorm.pgd_flow(X, y, 1.0),
     "margin": lambda X, y: inorm.max_margin_solution(X, y > 0).weights,
+    "l1": lambda X, y: inorm.min_norm_solution(X, y, norm=inorm.lp_norm(1)),
     "covariance": lambda X, y: inorm.inverse_covariance(X, damping=1.0).to_dense(),
     "span": lambda X, y: inorm.data_span(X).project(jnp.ones(13)),
     "risk": lambda X, y: theory.excess_risk(X, covariance=1.0, prior=1.0, noise_variance=1.0),

@@ -36,6 +36,12 @@ FACTORIES = {
     ),
     "armijo_pgd": lambda rate, P, span: inorm.armijo_pgd(rate, P),
     "normalized_pgd": lambda rate, P, span: inorm.normalized_pgd(rate, P),
+    "steepest_descent": lambda rate, P, span: inorm.steepest_descent(
+        rate, inorm.lp_norm(3), momentum=0.5
+    ),
+    "mirror_descent": lambda rate, P, span: inorm.mirror_descent(
+        rate, inorm.potentials.hyperbolic(1.0)
+    ),
     "newton": lambda rate, P, span: inorm.newton(rate, damping=0.5, span=span),
     "full_matrix_adagrad": lambda rate, P, span: inorm.full_matrix_adagrad(rate, eps=0.1),
     "full_matrix_adam": lambda rate, P, span: inorm.full_matrix_adam(rate, eps=0.1, span=span),

@@ -1,0 +1,172 @@
+"""The ℓp norms, over all entries of a pytree."""
+
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, safe_divide, safe_power
+from implicit_norms.core.flatten import cast_like, ravel
+from implicit_norms.core.types import Params, PyTree, ScalarLike, Updates
+from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
+from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.linalg.leaves import in_common_type, largest_entry, scaled, total
+from implicit_norms.linalg.roots import increasing_root
+
+
+def as_exponent(p: float) -> float:
+    """A checked p. It decides which formulas run, so it cannot be traced."""
+    if isinstance(p, str | bool) or np.ndim(p) or not float(p) >= 1:
+        raise ValueError(f"p must be a number from 1 to math.inf, not {p!r}.")
+    return float(p)
+
+
+def conjugate_exponent(p: float) -> float:
+    """The q with 1/p + 1/q = 1."""
+    return math.inf if p == 1 else 1.0 if p == math.inf else p / (p - 1)
+
+
+def signed_power(x: Array, exponent: ScalarLike) -> Array:
+    """sign(x) |x| ** exponent."""
+    if isinstance(exponent, float) and exponent == 1:
+        return x  # whose slope at 0 the general form would lose
+    return jnp.sign(x) * safe_power(jnp.abs(x), exponent)
+
+
+def _over_largest(tree: PyTree) -> tuple[PyTree, Array]:
+    largest = lax.stop_gradient(largest_entry(tree))
+    return jax.tree.map(lambda leaf: safe_divide(leaf, largest), tree), largest
+
+
+def lp_length(tree: PyTree, p: float) -> Array:
+    """The ℓp norm of real arrays of one type, free of overflow and underflow."""
+    if p == math.inf:
+        return largest_entry(tree)
+    if p == 1:
+        return total(jax.tree.map(lambda leaf: jnp.sign(leaf) * leaf, tree))
+    unit, largest = _over_largest(tree)
+    powers = jax.tree.map(lambda leaf: safe_power(jnp.abs(leaf), p), unit)
+    return largest * safe_power(total(powers), 1 / p)
+
+
+class LpNorm(Norm):
+    """What `lp_norm` returns."""
+
+    static_fields = ("p",)
+    euclidean_projection: ClassVar[bool] = True
+
+    def __init__(self, p: float) -> None:
+        self.p = as_exponent(p)
+
+    def __repr__(self) -> str:
+        return f"lp_norm({self.p:g})"
+
+    @property
+    def name(self) -> str:
+        return f"l{self.p:g}"
+
+    @property
+    def smooth(self) -> bool:
+        return 1 < self.p < math.inf
+
+    def quadratic_form(self) -> Preconditioner | None:
+        return Scalar(1.0) if self.p == 2 else None
+
+    def norm(self, w: Params) -> Array:
+        return lp_length(in_common_type(as_arrays(w)), self.p)
+
+    def dual_norm(self, g: Updates) -> Array:
+        return lp_length(in_common_type(as_arrays(g)), conjugate_exponent(self.p))
+
+    def steepest_direction(self, g: Updates) -> Updates:
+        g = as_arrays(g)
+        wide = in_common_type(g)
+        if self.p == math.inf:
+            return cast_like(jax.tree.map(jnp.sign, wide), g)
+        if self.p == 1:  # entries that tie for the largest share the step
+            largest = largest_entry(wide)
+            u = jax.tree.map(lambda x: jnp.where(jnp.abs(x) < largest, 0, jnp.sign(x)), wide)
+        else:
+            u = jax.tree.map(lambda x: signed_power(x, 1 / (self.p - 1)), _over_largest(wide)[0])
+        return cast_like(scaled(safe_divide(1, lp_length(u, self.p)), u), g)
+
+    def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
+        """The nearest point in the Euclidean distance."""
+        w = as_arrays(w)
+        wide = in_common_type(w)
+        length = lp_length(wide, self.p)
+        radius = jnp.asarray(radius, length.dtype)
+        if self.p == 2:
+            return cast_like(scaled(shrinkage(length, radius), wide), w)
+        if self.p == math.inf:
+            clipped = optax.projections.projection_linf_ball(wide, radius)
+            return cast_like(scaled(jnp.where(radius >= 0, 1, jnp.nan), clipped), w)
+        return cast_like(_project(wide, length, radius, self.p), w)
+
+
+@jax.jit(static_argnums=3)
+def _project(tree: PyTree, length: Array, radius: Array, p: float) -> PyTree:
+    # The idle case gets a point outside the unit ball too, so that its derivatives stay finite.
+    active = (length > radius) & (radius > 0)
+    outside = jax.tree.map(lambda x: jnp.where(active, safe_divide(x, radius), 2), tree)
+    if p == 1:
+        flat, restore = ravel(outside)
+        # Only entries within 1 of the largest stay, and large ones would round their own sum.
+        sizes = jnp.abs(flat) - lax.stop_gradient(jnp.max(jnp.abs(flat)))
+        nearest = restore(jnp.sign(flat) * optax.projections.projection_simplex(sizes))
+    else:
+        nearest = _onto_unit_sphere(outside, p)
+    scale, kept = jnp.where(active, radius, 0), shrinkage(length, radius)
+    return jax.tree.map(lambda new, x: jnp.where(active, scale * new, kept * x), nearest, tree)
+
+
+def _onto_unit_sphere(tree: PyTree, p: float) -> PyTree:
+    """Each size a becomes the t with t + λ t^(p-1) = a, for the λ that gives length 1."""
+
+    def shrunk(log_multiplier: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: _shrink(leaf, log_multiplier, p), tree)
+
+    # λ is the dual norm of the move, which is no longer than the point nor shorter than its excess.
+    length, entries = lp_length(tree, p), sum(leaf.size for leaf in jax.tree.leaves(tree))
+    low = jnp.log(jnp.maximum(length - 1, epsilon(length)) / (2 * entries))
+    high = jnp.log(lp_length(tree, conjugate_exponent(p)))
+    root = increasing_root(lambda x: -jnp.log(lp_length(shrunk(x), p)), low, high, (low + high) / 2)
+    return shrunk(root)
+
+
+def _shrink(x: Array, log_multiplier: Array, p: float) -> Array:
+    """Newton's method on log t, in which the equation is convex and nearly linear."""
+
+    def improve(log_t: Array, log_size: Array, log_multiplier: Array) -> Array:
+        push = log_multiplier + (p - 1) * log_t
+        slope = 1 + (p - 2) * jax.nn.sigmoid(push - log_t)
+        return log_t - (jnp.logaddexp(log_t, push) - log_size) / slope
+
+    given = jnp.log(jnp.where(x == 0, 1, jnp.abs(x))), log_multiplier
+    log_size, fixed = lax.stop_gradient(given)
+    start = jnp.minimum(log_size, (log_size - fixed) / (p - 1))
+    log_t = lax.fori_loop(0, 10, lambda _, log_t: improve(log_t, log_size, fixed), start)
+    # One more step from the root carries its derivatives. Near 0, t is x for p > 2.
+    return jnp.where(x == 0, x if p > 2 else 0, jnp.sign(x) * jnp.exp(improve(log_t, *given)))
+
+
+def lp_norm(p: float) -> Norm:
+    """|w| = (Σ |wᵢ|^p)^(1/p) over all entries of an array or a pytree, for 1 <= p <= inf.
+
+    Its steepest direction is sign(g) |g|^(1/(p-1)), scaled to length 1: the largest coordinate for
+    ℓ1, and sign(g) for ℓ∞. Its ball projects to the nearest point in the Euclidean distance.
+
+    >>> import math, implicit_norms as inorm
+    >>> float(inorm.lp_norm(1).norm([3.0, -4.0]))
+    7.0
+    >>> inorm.lp_norm(math.inf).steepest_direction([3.0, -4.0]).tolist()
+    [1.0, -1.0]
+    >>> inorm.norm_ball(2.0, norm=inorm.lp_norm(1)).project([3.0, -4.0]).tolist()
+    [0.5, -1.5]
+    """
+    return LpNorm(p)

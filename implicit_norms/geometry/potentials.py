@@ -1,0 +1,141 @@
+"""Potentials for `mirror_descent`: sums ψ(w) = Σ ψ(wᵢ) of a convex function of each entry.
+
+On the squared loss, mirror descent from w0 ends at the interpolant that is nearest w0 in the
+Bregman divergence ψ(w) - ψ(w0) - <∇ψ(w0), w - w0>, which `min_norm_solution` computes.
+"""
+
+import abc
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from implicit_norms.core.arrays import as_float, safe_power
+from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import Params, ScalarLike
+from implicit_norms.geometry.lp import as_exponent, conjugate_exponent, signed_power
+
+__all__ = ["entropy", "hyperbolic", "power"]
+
+
+class Potential(Node, abc.ABC):
+    """A convex function of each entry, given by its mirror maps. All act entry by entry."""
+
+    @abc.abstractmethod
+    def to_dual(self, w: Array) -> Array:
+        """z = ∇ψ(w)."""
+
+    @abc.abstractmethod
+    def to_primal(self, z: Array) -> Array:
+        """The w with ∇ψ(w) = z."""
+
+    @abc.abstractmethod
+    def conjugate(self, z: Array) -> Array:
+        """ψ*(z), up to a constant. Its derivative is `to_primal`."""
+
+    def check_start(self, leaf: Params) -> None:
+        """Raise if a starting point lies outside the potential's domain."""
+
+
+class Power(Potential):
+    _static = ("p",)
+
+    def __init__(self, p: float) -> None:
+        self.p = as_exponent(p)
+        if self.p in (1, math.inf):
+            raise ValueError(
+                f"The power potential needs 1 < p < inf, not {p}. For that norm, use "
+                "steepest_descent with inorm.lp_norm(p)."
+            )
+
+    def __repr__(self) -> str:
+        return f"power({self.p:g})"
+
+    def to_dual(self, w: Array) -> Array:
+        return signed_power(w, self.p - 1)
+
+    def to_primal(self, z: Array) -> Array:
+        return signed_power(z, 1 / (self.p - 1))
+
+    def conjugate(self, z: Array) -> Array:
+        q = conjugate_exponent(self.p)
+        return safe_power(jnp.abs(z), q) / q
+
+
+class Hyperbolic(Potential):
+    def __init__(self, beta: ScalarLike) -> None:
+        beta = as_float(beta, "beta")
+        value = namespace(beta).asarray(beta)
+        if beta.ndim:
+            raise ValueError(f"beta must be a scalar, not of shape {beta.shape}.")
+        require((value > 0) & (value < math.inf), "beta must be positive and finite.")
+        self.beta = beta
+
+    def _scale(self, like: Array) -> Array:
+        return jnp.where(self.beta > 0, self.beta, jnp.nan).astype(like.dtype)
+
+    def to_dual(self, w: Array) -> Array:
+        return jnp.arcsinh(w / self._scale(w))
+
+    def to_primal(self, z: Array) -> Array:
+        return self._scale(z) * jnp.sinh(z)
+
+    def conjugate(self, z: Array) -> Array:
+        return 2 * self._scale(z) * jnp.sinh(z / 2) ** 2  # β cosh z, less the β that would cancel
+
+
+class Entropy(Potential):
+    def to_dual(self, w: Array) -> Array:
+        return jnp.log(w)
+
+    def to_primal(self, z: Array) -> Array:
+        return jnp.exp(z)
+
+    def conjugate(self, z: Array) -> Array:
+        return jnp.exp(z)
+
+    def check_start(self, leaf: Params) -> None:
+        require(
+            namespace(leaf).asarray(leaf) > 0,
+            "The entropy potential needs a start that is positive in every entry, since a zero "
+            "never moves. Pass one, as in w0=jnp.full(d, 0.1).",
+        )
+
+
+def power(p: float) -> Potential:
+    """ψ(w) = |w|^p / p, for 1 < p < inf. From 0 it leads to the least ℓp norm; p = 2 is GD.
+
+    >>> import implicit_norms as inorm
+    >>> cubic = inorm.potentials.power(3)
+    >>> inorm.min_norm_solution([[1.0, 4.0]], [9.0], norm=cubic).round(3).tolist()
+    [1.0, 2.0]
+    """
+    return Power(p)
+
+
+def hyperbolic(beta: ScalarLike) -> Potential:
+    """ψ(w) = w asinh(w/β) - sqrt(w² + β²), which leads from ℓ2 for a large β to ℓ1 for a small one.
+
+    Gradient flow on w = u² - v² from u = v = α follows it, with β = 2α².
+
+    Reference: Woodworth et al. (2020), Kernel and Rich Regimes in Overparametrized Models.
+
+    >>> import implicit_norms as inorm
+    >>> sparse = inorm.potentials.hyperbolic(1e-8)
+    >>> inorm.min_norm_solution([[1.0, 2.0]], [4.0], norm=sparse).round(2).tolist()
+    [0.0, 2.0]
+    """
+    return Hyperbolic(beta)
+
+
+def entropy() -> Potential:
+    """ψ(w) = w log w - w, on positive weights. Its mirror descent is the multiplicative update.
+
+    >>> import implicit_norms as inorm
+    >>> entropy = inorm.potentials.entropy()
+    >>> w = inorm.min_norm_solution([[1.0, 1.0]], [8.0], norm=entropy, w0=[1.0, 3.0])
+    >>> [round(entry, 3) for entry in w.tolist()]
+    [2.0, 6.0]
+    """
+    return Entropy()

@@ -1,0 +1,130 @@
+"""The interpolant nearest the start in a norm that is not quadratic, or in a divergence."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import precise, safe_divide, safe_norm, working_dtype
+from implicit_norms.core.checks import require
+from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
+from implicit_norms.core.types import ArrayLike, Inputs, Params
+from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.potentials import Entropy, Potential, Power
+from implicit_norms.geometry.schatten import SchattenNorm
+from implicit_norms.linalg.rank import warn_if_ill_conditioned
+from implicit_norms.solutions.bregman import bregman_projection
+from implicit_norms.solutions.equations import Equations, orthonormal_equations
+from implicit_norms.solutions.least_norm import (
+    Flattened,
+    is_accurate,
+    least_norm,
+    solvable,
+)
+from implicit_norms.solutions.rows import DenseRows, PairwiseRows, System
+from implicit_norms.solutions.status import SolutionStatus, fits
+
+
+def general_interpolant(
+    X: Inputs, y: ArrayLike, geometry: Norm | Potential, w0: Params | None
+) -> tuple[Params, SolutionStatus]:
+    rows, columns = gathered_rows(X)
+    targets = as_targets(gathered(y), len(rows))
+    rows = rows.astype(working_dtype(rows, y))
+    origin = starting_point(X, rows, targets, w0)
+    if isinstance(geometry, Potential):
+        if w0 is None and isinstance(geometry, Entropy):
+            origin = jax.tree.map(jnp.ones_like, origin)
+        jax.tree.map(geometry.check_start, columns.select(origin, "X")[0])
+    start, restore = columns.matrix(origin, "X", rows.dtype)
+    targets = targets.astype(rows.dtype).reshape(len(rows), -1)
+    power = geometry.p if isinstance(geometry, Power) and w0 is None else None
+    if power is not None:  # whose solver also has a primal method
+        geometry = LpNorm(power)
+    if isinstance(geometry, Norm):
+        leaves = columns.select(origin, "X")[0]
+        like = gathered(origin if len(leaves) == len(jax.tree.leaves(origin)) else leaves)
+        geometry = solvable(geometry, like)
+    weights, status, condition = _solve(rows, targets, start, geometry)
+    warn_if_ill_conditioned(condition, "The rows of X")
+    if isinstance(geometry, Entropy):
+        require(
+            status.ok,
+            "Found no weights without a negative entry that fit y, as the entropy needs. Give X "
+            "each column with both signs, or use inorm.potentials.hyperbolic.",
+        )
+        weights = jnp.where(status.ok, weights, jnp.nan)
+    if power is not None:
+        status = status._replace(
+            value=status.value**power / power, gap=1 - (1 - status.gap) ** power
+        )
+    return restore(weights), status
+
+
+@jax.jit
+@precise
+def _solve(
+    rows: Array, targets: Array, start: Array, geometry: Norm | Potential
+) -> tuple[Array, SolutionStatus, Array]:
+    residual = targets - rows @ start
+    if isinstance(geometry, Potential):
+        # From the targets themselves, since a solution may be far smaller than the start.
+        equations = orthonormal_equations(rows, targets)
+        least_squares = equations.A.T @ equations.b
+        weights, value, gap = _nearest_in_divergence(equations, start, geometry)
+    else:
+        equations = orthonormal_equations(rows, residual)
+        least_squares = start + equations.A.T @ equations.b
+        move, value, gap = _least_move(equations, geometry)
+        weights = start + move
+    ok = is_accurate(gap, geometry) & jnp.all(jnp.isfinite(weights))
+    misfit = safe_divide(safe_norm(rows @ weights - targets), safe_norm(residual))
+    status = SolutionStatus(jnp.sum(equations.kept), misfit, ok)
+    status = status._replace(value=value, gap=gap, consistent=fits(rows, least_squares, targets))
+    return weights, status, equations.condition
+
+
+def _system(equations: Equations, b: Array) -> System:
+    return System(DenseRows(equations.A), b, (~equations.kept).astype(b.dtype))
+
+
+def _nearest_in_divergence(
+    equations: Equations, start: Array, potential: Potential
+) -> tuple[Array, Array, Array]:
+    def column(b: Array, start: Array) -> tuple[Array, Array, Array]:
+        return bregman_projection(_system(equations, b), potential, start)
+
+    points, values, gaps = lax.map(lambda pair: column(*pair), (equations.b.T, start.T))
+    return points.T, jnp.sum(values), jnp.max(gaps)
+
+
+def _least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
+    A, b, kept, _ = equations
+    outputs = b.shape[1]
+    if isinstance(norm, LpNorm):  # each output is a problem of its own
+        points, values, gaps = lax.map(lambda b: _scaled_solve(_system(equations, b), norm), b.T)
+        return points.T, norm.norm(values), jnp.max(gaps)
+    system = _system(equations, b[:, 0])
+    if outputs > 1:
+        if isinstance(norm, Flattened) and isinstance(norm.of_tree, SchattenNorm):
+            # Projecting onto X's rows lowers every singular value, whatever the norm.
+            return A.T @ b, norm.of_tree.norm(b), jnp.zeros((), b.dtype)
+        unused = jnp.repeat((~kept).astype(b.dtype), outputs)
+        system = System(
+            PairwiseRows(A, jnp.tile(jnp.eye(outputs, dtype=b.dtype), (len(A), 1, 1))),
+            b.ravel(),
+            unused,
+        )
+    point, value, gap = _scaled_solve(system, norm)
+    return point.reshape(-1, outputs), value, gap
+
+
+def _scaled_solve(system: System, norm: Norm) -> tuple[Array, Array, Array]:
+    size = lax.stop_gradient(safe_norm(system.b))
+    # For b = 0 the answer is 0, and any other b keeps the solver's arithmetic finite.
+    b = jnp.where(
+        size == 0, 1 - system.softness(size, size), system.b / jnp.where(size == 0, 1, size)
+    )
+    found = least_norm(system._replace(b=b), norm)
+    scale = jnp.where(found.found | (size == 0), size, jnp.nan)
+    return scale * found.point, scale * found.value, jnp.where(size == 0, 0, found.gap)

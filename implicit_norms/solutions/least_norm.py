@@ -1,0 +1,142 @@
+"""The least norm under linear constraints: the choice of solver, and derivatives."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.checks import require
+from implicit_norms.core.flatten import ravel
+from implicit_norms.core.memory import require_memory
+from implicit_norms.core.types import ScalarLike
+from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.linalg.eigen import first_tangent_only
+from implicit_norms.solutions import linear_programs, smooth_norms, splitting
+from implicit_norms.solutions.certificates import Certificate
+from implicit_norms.solutions.rows import NewtonSolve, System
+
+# Outside this range Newton's method stalls, as the powers of most entries fall below rounding.
+_SMOOTH_EXPONENTS = (1.01, 50.0)
+_Point = linear_programs.Point | smooth_norms.Point | None
+
+
+class Flattened(Norm):
+    """A norm of a pytree, as a norm of its flattened entries."""
+
+    def __init__(self, of_tree: Norm, like: object) -> None:
+        self.of_tree, self.like = of_tree, like
+
+    @property
+    def smooth(self) -> bool:
+        return self.of_tree.smooth
+
+    def _shaped(self, vector: Array) -> object:
+        return ravel(self.like)[1](vector)
+
+    def norm(self, w: Array) -> Array:
+        return self.of_tree.norm(self._shaped(w))
+
+    def dual_norm(self, g: Array) -> Array:
+        return self.of_tree.dual_norm(self._shaped(g))
+
+    def steepest_direction(self, g: Array) -> Array:
+        return ravel(self.of_tree.steepest_direction(self._shaped(g)), g.dtype)[0]
+
+    def project_to_ball(self, w: Array, radius: ScalarLike = 1.0) -> Array:
+        return ravel(self.of_tree.project_to_ball(self._shaped(w), radius), w.dtype)[0]
+
+
+def solvable(norm: Norm, like: object) -> Norm:
+    """The norm on flattened weights that are shaped like `like`, if a solver can handle it."""
+    if isinstance(norm, LpNorm):
+        low, high = _SMOOTH_EXPONENTS
+        if norm.smooth and not low <= norm.p <= high:
+            raise ValueError(
+                f"The solvers handle lp_norm(p) for p = 1, p = inf and {low} <= p <= {high:g}, not "
+                f"p = {norm.p}. Use lp_norm({1 if norm.p < 2 else 'math.inf'}), which is close."
+            )
+        return norm
+    if not norm.euclidean_projection:
+        raise ValueError(
+            f"No solver handles the {norm.name} norm. It needs a project_to_ball that gives the "
+            "nearest point in the Euclidean distance, and euclidean_projection = True."
+        )
+    return Flattened(norm, like)
+
+
+class LeastNorm(NamedTuple):
+    """A `Certificate` whose point, value and duals have derivatives. Here b'ν = 1."""
+
+    point: Array
+    value: Array
+    duals: Array
+    gap: Array
+    found: Array
+    refuted: Array
+
+
+# Lanes take different numbers of steps; batched, each would pay for all of them.
+@jax.custom_batching.sequential_vmap
+def _search(system: System, norm: Norm) -> tuple[_Point, Certificate]:
+    if not isinstance(norm, LpNorm):
+        return None, splitting.solve(system, norm)
+    return (smooth_norms if norm.smooth else linear_programs).solve(system, norm)
+
+
+def _sensitivity(system: System, norm: Norm, point: _Point, found: Certificate) -> NewtonSolve:
+    if point is None or not isinstance(norm, LpNorm):
+        return splitting.sensitivity(system, norm, found)
+    if isinstance(point, smooth_norms.Point):
+        return smooth_norms.sensitivity(system, norm, point)
+    return linear_programs.sensitivity(system, norm, point)
+
+
+@precise
+def least_norm(system: System, norm: Norm) -> LeastNorm:
+    """Minimise a `solvable` norm. Without a feasible point, the point and value are 0."""
+    side = min(system.A.shape)
+    require_memory(
+        4 * side**2 * system.b.dtype.itemsize,
+        f"Factorising the solver's {side:,} x {side:,} matrix",
+        "Use fewer examples, classes or features.",
+    )
+    fixed, fixed_norm = lax.stop_gradient((system, norm))
+    state, best = _search(fixed, fixed_norm)
+    found = jnp.isfinite(best.upper) & jnp.isfinite(best.lower)
+    # A lane without a solution holds harmless values, so that its derivatives are zero.
+    state, safe = jax.tree.map(lambda x: jnp.where(found, x, 1), (state, best))
+    w, duals = jnp.where(found, best.point, 0), jnp.where(found, best.duals, 0)
+    pull, unmet = system.A.transposed(duals), system.b - system.A.times(w)
+    growth = safe.duals @ unmet
+    if isinstance(norm, Flattened):  # whose own arrays move the value, and w at fixed duals
+        held = fixed.A.transposed(safe.duals)
+        w += first_tangent_only(safe.upper * norm.dual_norm(held) * norm.steepest_direction(held))
+        unmet, growth = system.b - system.A.times(w), growth + norm.norm(safe.point)
+    move, change = _sensitivity(fixed, fixed_norm, state, safe)(pull, unmet)
+    duals = best.duals + first_tangent_only(change)
+    return LeastNorm(
+        point=w + first_tangent_only(move),
+        value=jnp.where(found, best.upper, 0) + first_tangent_only(growth),
+        duals=duals / (system.b @ duals),
+        gap=best.gap,
+        found=found,
+        refuted=best.refuted,
+    )
+
+
+def is_accurate(gap: Array, norm: object) -> Array:
+    """Whether a gap is what the norm's solver promises in this type."""
+    promised = 1e-3 if isinstance(norm, Flattened) else 1e-6
+    return gap <= (promised if epsilon(gap) < 1e-10 else 1e-2)
+
+
+def warn_if_inaccurate(accurate: Array) -> None:
+    require(
+        accurate,
+        "The solver stopped short of the optimum: its duality gap says how far. Standardise the "
+        "columns, or use float64.",
+        fatal=False,
+    )

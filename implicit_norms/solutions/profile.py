@@ -1,0 +1,235 @@
+"""How near given weights come to the optimum in each of several norms."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from implicit_norms.core.arrays import precise, safe_divide, safe_norm
+from implicit_norms.core.checks import is_concrete, require, require_choice, require_finite
+from implicit_norms.core.flatten import (
+    Columns,
+    as_targets,
+    gathered,
+    gathered_rows,
+    starting_point,
+)
+from implicit_norms.core.pytrees import Node
+from implicit_norms.core.types import ArrayLike, Inputs, Params
+from implicit_norms.geometry.lp import lp_norm
+from implicit_norms.geometry.norm import Norm, as_arrays
+from implicit_norms.geometry.preconditioners import NormLike, as_norm
+from implicit_norms.geometry.schatten import schatten_norm
+from implicit_norms.losses.base import Loss
+from implicit_norms.losses.named import LOSSES
+from implicit_norms.solutions.equations import orthonormal_equations
+from implicit_norms.solutions.least_norm import warn_if_inaccurate
+from implicit_norms.solutions.least_squares import min_norm_solution
+from implicit_norms.solutions.max_margin import as_one_hot, max_margin_solution
+from implicit_norms.solutions.quadratic_margin import labelled_rows
+
+LossLike = str | Loss | Callable[[Array, Array], Array]
+# A winner has at least this share, and leads the next norm by at least this much.
+_WINNING_SHARE, _CLEAR_LEAD = 0.9, 0.02
+_LARGEST_MISFIT = 0.01
+
+
+class Share(Node, abc.ABC):
+    """A function from weights to their share of an optimum. It is a pytree, and cheap to call."""
+
+    _static = ("columns",)
+    columns: Columns
+    rows: Array
+
+    @abc.abstractmethod
+    def __call__(self, w: Params) -> Array: ...
+
+
+class _MarginShare(Share):
+    def __init__(self, X: Inputs, y: ArrayLike, norm: Norm, multiclass: bool) -> None:
+        self.rows, self.columns = gathered_rows(X)
+        self.labels = as_one_hot(y, len(self.rows), None) if multiclass else labelled_rows(X, y)[1]
+        best = max_margin_solution(X, self.labels, norm=norm)
+        require(
+            best.separable,
+            "No linear model separates this data, so it has no maximum margin to compare with.",
+        )
+        self.norm, self.best = norm, best.margin / (1 - best.gap)
+
+    @precise
+    def __call__(self, w: Params) -> Array:
+        matrix, restore = self.columns.matrix(as_arrays(w, "w"), "X", self.rows.dtype)
+        scores = self.rows @ matrix
+        _require_outputs(scores, self.labels)
+        if self.labels.ndim == 1:
+            margins = self.labels * scores[:, 0]
+        else:
+            rival = jnp.max(jnp.where(self.labels > 0, -jnp.inf, scores), axis=1)
+            margins = jnp.sum(self.labels * scores, axis=1) - rival
+        length = self.norm.norm(self.columns.without_frozen(restore(matrix)))
+        return jnp.minimum(safe_divide(jnp.min(margins), length) / self.best, 1)
+
+
+class _NormShare(Share):
+    def __init__(self, X: Inputs, y: ArrayLike, norm: Norm, w0: Params | None) -> None:
+        self.rows, self.columns = gathered_rows(X)
+        targets = as_targets(gathered(y), len(self.rows)).astype(self.rows.dtype)
+        origin = starting_point(X, self.rows, targets, w0)
+        self.start, _ = self.columns.matrix(origin, "X", self.rows.dtype)
+        residual = targets.reshape(len(targets), -1) - self.rows @ self.start
+        self.basis, self.coordinates, _, _ = orthonormal_equations(self.rows, residual)
+        _, status = min_norm_solution(X, y, w0=w0, norm=norm, full_output=True)
+        warn_if_inaccurate(status.ok)
+        self.norm, self.best = norm, status.value * (1 - status.gap)
+
+    def _parts(self, w: Params) -> tuple[Params, Array]:
+        """The nearest solution's move from the start, and how much of the fit w lacks."""
+        matrix, restore = self.columns.matrix(as_arrays(w, "w"), "X", self.rows.dtype)
+        _require_outputs(matrix, self.start)
+        move = matrix - self.start
+        mend = self.basis.T @ (self.coordinates - self.basis @ move)
+        misfit = safe_divide(safe_norm(self.rows @ mend), safe_norm(self.rows @ (move + mend)))
+        return self.columns.without_frozen(restore(move + mend)), misfit
+
+    @precise
+    def misfit(self, w: Params) -> Array:
+        return self._parts(w)[1]
+
+    @precise
+    def __call__(self, w: Params) -> Array:
+        move, misfit = self._parts(w)
+        length = self.norm.norm(move)
+        share = jnp.where(length == 0, 1, jnp.minimum(safe_divide(self.best, length), 1))
+        return share * jnp.maximum(1 - misfit, 0)
+
+
+def _require_outputs(given: Array, like: Array) -> None:
+    needed = like.shape[1] if like.ndim == 2 else 1
+    if given.shape[1] != needed:
+        raise ValueError(
+            f"w has {given.shape[1]} columns, but y and the loss call for {needed}: one for each "
+            "output, or for each class of the softmax loss."
+        )
+
+
+def _kind_of_target(loss: LossLike) -> str:
+    if isinstance(loss, str):
+        require_choice(loss, LOSSES, "loss")
+        return LOSSES[loss].targets
+    return loss.targets if isinstance(loss, Loss) else "any"
+
+
+@precise
+def share_of_optimum(
+    X: Inputs, y: ArrayLike, norm: NormLike, loss: LossLike = "squared", *, w0: Params | None = None
+) -> Share:
+    """Solve once, and return the function from weights to their `norm_profile` in this norm."""
+    kind, chosen = _kind_of_target(loss), as_norm(norm)
+    if kind == "any":
+        return _NormShare(X, y, chosen, w0)
+    return _MarginShare(X, y, chosen, kind == "classes")
+
+
+@jax.tree_util.register_pytree_node_class
+class Profile(dict[str, float | Array]):
+    """What `norm_profile` returns: each norm's name, and the share of its optimum."""
+
+    @property
+    def winner(self) -> str | None:
+        """The norm with a share of at least 0.9 that leads the next by 0.02, if there is one."""
+        shares = {name: float(share) for name, share in self.items()}
+        if not shares or any(map(math.isnan, shares.values())):
+            return None
+        first, *others = sorted(shares, key=shares.__getitem__, reverse=True)
+        clear = all(shares[first] - shares[name] >= _CLEAR_LEAD for name in others)
+        return first if clear and shares[first] >= _WINNING_SHARE else None
+
+    def tree_flatten(self) -> tuple[list[float | Array], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], shares: Iterable[Array]) -> Self:
+        return cls(zip(names, shares, strict=True))
+
+
+def default_norms(matrix: bool) -> dict[str, Norm]:
+    if not matrix:
+        return {norm.name: norm for norm in map(lp_norm, (1, 1.5, 2, 3, math.inf))}
+    norms = {norm.name: norm for norm in map(schatten_norm, (1, 2, math.inf))}
+    return norms | {"max_entry": lp_norm(math.inf)}
+
+
+def _named(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, NormLike]:
+    if isinstance(norms, Mapping):
+        return dict(norms)
+    listed = [norms] if isinstance(norms, Norm) else list(norms)
+    named: dict[str, NormLike] = {norm.name: norm for norm in listed if isinstance(norm, Norm)}
+    if len(named) < len(listed):
+        raise ValueError(
+            "norms must be inorm.Norm objects with different names. Otherwise name them yourself, "
+            'as in {"mine": P, "l1": inorm.lp_norm(1)}.'
+        )
+    return named
+
+
+def norm_profile(
+    w: Params,
+    X: Inputs,
+    y: ArrayLike,
+    loss: LossLike = "squared",
+    norms: Mapping[str, NormLike] | Iterable[Norm] | None = None,
+    *,
+    w0: Params | None = None,
+) -> Profile:
+    """The share of the optimum that a linear model's weights reach in each norm, at most 1.
+
+    For a classification loss it is w's margin, min yᵢxᵢ'w / |w|, over the largest margin: negative
+    if w misclassifies an example. For any other loss it is the least |v - w0| among the solutions
+    v of X v = y, over |w - w0|. Weights that do not fit count as the nearest that do, times 1 less
+    their relative misfit, and get a warning beyond 1%. Each optimum is its certified bound, so a
+    share is never too high, and too low by at most the solver's gap.
+
+    Args:
+        w: shape (d,), (d, k) for k classes or outputs, or a pytree like a row of X.
+        X, y: the training data, as in `min_norm_solution` or `max_margin_solution`.
+        loss: the loss that w was trained on, as a name, an `inorm.Loss` or a function.
+        norms: a list of norms, or a dictionary that names norms or preconditioners. By default
+            `l1`, `l1.5`, `l2`, `l3` and `linf`; for a matrix `nuclear`, `frobenius`, `spectral`
+            and `max_entry`.
+        w0: where training started, for regression.
+
+    Returns:
+        A dictionary from names to shares. Its `.winner` is the name of a norm whose share is at
+        least 0.9 and leads the others by 0.02, and otherwise None.
+
+    >>> import implicit_norms as inorm
+    >>> profile = inorm.norm_profile([0.0, 2.0], [[1.0, 2.0]], [4.0])
+    >>> profile.winner, round(profile["l1"], 3), round(profile["linf"], 3)
+    ('l1', 1.0, 0.667)
+    """
+    w, kind = as_arrays(w, "w"), _kind_of_target(loss)
+    require_finite(w, "w")
+    outputs = gathered_rows(X)[1].matrix(w, "X")[0].shape[1]
+    if kind != "any" and outputs > 1:  # w tells the number of classes, even if y is traced
+        y, loss = as_one_hot(y, len(gathered_rows(X)[0]), outputs), "softmax"
+    elif kind == "any" and w0 is None and outputs == 1 and np.ndim(y) == 1:
+        w0 = jax.tree.map(jnp.zeros_like, w)  # which gives the solver w's own shape
+    profile = Profile()
+    for name, norm in (default_norms(outputs > 1) if norms is None else _named(norms)).items():
+        share = share_of_optimum(X, y, norm, loss, w0=w0)
+        if isinstance(share, _NormShare) and not profile:
+            require(
+                ~(share.misfit(w) > _LARGEST_MISFIT),
+                "w misses the best fit to y by over 1%, which lowers all its shares. Train for "
+                'longer or, for a classifier, name its loss, as in loss="logistic".',
+                fatal=False,
+                category=UserWarning,
+            )
+        value = share(w)
+        profile[name] = float(value) if is_concrete(value) else value
+    return profile

@@ -1,0 +1,168 @@
+"""The hard-margin classifier of two classes in the norm of a preconditioner."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
+from implicit_norms.core.checks import jit_with_checks, require
+from implicit_norms.core.flatten import (
+    gathered,
+    gathered_rows,
+)
+from implicit_norms.core.labels import as_signs
+from implicit_norms.core.types import ArrayLike, Inputs, Params
+from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.preconditioners import (
+    Dense,
+)
+from implicit_norms.geometry.quadratic import Operator, Preconditioner
+from implicit_norms.linalg.eigen import graded_power, tangent_only
+from implicit_norms.linalg.rank import ranked_svd, warn_if_ill_conditioned
+from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
+from implicit_norms.solutions.least_distance import least_distance
+
+
+class MaxMargin(NamedTuple):
+    """What `max_margin_solution` returns. Z has rows yᵢxᵢ.
+
+    Attributes:
+        weights: w, scaled so that the smallest entry of Z w is 1. NaN unless `separable`.
+        margin: γ = 1/|w|. 0 for inseparable data.
+        duals: α ≥ 0, shape (n,), with w = P Z'α; positive only on support vectors. For
+            inseparable data, the proof: weights that sum to 1, with P Z'α = 0. In any
+            norm, α sums to |w|² and Z'α has the dual norm |w|. For k classes its shape is (n, k).
+        gap: the relative duality gap. The best margin is at most that of w over (1 - gap).
+        separable: whether a separating w was found.
+        converged: whether the solver reached a verdict, either the optimum or the proof.
+    """
+
+    weights: Params
+    margin: Array
+    duals: Array
+    gap: Array
+    separable: Array
+    converged: Array
+
+
+def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
+    """X as a checked matrix, and y as signs of the same type."""
+    rows, _ = gathered_rows(X)
+    signs = as_signs(gathered(y))
+    if signs.shape != rows.shape[:1]:
+        raise ValueError(
+            f"y must have shape ({len(rows)},), one label for each row of X, not {signs.shape}."
+        )
+    return rows, signs.astype(rows.dtype)
+
+
+@jit_with_checks
+@precise
+def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
+    Z = rows * signs[:, None]
+    A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
+    warn_if_ill_conditioned(condition, "The preconditioned rows of X")
+    point, duals, status, _ = least_distance(A)
+    solved, refuted = status == SOLVED, status == INFEASIBLE
+
+    mixture = safe_divide(duals, jnp.sum(duals))
+    warn_if_unproved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
+    length = safe_norm(point)
+    # Every separator bounds the best margin from below, and every mixture of rows from above.
+    gap = jnp.maximum(1 - jnp.min(A @ point) / length / safe_norm(mixture @ A), 0)
+
+    # A lane without a solution holds zeros until the end, so that its derivatives are zero.
+    weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
+    duals = jnp.where(solved, mixture * length * length, 0)
+    weights, duals = _with_derivatives(Z, P, A, weights, duals)
+    margin = 1 / length + tangent_only(safe_power(jnp.sum(duals), -0.5))
+    return MaxMargin(
+        weights=jnp.where(solved, weights, jnp.nan),
+        margin=jnp.where(solved, margin, jnp.where(refuted, 0, jnp.nan)),
+        duals=jnp.where(solved, duals, jnp.where(refuted, mixture, jnp.nan)),
+        gap=jnp.where(solved, gap, jnp.nan),
+        separable=solved,
+        converged=solved | refuted,
+    )
+
+
+def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
+    """Warn if the rows that prove the data inseparable cancel only in its large columns."""
+    require(
+        ~refuted | jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes),
+        f"No margin shows above {leftover.dtype} rounding, but small columns may separate the "
+        "data. Standardise the columns, or use float64.",
+        fatal=False,
+    )
+
+
+def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator, Array]:
+    """A = Z L and u -> L u, for an L that makes the P⁻¹ norm Euclidean; a condition to warn of."""
+    condition = jnp.ones((), Z.dtype)
+    times: Operator
+    transposed: Operator
+    if isinstance(P, Dense):
+        L, condition = _dense_factor(P.matrix.astype(Z.dtype))
+        times, transposed = (lambda u: L @ u), (lambda v: L.T @ v)
+    elif (factor := P.factor()) is not None:
+        times, transposed = factor
+    else:
+        (basis, _, _), condition = conditioned_bases(Z, P)
+        return Z @ basis, lambda u: basis @ u, condition
+    # Under a trace nothing has checked P, and a root would silently drop its negative part.
+    probe = jnp.cos(jnp.arange(Z.shape[1], dtype=Z.dtype))[:, None]
+    image = P.matmul(probe)
+    valid = safe_norm(times(transposed(probe)) - image) <= epsilon(Z) ** (1 / 3) * safe_norm(image)
+    return jnp.where(valid, transposed(Z.T).T, jnp.nan), times, condition
+
+
+@jax.custom_batching.sequential_vmap
+def _dense_factor(matrix: Array) -> tuple[Array, Array]:
+    """Cholesky's, whose accuracy does not depend on the features' units, if P is definite."""
+    lower = jnp.linalg.cholesky(matrix)
+    definite = jnp.all(jnp.diag(lower) ** 2 > 16 * epsilon(matrix) * jnp.diag(matrix))
+    return lax.cond(
+        definite, lambda: (lower, jnp.ones((), matrix.dtype)), lambda: graded_power(matrix, 0.5)
+    )
+
+
+@jax.custom_batching.sequential_vmap
+def _inverse_gram_factor(A: Array) -> Array:
+    """W such that W W' inverts A A' on its range."""
+    scale = safe_divide(1, safe_norm(A, axis=1))[:, None]
+    found = ranked_svd(scale * A)
+    return scale * found.U * found.inverse[None, :]
+
+
+def _with_derivatives(
+    Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array
+) -> tuple[Array, Array]:
+    """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V."""
+    support_duals, index = lax.top_k(duals, min(Z.shape))
+    active = (support_duals > 0)[:, None]
+    V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
+
+    def combine(alpha: Array) -> Array:
+        return P.matmul((alpha @ V)[:, None])[:, 0]
+
+    def conditions(solution: tuple[Array, Array]) -> tuple[Array, Array]:
+        w, alpha = solution
+        return w - combine(alpha), V @ w - active[:, 0].astype(w.dtype)
+
+    def solve_linearised(_: object, residuals: tuple[Array, Array]) -> tuple[Array, Array]:
+        stationarity, feasibility = residuals
+        W = _inverse_gram_factor(whitened)
+        alpha = lax.custom_linear_solve(
+            lambda alpha: V @ combine(alpha),
+            feasibility - V @ stationarity,
+            lambda _, rhs: W @ (rhs @ W),
+            symmetric=True,
+        )
+        return stationarity + combine(alpha), alpha
+
+    weights, support_duals = lax.custom_root(
+        conditions, (weights, support_duals), lambda _, known: known, solve_linearised
+    )
+    return weights, jnp.zeros_like(duals).at[index].set(support_duals)

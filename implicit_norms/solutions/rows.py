@@ -1,0 +1,204 @@
+"""The constraints A w = b or A w >= b of a least-norm problem, and their Newton systems."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from implicit_norms.core.arrays import epsilon
+from implicit_norms.core.pytrees import Node
+
+_GRAM_BLOCK = 96
+
+
+class Rows(Node, abc.ABC):
+    """A matrix A that need not be stored."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def times(self, w: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def transposed(self, duals: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def row_gram(self, weights: Array) -> Array:
+        """A diag(weights) A'."""
+
+    @abc.abstractmethod
+    def column_gram(self, weights: Array) -> Array:
+        """A' diag(weights) A."""
+
+
+def _symmetric_product(left: Array, right: Array) -> Array:
+    """left right', known to be symmetric, with each block below the diagonal computed once."""
+    half = len(left) // 2
+    if half < _GRAM_BLOCK:
+        return left @ right.T
+    corner = left[half:] @ right[:half].T
+    top = _symmetric_product(left[:half], right[:half])
+    return jnp.block([[top, corner.T], [corner, _symmetric_product(left[half:], right[half:])]])
+
+
+class DenseRows(Rows):
+    def __init__(self, matrix: Array) -> None:
+        self.matrix = matrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.matrix), self.matrix.shape[1]
+
+    def times(self, w: Array) -> Array:
+        return self.matrix @ w
+
+    def transposed(self, duals: Array) -> Array:
+        return duals @ self.matrix
+
+    def row_gram(self, weights: Array) -> Array:
+        return _symmetric_product(self.matrix * weights[None, :], self.matrix)
+
+    def column_gram(self, weights: Array) -> Array:
+        return (self.matrix * weights[:, None]).T @ self.matrix
+
+
+class PairwiseRows(Rows):
+    """The rows xᵢ ⊗ cᵢⱼ for `contrasts` c of shape (n, j, k), on flattened (d, k) weights."""
+
+    def __init__(self, X: Array, contrasts: Array) -> None:
+        self.X, self.contrasts = X, contrasts
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, rivals, classes = self.contrasts.shape
+        return n * rivals, self.X.shape[1] * classes
+
+    def times(self, w: Array) -> Array:
+        logits = self.X @ w.reshape(self.X.shape[1], -1)
+        return jnp.sum(self.contrasts * logits[:, None, :], axis=2).ravel()
+
+    def transposed(self, duals: Array) -> Array:
+        pulls = jnp.sum(duals.reshape(len(self.X), -1, 1) * self.contrasts, axis=1)
+        return (pulls.T @ self.X).T.ravel()
+
+    def row_gram(self, weights: Array) -> Array:
+        X, C = self.X, self.contrasts
+        kernels = lax.map(DenseRows(X).row_gram, weights.reshape(X.shape[1], -1).T)
+        right = kernels.transpose(1, 0, 2)[..., None] * C.transpose(2, 0, 1)[None]
+        return jnp.einsum("ica,iaje->icje", C, right).reshape(self.shape[0], -1)
+
+    def column_gram(self, weights: Array) -> Array:
+        X, C = self.X, self.contrasts
+        couplings = jnp.einsum("ica,icb->aib", C * weights.reshape(len(X), -1, 1), C)
+
+        def block_row(coupling: Array) -> Array:
+            return X.T @ (X[:, :, None] * coupling[:, None, :]).reshape(len(X), -1)
+
+        return lax.map(block_row, couplings).transpose(1, 0, 2).reshape(self.shape[1], -1)
+
+
+class BorderedRows(Rows):
+    """[A, column]."""
+
+    def __init__(self, rows: Rows, column: Array) -> None:
+        self.rows, self.column = rows, column
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.shape[0], self.rows.shape[1] + 1
+
+    def times(self, w: Array) -> Array:
+        return self.rows.times(w[:-1]) + w[-1] * self.column
+
+    def transposed(self, duals: Array) -> Array:
+        return jnp.append(self.rows.transposed(duals), duals @ self.column)
+
+    def row_gram(self, weights: Array) -> Array:
+        return self.rows.row_gram(weights[:-1]) + weights[-1] * jnp.outer(self.column, self.column)
+
+    def column_gram(self, weights: Array) -> Array:
+        edge = self.transposed(weights * self.column)
+        return jnp.block([[self.rows.column_gram(weights), edge[:-1, None]], [edge[None, :]]])
+
+
+class System(NamedTuple):
+    """Margins A w >= b on rows of length 1 or 0; or equations A w = b on orthonormal rows.
+
+    For equations, `unused` is 1 for each zero row beyond the rank. For margins it is None.
+    """
+
+    A: Rows
+    b: Array
+    unused: Array | None
+
+    @property
+    def has_slack(self) -> bool:
+        return self.unused is None
+
+    def softness(self, slack: Array, duals: Array) -> Array:
+        """The diagonal E of `newton_solver`, at a point inside the barrier."""
+        return slack / duals if self.unused is None else self.unused
+
+
+# Maps the right-hand sides (r, t) to the changes in w and in the duals.
+NewtonSolve = Callable[[Array, Array], tuple[Array, Array]]
+
+
+def newton_solver(
+    A: Rows, compliance: Array, softness: Array, *, refine: bool = False
+) -> NewtonSolve:
+    """Solves dw / D - A'dν = r and A dw + E dν = t, for the diagonals D and E, on the smaller side.
+
+    With more rows than columns, both must be positive. `refine` asks for a second pass, which
+    float32 always gets: a large D magnifies the rounding of r + A'dν.
+    """
+    if A.shape[0] <= A.shape[1]:
+        by_rows = _definite_solver(A.row_gram(compliance) + jnp.diag(softness))
+
+        def solve(r: Array, t: Array) -> tuple[Array, Array]:
+            duals = by_rows(t - A.times(compliance * r))
+            w = compliance * (r + A.transposed(duals))
+            if not refine and epsilon(w) < 1e-10:
+                return w, duals
+            mend = by_rows(t - A.times(w) - softness * duals)
+            return w + compliance * A.transposed(mend), duals + mend
+
+        return solve
+
+    by_columns = _definite_solver(A.column_gram(1 / softness) + jnp.diag(1 / compliance))
+
+    def solve_tall(r: Array, t: Array) -> tuple[Array, Array]:
+        w = by_columns(r + A.transposed(t / softness))
+        duals = (t - A.times(w)) / softness
+        # Dividing by a tiny E magnifies rounding, which one more pass takes out of A'dν.
+        mend = by_columns(r + A.transposed(duals) - w / compliance)
+        return w + mend, duals - A.times(mend) / softness
+
+    return solve_tall
+
+
+def _definite_solver(matrix: Array) -> Callable[[Array], Array]:
+    """By Cholesky, with the least ridge on the diagonal that gets past rounding."""
+
+    def failed(attempt: tuple[Array, Array]) -> Array:
+        lower, ridge = attempt
+        return jnp.isnan(lower[-1, -1]) & (ridge < 1e-2)
+
+    def factorise(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
+        shifted = matrix + jnp.diag(attempt[1] * jnp.diag(matrix))
+        # The matrix is symmetric, and its transpose is already in LAPACK's layout.
+        return lax.linalg.cholesky(shifted.T, symmetrize_input=False), 16 * attempt[1]
+
+    start = jnp.full_like(matrix, jnp.nan), jnp.asarray(2 * epsilon(matrix), matrix.dtype)
+    lower, _ = lax.while_loop(failed, factorise, start)
+
+    def solve(rhs: Array) -> Array:
+        half = solve_triangular(lower, rhs, lower=True)
+        return solve_triangular(lower, half, lower=True, trans="T")
+
+    return solve

@@ -1,0 +1,125 @@
+"""The least norm for any norm that can project onto its ball, by ADMM.
+
+It maximises t subject to |v| <= 1, v = w, and A w >= t b or A w = t b. One factorisation serves
+every step and every penalty ρ.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from implicit_norms.core.arrays import epsilon
+from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.linalg.krylov import conjugate_gradients
+from implicit_norms.solutions import smooth_norms
+from implicit_norms.solutions.certificates import Certificate, Limits, certify, iterate
+from implicit_norms.solutions.rows import NewtonSolve, System, newton_solver
+
+_STEPS_A_ROUND = 20
+_RELAXATION = 1.6
+# Measured on Gaussian rows and digits, where the steps needed change little from 0.2 to 5.
+_BALANCE = 0.3
+
+
+class Point(NamedTuple):
+    """`inside` and `image` copy w and A w, and each has a multiplier."""
+
+    inside: Array
+    image: Array
+    pull: Array
+    duals: Array
+    penalty: Array
+
+
+def _onto_duals(system: System, target: Array) -> Array:
+    """The nearest ν with b'ν = 1, which for margins is not negative."""
+    b = system.b
+    if not system.has_slack:
+        return target + b * (1 - b @ target) / (b @ b)
+    # A weighted simplex: ν = max(target - θ b, 0), for the largest θ that any leading set gives.
+    order = jnp.argsort(-target / b)
+    levels = (jnp.cumsum((b * target)[order]) - 1) / jnp.cumsum(b[order] ** 2)
+    return jnp.maximum(target - jnp.max(levels) * b, 0)
+
+
+def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Certificate]:
+    A, (rows, columns), dtype = system.A, system.A.shape, system.b.dtype
+    w = rough.point / norm.norm(rough.point)
+    # The two penalties are in the ratio of each multiplier's length to its copy's, at the start.
+    stretch = jnp.linalg.norm(A.transposed(rough.duals)) / jnp.linalg.norm(rough.duals)
+    balance = _BALANCE * stretch * jnp.linalg.norm(A.times(w)) / jnp.linalg.norm(w)
+    solve = newton_solver(A, jnp.ones(columns, dtype), jnp.full(rows, balance, dtype))
+
+    def step(_: Array, point: Point) -> Point:
+        inside, image, pull, duals, penalty = point
+        give = balance / penalty
+        w, _ = solve(inside - pull / penalty, image + give * duals)
+        moved = A.times(w)
+        w, moved = inside + _RELAXATION * (w - inside), image + _RELAXATION * (moved - image)
+        inside = norm.project_to_ball(w + pull / penalty)
+        new_duals = _onto_duals(system, duals - moved / give)
+        image = moved + give * (new_duals - duals)
+        return Point(inside, image, pull + penalty * (w - inside), new_duals, penalty)
+
+    def one_round(before: Point) -> Point:
+        after = lax.fori_loop(0, _STEPS_A_ROUND, step, before)
+        inside, image, pull, duals, _ = jax.tree.map(
+            lambda a, b: jnp.sum((a - b) ** 2), after, before
+        )
+        # The penalty drifts to where the copies and their multipliers move equally far.
+        ratio = jnp.sqrt((pull + balance * duals) / (inside + image / balance)) / after.penalty
+        change = jnp.where(jnp.isnan(ratio), 1, jnp.clip(ratio, 0.1, 10) ** 0.3)
+        return after._replace(penalty=after.penalty * change)
+
+    def check(point: Point) -> Certificate:
+        level = system.b @ point.image / (system.b @ system.b)  # t, if these are equations
+        return certify(system, norm, point.inside / (1 if system.has_slack else level), point.duals)
+
+    duals = rough.duals / (system.b @ rough.duals)
+    pull = A.transposed(duals)
+    return iterate(
+        one_round,
+        check,
+        Point(w, A.times(w), pull, duals, jnp.linalg.norm(pull) / jnp.linalg.norm(w)),
+        Limits(
+            gap=max(1e-8 if norm.smooth else 1e-4, 100 * epsilon(dtype)),
+            steps=500,
+            patience=40,
+        ),
+    )
+
+
+def solve(system: System, norm: Norm) -> Certificate:
+    rough = smooth_norms.solve(system, LpNorm(2), gap=0.05)[1]
+    return lax.cond(
+        jnp.isfinite(rough.upper), lambda: _descend(system, norm, rough)[1], lambda: rough
+    )
+
+
+def sensitivity(system: System, norm: Norm, found: Certificate) -> NewtonSolve:
+    """From w = |z|* u(z), for z = A'ν and its steepest direction u, and A w = b where ν is not 0.
+
+    In a norm with corners the solution need not be unique, and the result is NaN.
+    """
+    if not norm.smooth:
+        return lambda r, t: (r * jnp.nan, t * jnp.nan)
+    A, active = system.A, found.duals > 0 if system.unused is None else system.unused == 0
+
+    def weights(pull: Array) -> Array:
+        return found.upper * norm.dual_norm(pull) * norm.steepest_direction(pull)
+
+    _, comply = jax.linearize(weights, A.transposed(found.duals))
+
+    def product(duals: Array) -> Array:
+        image = A.times(comply(A.transposed(jnp.where(active, duals, 0))))
+        return jnp.where(active, image, duals)
+
+    def respond(r: Array, t: Array) -> tuple[Array, Array]:
+        unmet = jnp.where(active, t - A.times(comply(r)), 0)
+        duals = conjugate_gradients(product, unmet, 10 * len(t) + 100, epsilon(t) ** (1 / 3))
+        return comply(r + A.transposed(duals)), duals
+
+    return respond
