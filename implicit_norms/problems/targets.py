@@ -29,6 +29,7 @@ def checked_targets(loss: Loss, y: ArrayLike, examples: int, name: str) -> jax.A
             f"{name} must hold numbers, with one row for each of the {examples} examples; it has "
             f"shape {given.shape} and type {given.dtype}."
         )
+    require_finite(given, name)
     with jax.ensure_compile_time_eval():
         targets = jnp.asarray(given)
     if given.dtype.kind in "iu" and is_concrete(given):

@@ -54,7 +54,7 @@ class _Proof:
         """Whether every step is the same linear map of the gradient, parameters and state."""
         vectors = [name for name in self.live if self.start[name].is_vector]
         varying = {"gradient", "params", "value", *vectors}
-        varying |= {name for name in self.live if self.following[name].detail != name}
+        varying |= {name for name in self.live if not _is_input(self.following[name], name)}
         for term in reachable([self.update, *(self.following[name] for name in vectors)]):
             if term.is_vector and term.operation not in ("input", "zero", *LINEAR):
                 return False
@@ -62,6 +62,10 @@ class _Proof:
             if term.is_vector and inputs_of(scalars) & varying:
                 return False
         return True
+
+
+def _is_input(term: Term, name: Hashable) -> bool:
+    return term.operation == "input" and term.detail == name
 
 
 class Equivariant(Node):
@@ -170,7 +174,7 @@ def prove(
         first = Staged(init, params)
         step = Staged(update, params, params, jax.ShapeDtypeStruct((), leaves[0].dtype), states[0])
         sizes = tuple(leaf.size for leaf in leaves)
-        proof = _proof(first.recipe, step.recipe, sizes, leaves[0].dtype)
+        proof = _proof(first.recipe, step.recipe, sizes)
     except Exception as error:
         # The plain loop meets a real mistake again, and reports it.
         return f"its update could not be analysed ({type(error).__name__})"
@@ -183,18 +187,18 @@ def prove(
 
 
 @functools.lru_cache(256)
-def _proof(init: Recipe, update: Recipe, sizes: tuple[int, ...], dtype: jnp.dtype) -> _Proof | str:
+def _proof(init: Recipe, update: Recipe, sizes: tuple[int, ...]) -> _Proof | str:
     if init.jaxpr.effects or update.jaxpr.effects:
         return "it has side effects, such as printing"
     try:
-        return _Prover(sizes, dtype).proof(init, update)
+        return _Prover(sizes).proof(init, update)
     except _Refusal as refusal:
         return f"it does not commute with rotations, since it uses {refusal}"
 
 
 class _Prover:
-    def __init__(self, sizes: tuple[int, ...], dtype: jnp.dtype) -> None:
-        self._labeller, self._count = Labeller(sizes, dtype), len(sizes)
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self._labeller, self._count = Labeller(sizes), len(sizes)
 
     def _scalar(self, name: Hashable, shape: tuple[int, ...]) -> Label:
         term = self._labeller.terms.make("input", detail=name)

@@ -52,14 +52,15 @@ class Unknown:
 Label: TypeAlias = Invariant | Piece | Unknown
 _SAME_ENTRIES = {"copy", "copy_p", "stop_gradient", "real", "conj", "reshape", "squeeze"}
 _SAME_ENTRIES |= {"broadcast_in_dim", "convert_element_type", "transpose", "expand_dims"}
-_ENTRYWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "sqrt", "integer_pow"}
+_ENTRYWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "sqrt", "square"}
+_ENTRYWISE |= {"integer_pow"}
 
 
 class Labeller:
-    """For parameters of type `dtype` whose leaves have these sizes."""
+    """For parameters whose leaves have these sizes."""
 
-    def __init__(self, sizes: Sequence[int], dtype: DType) -> None:
-        self.terms, self._sizes, self._dtype = Terms(), sizes, jnp.dtype(dtype)
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.terms, self._sizes = Terms(), sizes
         self.zero_vector = self.terms.make("zero", is_vector=True)
 
     def constant(self, value: object, dtype: DType) -> Invariant:
@@ -168,11 +169,11 @@ class Labeller:
         given = [type_of(a) for a, x in zip(eqn.invars, inputs, strict=True) if x in pieces]
         if not jnp.issubdtype(result.dtype, jnp.floating):
             return None
-        if result.dtype.itemsize < self._dtype.itemsize:
-            return None  # rounding is entrywise
+        if result.dtype.itemsize < 4:
+            return None  # rounding is entrywise, and in half precision it is not negligible
         if name == "reduce_sum" and pieces[0].kind in ("products", "sum") and result.size == 1:
             return dataclasses.replace(pieces[0], kind="sum")
-        if name == "dot_general" and result.size == 1 and _is_inner_product(eqn):
+        if name == "dot_general" and len(pieces) == 2 and _is_inner_product(eqn):
             product = self._product(*inputs)
             return product and dataclasses.replace(product, kind="sum")
         if any(kind.size != result.size for kind in given):
@@ -185,6 +186,10 @@ class Labeller:
 
     def _arithmetic(self, eqn: core.JaxprEqn, inputs: list[Label], piece: Piece) -> Label | None:
         name = eqn.primitive.name
+        if name == "dot_general" and not all(type_of(atom).shape for atom in eqn.invars):
+            name = "mul"  # by a scalar, as in the derivative of an inner product
+        if name == "integer_pow" and eqn.params["y"] == 1:
+            return piece
         if name == "abs" and piece.kind == "vector":
             return dataclasses.replace(piece, kind="absolute")
         if name == "square" or (name == "integer_pow" and eqn.params["y"] == 2):
@@ -306,7 +311,8 @@ def _keeps_order(eqn: core.JaxprEqn) -> bool:
 def _is_inner_product(eqn: core.JaxprEqn) -> bool:
     (left, right), _ = eqn.params["dimension_numbers"]
     same_shape = type_of(eqn.invars[0]).shape == type_of(eqn.invars[1]).shape
-    return tuple(left) == tuple(right) and (same_shape or len(left) == 1)
+    aligned = tuple(left) == tuple(right) and (same_shape or len(left) == 1)
+    return aligned and type_of(eqn.outvars[0]).size == 1
 
 
 def _refused(eqn: core.JaxprEqn, inputs: list[Label]) -> Unknown:

@@ -52,7 +52,17 @@ def with_equations(
 
 def trace(function: Callable[..., PyTree], *examples: PyTree) -> Traced:
     """Trace anew, whatever JAX has cached for `function`, so that no changed global is missed."""
-    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    leaves, structure = jax.tree.flatten(examples)
+    structures = []
+
+    # JAX's caches would keep a structure alive, and with it any function and closure that it holds.
+    def flat(*inputs: jax.Array) -> list[jax.Array]:
+        outputs, returned = jax.tree.flatten(function(*jax.tree.unflatten(structure, inputs)))
+        structures.append(returned)
+        return outputs
+
+    closed, flat_shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
+    shapes = jax.tree.unflatten(structures[0], flat_shapes)
     jaxpr, constants = opened(closed)
     if constants:
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])

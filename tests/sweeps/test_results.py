@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -74,3 +76,45 @@ def test_other_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(ValueError, match="not a readable"):
         inorm.load_results(path)
+
+
+def test_any_metric_name_survives_a_checkpoint_and_a_file(tmp_path):
+    metrics = {"train/loss": "train_loss", "a/b": lambda problem, w: w, "größe %2F": "norm"}
+    problem = inorm.LinearProblem(gaussian(0, 3, 4), gaussian(1, 3))
+    result = inorm.sweep(
+        problem, {"gd": inorm.pgd(0.1)}, steps=2, metrics=metrics, checkpoint=tmp_path
+    )
+    assert set(metrics) <= set(result.data_vars)
+    xarray.testing.assert_identical(inorm.load_results(tmp_path / "results.nc"), result)
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_folder_with_another_result_is_refused_before_any_work(used, tmp_path):
+    problem = inorm.LinearProblem(gaussian(0, 3, 4), gaussian(1, 3))
+    if used:
+        inorm.sweep(problem, {"gd": inorm.pgd(0.1)}, steps=2, checkpoint=tmp_path)
+    inorm.save_results(handmade(), tmp_path / "results.nc")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="holds a results.nc"):
+        inorm.sweep(problem, {"gd": lambda: pytest.fail("it ran")}, steps=2, checkpoint=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+FULL_DISK = """
+import errno, resource, sys, numpy as np, xarray, implicit_norms as inorm
+result = xarray.Dataset({"loss": (("rate", "step"), np.ones((200, 51)))})
+_, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, most))
+try:
+    inorm.save_results(result, sys.argv[1] + "/full.nc")
+except OSError as error:
+    assert error.errno == errno.EFBIG
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    inorm.save_results(result, sys.argv[1] + "/elsewhere.nc")
+"""
+
+
+def test_a_full_disk_is_only_an_error(tmp_path):
+    subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], check=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["elsewhere.nc"]
+    assert inorm.load_results(tmp_path / "elsewhere.nc").loss.sum() == 200 * 51

@@ -1,0 +1,165 @@
+"""A sweep grows, goes on for more steps, and is saved and stopped in the middle of a run."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+import xarray
+
+import implicit_norms as inorm
+from implicit_norms.sweeps import kernels, tasks
+from implicit_norms.sweeps.placement import Placement
+from tests.oracles import descend, gaussian, relative_error
+
+ROOT = Path(__file__).parents[2]
+Y = np.sign(gaussian(1, 6))
+OPTIMIZERS = {"adagrad": optax.adagrad, "sgd": optax.sgd}
+
+
+def fresh(key, scale=1.0):
+    return inorm.LinearProblem(scale * jax.random.normal(key, (6, 10)), Y, "logistic")
+
+
+def run(checkpoint=None, rates=(0.1, 0.3), optimizers=OPTIMIZERS, problem=fresh, **options):
+    options = {"steps": 40, "record": 4, "seeds": 2, "keep_params": True, **options}
+    grid = {"learning_rate": list(rates), **options.pop("grid", {})}
+    return inorm.sweep(problem, optimizers, grid, checkpoint=checkpoint, **options)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of runs in each task that was carried out."""
+    counts, original = [], tasks.Task.__call__
+
+    def counted(task, stop):
+        counts.append(len(task.rows) * len(task.lanes))
+        return original(task, stop)
+
+    monkeypatch.setattr(tasks.Task, "__call__", counted)
+    return counts
+
+
+@pytest.fixture
+def stepped(monkeypatch):
+    """The number of steps in each block that was taken."""
+    counts, original = [], kernels.BlockKernel.advance
+    counted = lambda *args: counts.append(args[-1]) or original(*args)
+    monkeypatch.setattr(kernels.BlockKernel, "advance", counted)
+    return counts
+
+
+@pytest.mark.parametrize("together", [1, 3])
+def test_only_new_runs_are_computed(together, tmp_path, computed, monkeypatch):
+    monkeypatch.setattr(Placement, "instances_per_call", lambda *_: together)
+    run(tmp_path, optimizers={"sgd": optax.sgd}, grid={"scale": [1]})
+    computed.clear()
+    larger = {"rates": (0.01, 0.1, 0.3), "seeds": 3, "grid": {"scale": [0.5, 1.0]}}
+    grown = run(tmp_path, **larger)
+    assert sum(computed) == grown.ran.sum() - 4
+    computed.clear()
+    xarray.testing.assert_identical(run(tmp_path, memory_budget=1, **larger), grown)
+    assert not computed
+    xarray.testing.assert_identical(inorm.load_results(tmp_path / "results.nc"), grown)
+    xarray.testing.assert_allclose(grown, run(**larger), atol=1e-6)
+
+
+def test_a_grown_sweep_still_refuses_other_data_or_another_optimizer(tmp_path):
+    run(tmp_path)
+    with pytest.raises(ValueError, match=r"the data differ \(seed 0\)"):
+        run(tmp_path, seeds=3, problem=lambda key: fresh(key, 2.0))
+    with pytest.raises(ValueError, match="the optimizer 'sgd'"):
+        run(tmp_path, rates=[0.7], optimizers={"sgd": optax.adam})
+    with pytest.raises(ValueError, match="'steps' differs.*keep_state=True"):
+        run(tmp_path, steps=80)
+
+
+def test_an_axis_of_python_numbers_grows_too(tmp_path, computed):
+    warm = {"warm": lambda learning_rate: optax.sgd(0.1 if learning_rate > 0.2 else learning_rate)}
+    run(tmp_path, optimizers=warm)
+    computed.clear()
+    grown = run(tmp_path, rates=(0.05, 0.1, 0.3), optimizers=warm)
+    assert sum(computed) == 2
+    np.testing.assert_allclose(grown.params[0, :, 1], grown.params[0, :, 2], atol=1e-6)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_more_steps_go_on_from_the_stored_states(batch_size, tmp_path, stepped):
+    options = {"keep_state": True, "batch_size": batch_size}
+    run(tmp_path, **options)
+    stepped.clear()
+    longer = run(tmp_path, steps=80, **options)
+    assert sum(stepped) == 4 * 40
+    xarray.testing.assert_allclose(longer, run(steps=80, batch_size=batch_size), atol=1e-6)
+    stepped.clear()
+    uneven = run(tmp_path, steps=130, **options)
+    assert sum(stepped) == 4 * 50
+    assert uneven.step.values.tolist() == [0, 20, 40, 60, 80, 98, 130]
+    X = np.float64(fresh(jax.random.key(1)).X)
+    batches = np.asarray(inorm.batch_indices(jax.random.key(1), 6, batch_size, 130))
+    for index, adagrad in enumerate([True, False]):
+        expected = descend(X, Y, 0.3, 130, loss="logistic", adagrad=adagrad, batches=batches)
+        assert relative_error(uneven.params[index, 1, 1], expected[-1]) < 1e-4
+    stepped.clear()
+    xarray.testing.assert_identical(run(tmp_path, steps=130, **options), uneven)
+    assert not stepped
+
+
+def test_a_long_run_is_saved_as_it_goes_and_shows_its_progress(tmp_path, stepped, monkeypatch):
+    monkeypatch.setattr(kernels, "_LONGEST_CALL_SECONDS", 0)
+    options = {"optimizers": {"adam": optax.adam}, "seeds": 1, "record": 20, "batch_size": 4}
+    whole, original, shown = run(**options), kernels.BlockKernel.advance, []
+
+    def slowly(*args):
+        time.sleep(0.03)
+        return original(*args)
+
+    def interrupt(done, total):
+        shown.append(done)
+        raise KeyboardInterrupt
+
+    stepped.clear()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kernels.BlockKernel, "advance", slowly)
+        run(tmp_path, progress=interrupt, **options)
+    assert shown == [1] and 20 <= sum(stepped) < 40
+    xarray.testing.assert_identical(run(tmp_path, **options), whole)
+    assert sum(stepped) == 40 and not list(tmp_path.glob("*.state.npz"))
+
+
+LONG = """
+import signal, sys, optax, implicit_norms as inorm
+from implicit_norms.sweeps import tasks
+from tests.oracles import gaussian
+signal.signal(signal.SIGINT, signal.default_int_handler)
+tasks._SECONDS_BETWEEN_SAVES = 0.2
+problem = inorm.LinearProblem(gaussian(0, 100, 1000), gaussian(1, 100))
+grid = {"learning_rate": [1e-5 * k for k in range(1, 9)]}
+inorm.sweep(problem, {"adam": optax.adam}, grid, steps=20_000, checkpoint=sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_after_ctrl_c_or_a_kill_the_same_call_gives_an_identical_result(tmp_path):
+    def start(folder):
+        command = [sys.executable, "-c", LONG, folder]
+        return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE)
+
+    saved = lambda: {path.stat().st_mtime_ns for path in (tmp_path / "cut").glob("*.state.npz")}
+    for number in (signal.SIGINT, signal.SIGKILL):
+        before, process = saved(), start(tmp_path / "cut")
+        while saved() == before and process.poll() is None:
+            time.sleep(0.02)
+        os.kill(process.pid, number)
+        errors = process.communicate()[1].decode()
+        assert process.returncode == -number and "terminate called" not in errors
+        assert not (tmp_path / "cut" / "results.nc").exists()
+    assert [start(tmp_path / name).wait() for name in ("cut", "whole")] == [0, 0]
+    results = (inorm.load_results(tmp_path / name / "results.nc") for name in ("cut", "whole"))
+    xarray.testing.assert_identical(*results)
