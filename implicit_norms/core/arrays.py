@@ -64,7 +64,9 @@ def as_float(value: ArrayLike, name: str) -> jax.Array:
         return value
     with jax.ensure_compile_time_eval():
         if isinstance(value, int | float):
-            return jnp.asarray(float(value))  # weakly typed: it adopts its partner's precision
+            return jax.device_put(float(value))  # weakly typed: it adopts its partner's precision
+        if isinstance(value, np.ndarray):  # converted on the host, which compiles nothing
+            return jax.device_put(np.array(value, working_dtype(value)))
         return jnp.array(value, dtype=working_dtype(value))
 
 

@@ -254,7 +254,7 @@ def starting_point(
     if w0 is None:
         with jax.ensure_compile_time_eval():
             if is_array_like(X) or outputs:
-                return jnp.asarray(np.zeros(rows.shape[1:] + outputs, rows.dtype))
+                return jax.device_put(np.zeros(rows.shape[1:] + outputs, rows.dtype))
             return jax.tree.map(lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X)
     if is_array_like(w0) and not isinstance(w0, jax.Array):
         w0 = as_float(w0, name)

@@ -151,7 +151,8 @@ def prove(
     optimizer: Transformation, w0: Params, penalty: Penalty | None, has_exponential_tail: bool
 ) -> Equivariant | str:
     """The optimizer, with the penalty as a part of it; or what stands in the way of a proof."""
-    params, objective = shapes_of(w0), _AnyObjective(penalty, has_exponential_tail)
+    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), w0)
+    objective = _AnyObjective(penalty, has_exponential_tail)
     leaves = jax.tree.leaves(params)
     states = []
 

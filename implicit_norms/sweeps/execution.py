@@ -129,14 +129,13 @@ class Execution:
         if self._checkpoint is not None and mine:
             self._restore(self._checkpoint, assignment, missing, mine[0][1])
         for group, device in mine:
-            if not missing[:, group].any():
-                continue
-            patterns, kinds = np.unique(missing[:, group], axis=0, return_inverse=True)
-            for kind, pattern in enumerate(patterns):
-                if pattern.any():
-                    rows = np.flatnonzero(kinds.ravel() == kind)
-                    whole = (len(rows) == portion.instances.size, bool(pattern.all()))
-                    self._submit(assignment, run.attempt, rows, group[pattern], device, whole)
+            patterns = collections.defaultdict(list)
+            for row, pattern in enumerate(missing[:, group]):
+                patterns[pattern.tobytes()].append(row)
+            for rows in patterns.values():
+                if len(lanes := group[missing[rows[0], group]]):
+                    whole = (len(rows) == portion.instances.size, len(lanes) == len(group))
+                    self._submit(assignment, run.attempt, np.array(rows), lanes, device, whole)
 
     def _restore(
         self, checkpoint: Checkpoint, assignment: _Assignment, missing: np.ndarray, device: Device

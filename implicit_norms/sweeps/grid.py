@@ -84,6 +84,12 @@ def padded_chunks(count: int, most: int) -> np.ndarray:
     return np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
 
 
+@functools.lru_cache(64)
+def unpadded_chunks(count: int, most: int) -> list[np.ndarray]:
+    """The same rows without the repeats."""
+    return [np.arange(row[0], row[-1] + 1) for row in padded_chunks(count, most)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Factory:
     """A user's function, the axes that it takes, and whether it takes the problem or key first.

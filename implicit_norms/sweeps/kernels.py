@@ -28,6 +28,8 @@ from implicit_norms.training.trajectory import Trajectory
 _LONGEST_CALL_SECONDS, _BLOCK_SECONDS = 1.0, 0.1
 # A product with fewer lanes than this is bound by memory, and no quicker.
 _LANES_OF_ONE_PRODUCT = 4
+# A CPU computes this many in less time, unoptimised, than optimising the program would take.
+_FEW_ENTRIES = 2e7
 
 
 class Checked(NamedTuple):
@@ -54,6 +56,16 @@ def _seconds(function: Staged, widths: Widths, speeds: Speeds) -> float:
     return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds
 
 
+def _entries(run: TracedRun) -> float:
+    """The array entries that all of a job's runs compute, outside products and factorisations."""
+    recorded, trajectory = run.settings.recorded, run.trajectory
+    each = len(recorded) * summarise(trajectory.read.recipe.jaxpr).entries
+    if trajectory.step is not None:
+        step = summarise(trajectory.step.recipe.jaxpr)
+        each += recorded[-1] * (step.entries + step.flops)  # small products are compiled too
+    return run.instances.size * (summarise(run.jaxpr).entries + run.job.lane_count * each)
+
+
 class Kernel(abc.ABC):
     """Its inputs are the leaves of (constants, problem, instances, lanes)."""
 
@@ -78,8 +90,11 @@ class Kernel(abc.ABC):
         outputs: Sequence[Varies] | None = None,
     ) -> Program:
         examples = [self.widths.shape(*pair) for pair in zip(shapes, inputs, strict=True)]
+        optimise = self.device.platform != "cpu" or _entries(self.run) > _FEW_ENTRIES
         mapped = self.widths.mapped(function, inputs, outputs)
-        return compiled((name, self._identity), mapped, (examples,), self.device, self._pool)
+        return compiled(
+            (name, self._identity), mapped, (examples,), self.device, self._pool, optimise
+        )
 
     def _set_up(self, inputs: Arrays) -> tuple[Trajectory, jax.Array]:
         outputs = evaluate(self.run.jaxpr, *inputs)

@@ -18,7 +18,7 @@ from implicit_norms.core.checks import require_finite, with_verdicts
 from implicit_norms.core.types import GridValue, PyTree
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.sweeps.batching import instance_shapes, padded, raise_failures, stacked_flags
-from implicit_norms.sweeps.grid import Factory, padded_chunks
+from implicit_norms.sweeps.grid import Factory, unpadded_chunks
 from implicit_norms.sweeps.placement import Placement
 from implicit_norms.sweeps.plan import Block, Instances
 from implicit_norms.tracing.digests import content_hash, digest
@@ -100,9 +100,11 @@ class Source(abc.ABC):
     def _chunks(self, bytes_each: int, order: np.ndarray | None = None) -> list[np.ndarray]:
         count = self._instances.size
         fitting = int(self._placement.share / (4 * max(bytes_each, 1)))
-        rows = padded_chunks(count, max(1, min(self._placement.instances_per_call(count), fitting)))
+        rows = unpadded_chunks(
+            count, max(1, min(self._placement.instances_per_call(count), fitting))
+        )
         order = np.arange(count) if order is None else order
-        return [order[np.unique(chunk)] for chunk in rows]
+        return [order[chunk] for chunk in rows]
 
     @abc.abstractmethod
     def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:

@@ -69,7 +69,7 @@ class TracedRun:
     def __init__(
         self, job: Job, problem: Problem, instances: Instances, settings: Settings, attempt: Attempt
     ) -> None:
-        self.job, self.settings, self.attempt, self._instances = job, settings, attempt, instances
+        self.job, self.settings, self.attempt, self.instances = job, settings, attempt, instances
         self.examples = len(problem.y)
         self.batch_size = check_batch_size(settings.batch_size, self.examples)
         self.lane_arrays = job.lane_arrays()
@@ -108,13 +108,13 @@ class TracedRun:
         return trajectory_of(plan, outputs, self.batch_size, jax.random.key(instance["seed"]))
 
     def with_attempt(self, attempt: Attempt) -> "TracedRun":
-        return TracedRun(self.job, self.inputs[0], self._instances, self.settings, attempt)
+        return TracedRun(self.job, self.inputs[0], self.instances, self.settings, attempt)
 
     def parts(self) -> list["TracedRun"]:
         """The same runs by the general route, with each of the `by_value` axes static."""
         general, problem = Attempt.of("general"), self.inputs[0]
         return [
-            TracedRun(part, problem, self._instances, self.settings, general)
+            TracedRun(part, problem, self.instances, self.settings, general)
             for part in self.job.split(self.job.by_value)
         ]
 
@@ -135,7 +135,7 @@ class TracedRun:
     def spoiled_axes(self) -> set[str]:
         """The traced axes whose arithmetic, in JAX's types, is not what Python's would be."""
         job, comparison = self.job, Comparison()
-        axes = {axis.name: axis.values for axis in self._instances.axes[1:]}
+        axes = {axis.name: axis.values for axis in self.instances.axes[1:]}
         for axis in job.lane_axes:
             if axis.name not in job.by_value:
                 axes[axis.name] = tuple(axis.values[i] for i in axis.positions(job.name))

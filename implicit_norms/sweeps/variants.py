@@ -7,7 +7,7 @@ import numpy as np
 from implicit_norms.core.types import Device
 from implicit_norms.routes.choice import Attempt
 from implicit_norms.sweeps.batching import Widths
-from implicit_norms.sweeps.grid import padded_chunks
+from implicit_norms.sweeps.grid import unpadded_chunks
 from implicit_norms.sweeps.kernels import Kernel, kernel_for
 from implicit_norms.sweeps.sizing import fitted_widths
 from implicit_norms.sweeps.sources import Portion
@@ -60,4 +60,4 @@ class Variants:
 
     def lane_groups(self, portion: Portion) -> list[np.ndarray]:
         _, widths = self.fitted(self.first.attempt, portion)
-        return [np.unique(row) for row in padded_chunks(self.first.job.lane_count, widths.lanes)]
+        return unpadded_chunks(self.first.job.lane_count, widths.lanes)

@@ -29,7 +29,12 @@ class Program:
     """
 
     def __init__(
-        self, function: Callable[..., PyTree], examples: PyTree, device: Device, pool: Executor
+        self,
+        function: Callable[..., PyTree],
+        examples: PyTree,
+        device: Device,
+        pool: Executor,
+        optimise: bool = True,
     ) -> None:
         jaxpr, constants, self.shapes = trace(function, *examples)
         self._structure = jax.tree.structure(self.shapes)
@@ -41,12 +46,12 @@ class Program:
             in_shardings=sharding,
             out_shardings=sharding,
         ).lower(*jax.tree.leaves(examples))
-        self._compiling: Future[jax.stages.Compiled] = pool.submit(self._compile)
+        self._compiling: Future[jax.stages.Compiled] = pool.submit(self._compile, optimise)
 
-    def _compile(self) -> jax.stages.Compiled:
+    def _compile(self, optimise: bool) -> jax.stages.Compiled:
         lowered = self._lowered
         del self._lowered
-        return lowered.compile()
+        return lowered.compile(None if optimise else {"xla_backend_optimization_level": 0})
 
     @property
     def executable(self) -> jax.stages.Compiled:
@@ -75,17 +80,19 @@ def compiled(
     examples: PyTree,
     device: Device,
     pool: Executor,
+    optimise: bool = True,
 ) -> Program:
     """`function` for arguments shaped like `examples`, compiling in the background if it is new.
 
     `identity` must differ between functions that compute different things from their arguments.
+    A program with little to do is better off without `optimise`, which halves its compilation.
     """
     examples = shapes_of(examples)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(examples))
-    key = (identity, shapes, device, jax.config.read("jax_enable_x64"))
+    key = (identity, shapes, device, optimise, jax.config.read("jax_enable_x64"))
     with _cache_lock:
         if key not in _compiled or _compiled[key].has_failed:
-            _compiled[key] = Program(function, examples, device, pool)
+            _compiled[key] = Program(function, examples, device, pool, optimise)
         _compiled.move_to_end(key)
         while len(_compiled) > _KEPT_PROGRAMS:
             _compiled.popitem(last=False)

@@ -39,7 +39,7 @@ class Record(NamedTuple):
 class Final(NamedTuple):
     params: Params
     state: ModelState
-    finite: jax.Array
+    finite: Flag
 
 
 class Trajectory(NamedTuple):
@@ -132,6 +132,8 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
         return Record([jnp.asarray(reading(at)) for reading in readings], loss(at))
 
     def finish(carry: Carry, step: jax.Array) -> Final:
+        if plan.closed_form is not None and not outputs.keep_params:
+            return Final(None, None, True)  # its loss is finite only if every coordinate is
         at = snapshot(carry, step)
         finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(at.variables)]
         params, state = (view.params(at), at.state) if outputs.keep_params else (None, None)
