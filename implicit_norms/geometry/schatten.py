@@ -13,6 +13,7 @@ from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm, as_arrays
 from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.linalg.leaves import in_common_type
+from implicit_norms.linalg.rank import gradient_floor
 from implicit_norms.linalg.singular_maps import SingularMap, map_singular_values
 from implicit_norms.linalg.svd import singular_values
 
@@ -65,7 +66,12 @@ class SchattenNorm(Norm):
         return self.of_values.dual_norm(list(map(singular_values, _matrices(as_arrays(g)))))
 
     def steepest_direction(self, g: Updates) -> Updates:
-        return _mapped(lambda s, _: self.of_values.steepest_direction(s), as_arrays(g), 0.0)
+        def direction(values: list[Array], _: Array) -> list[Array]:
+            # The spectral norm would give a full step to a value that is only rounding.
+            real = [jnp.where(s < gradient_floor(jnp.max(s)), 0, s) for s in values]
+            return self.of_values.steepest_direction(real)
+
+        return _mapped(direction, as_arrays(g), 0.0)
 
     def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
         """The nearest point in the Frobenius distance."""

@@ -32,6 +32,11 @@ def eigen_floor(largest: Array) -> Array:
     return _EIGEN_CUT * epsilon(largest) * largest
 
 
+def gradient_floor(largest: Array) -> Array:
+    """`singular_floor` for a gradient, which is rounded relative to the terms that cancel in it."""
+    return epsilon(largest) ** (2 / 3) * largest
+
+
 def _confirmed(values: Array, measured: Array, floor: Array) -> Array:
     return (jnp.abs(values) > floor) & (measured * jnp.sign(values) > jnp.abs(values) / 2)
 

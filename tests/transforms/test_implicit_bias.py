@@ -1,7 +1,6 @@
 """Which norm each optimizer reaches: shares of the largest margin, as medians over five seeds.
 
-The reference shares come from other draws of the same problems, with optima by HiGHS, Clarabel and
-SCS. An optimizer's own norm must match to 0.02. The others vary more with the draw, and get 0.08.
+The reference shares come from a separate implementation, with optima by HiGHS, Clarabel and SCS.
 """
 
 import functools
@@ -139,11 +138,7 @@ def test_the_shares_of_each_optimizer(name, x64):
     *run, expected = (BINARY | MULTICLASS)[name]
     found = shares(*run, name in MULTICLASS)
     medians, own = np.median(found, axis=0), np.argmax(expected)
-    print(name, medians.round(3), found.argmax(axis=1))
-    np.testing.assert_allclose(medians, expected, atol=0.08)
-    assert abs(medians[own] - expected[own]) < 0.02
-    if expected[own] - sorted(expected)[-2] > 0.02:
-        assert np.argmax(medians) == own
+    np.testing.assert_allclose(medians, expected, atol=0.01)
     if name in default_norms(False):
         assert (found.argmax(axis=1) == own).all() and found[:, own].min() > (0.98 if own else 0.97)
     if name == "adam":  # stock Adam reads as ℓ3, not ℓ∞
