@@ -21,7 +21,7 @@ class Smoothing(inorm.Preconditioner):
 
     def __init__(self, size, centre):
         super().__init__(size)
-        self.centre, self.shifts = centre, (1, -1)
+        self.centre, self.shifts = jnp.asarray(centre), (1, -1)
 
     def matmul(self, matrix):
         return self.centre * matrix - sum(jnp.roll(matrix, s, axis=0) for s in self.shifts)
