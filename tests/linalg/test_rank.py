@@ -45,9 +45,13 @@ def test_the_rank_is_right_at_large_sizes(kind, n, d):
         assert inorm.data_span(X).rank == expected
 
 
-def test_twenty_rows_repeated_to_a_thousand():
-    rows, v = gaussian(0, 20, 2000), gaussian(1, 2000)
-    X = np.tile(rows, (50, 1))
+@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.parametrize(
+    "order", [np.arange(1000) % 20, np.arange(1000) // 50], ids=["cycled", "runs"]
+)
+def test_twenty_rows_repeated_to_a_thousand(order, seed):
+    rows, v = gaussian(seed, 20, 2000), gaussian(1, 2000)
+    X = rows[order]
     w, status = inorm.min_norm_solution(X, X @ v, full_output=True)
     assert status.rank == 20
     assert relative_error(w, np.linalg.pinv(rows) @ rows @ v) < 1e-4
