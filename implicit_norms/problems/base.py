@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
+from implicit_norms.core.flatten import is_sharded
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
 from implicit_norms.losses.base import Loss, log_mean_value, mean_gradient, mean_value
@@ -124,7 +125,8 @@ class Problem(Node, abc.ABC):
         return Batch(*self.training_split, None if weight is None else weight / jnp.mean(weight))
 
     def rows_of(self, batch: Batch, rows: jax.Array) -> Batch:
-        return jax.tree.map(lambda array: array[rows], batch)
+        whole = jax.sharding.PartitionSpec() if is_sharded(batch) else None
+        return jax.tree.map(lambda array: array.at[rows].get(out_sharding=whole), batch)
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from implicit_norms.core.flatten import (
     as_targets,
     cast_like,
     is_array_like,
+    is_sharded,
     starting_point,
 )
 from implicit_norms.core.types import (
@@ -209,14 +210,14 @@ class LinearProblem(Problem):
         return chosen._replace(X=chosen.X.reshape(-1, batch.X.shape[1]))
 
     def for_full_batches(self) -> Self:
-        if self.X.size * self.X.dtype.itemsize > _LARGEST_TRANSPOSED_BYTES:
+        if self.X.size * self.X.dtype.itemsize > _LARGEST_TRANSPOSED_BYTES or is_sharded(self):
             return self
         return self._replace(_transposed=jax.lax.optimization_barrier(self.X.T))
 
     def _linearised(
         self, params: Params, batch: Batch, state: ModelState, key: Key
     ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Updates]], ModelState]:
-        if self.has_own_predictions:
+        if self.has_own_predictions or is_sharded(batch):
             return super()._linearised(params, batch, state, key)
         # The weights go on the left of both products: under vmap the lanes then stay the leading
         # axis, and the loop holds no transposes.

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
+from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.rank import is_resolved, ranked_svd
 from implicit_norms.linalg.svd import svd
 
 # Random rows are ill-conditioned from about this ratio of the shorter side to the longer.
-_NEARLY_SQUARE = 0.85
+_NEARLY_SQUARE = 0.88
 
 
 class Eigenbasis(NamedTuple):
@@ -73,8 +73,8 @@ def _from_rows(X: jax.Array, P: Preconditioner, ranked: bool) -> tuple[jax.Array
         complete = is_resolved(condition) if ranked else ~jnp.isinf(condition)
     # Rounding relative to the largest column or row can swallow a small one whole.
     wanted = P.matmul(X.T)
-    lost = basis @ (modes * singular[None, :]).T - wanted
+    lost = jnp.abs(basis @ (modes * singular[None, :]).T - wanted)
     for axis, tolerance in ((0, 1e-3), (1, 1e-2)):
-        shares = safe_divide(safe_norm(lost, axis), safe_norm(wanted, axis))
-        complete &= jnp.all(shares <= tolerance)
+        size = jnp.max(jnp.abs(wanted), axis)
+        complete &= jnp.all((jnp.max(lost, axis) <= tolerance * size) | (size == 0))
     return basis, modes, singular, complete

@@ -15,6 +15,7 @@ from jax.extend import core
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.routes.base import Speeds
 from implicit_norms.sweeps.batching import Arrays, Varies, Widths, stacked_flags
+from implicit_norms.sweeps.placement import mesh_of, off_mesh
 from implicit_norms.sweeps.traced_runs import TracedRun
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.programs import Program, compiled
@@ -73,8 +74,10 @@ class Kernel(abc.ABC):
         self, run: TracedRun, widths: Widths, shared: bool, device: Device, pool: Executor
     ) -> None:
         self.run, self.widths, self.device, self._pool = run, widths, device, pool
-        self.constants = jax.device_put(run.constants, device)
-        groups = (run.constants, *run.inputs)
+        # What the user's functions close over may lie on a mesh, which the trace then names.
+        self._place = mesh_of(run.constants) or device
+        self.constants = jax.device_put(off_mesh(run.constants), device)
+        groups = (self.constants, *run.inputs)
         kinds = (Varies(), Varies(instances=not shared), Varies(instances=True), Varies(lanes=True))
         self._inputs = [k for k, g in zip(kinds, groups, strict=True) for _ in jax.tree.leaves(g)]
         self._input_shapes = jax.tree.leaves(shapes_of(groups))
@@ -93,7 +96,7 @@ class Kernel(abc.ABC):
         optimise = self.device.platform != "cpu" or _entries(self.run) > _FEW_ENTRIES
         mapped = self.widths.mapped(function, inputs, outputs)
         return compiled(
-            (name, self._identity), mapped, (examples,), self.device, self._pool, optimise
+            (name, self._identity), mapped, (examples,), self._place, self._pool, optimise
         )
 
     def _set_up(self, inputs: Arrays) -> tuple[Trajectory, jax.Array]:
@@ -120,7 +123,7 @@ class WholeKernel(Kernel):
         super().__init__(run, widths, shared, device, pool)
         recorded = run.settings.recorded
 
-        def whole(inputs: Arrays) -> Arrays:
+        def whole(inputs: Arrays) -> list[PyTree]:
             trajectory, flags = self._set_up(inputs)
             blocks = Blocks.of(recorded, run.examples, run.batch_size, recorded[-1])
             records, final = run_whole(trajectory, blocks)

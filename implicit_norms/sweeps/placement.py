@@ -12,10 +12,11 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeAlias
 
 import jax
+import numpy as np
 import threadpoolctl
 
 from implicit_norms.core.checks import require, require_choice
-from implicit_norms.core.types import Device
+from implicit_norms.core.types import Device, PyTree
 
 DevicesLike: TypeAlias = str | Device | Sequence[Device] | None
 
@@ -109,6 +110,26 @@ class Placement:
         """Few enough that every device has work, and that a CPU keeps its caches."""
         shares = -(-self.all_devices // instance_chunks)
         return min(-(-lanes // shares), 256 if self.on_cpu else 4096)
+
+
+def mesh_of(tree: PyTree) -> jax.sharding.Mesh | None:
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree)]
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.sharding.NamedSharding)]
+    return next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), None)
+
+
+def off_mesh(tree: PyTree) -> PyTree:
+    """Each run is on one device, so arrays that lie on a mesh are copied off it."""
+
+    def whole(leaf: jax.Array) -> jax.Array:
+        if mesh_of(leaf) is None:
+            return leaf
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            words = whole(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
+        return jax.device_put(leaf.item() if leaf.weak_type and not leaf.ndim else np.asarray(leaf))
+
+    return jax.tree.map(whole, tree)
 
 
 class MemoryGate:

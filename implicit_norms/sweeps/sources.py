@@ -19,7 +19,7 @@ from implicit_norms.core.types import GridValue, PyTree
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.sweeps.batching import instance_shapes, padded, raise_failures, stacked_flags
 from implicit_norms.sweeps.grid import Factory, unpadded_chunks
-from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.placement import Placement, mesh_of, off_mesh
 from implicit_norms.sweeps.plan import Block, Instances
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.numbers import Comparison
@@ -114,7 +114,7 @@ class Source(abc.ABC):
 class FixedSource(Source):
     def __init__(self, problem: Problem, block: Block, placement: Placement) -> None:
         super().__init__(block, placement)
-        self._problem = jax.device_put(problem, placement.devices[0])
+        self._problem = jax.device_put(off_mesh(problem), placement.devices[0])
 
     def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
         shapes, leaves = shapes_of(self._problem), jax.tree.leaves(self._problem)
@@ -188,7 +188,8 @@ class EagerSource(Source):
         same_shapes: bool,
     ) -> None:
         super().__init__(block, placement)
-        self._make, self._same_shapes = make, same_shapes
+        self._make = lambda instances, row: off_mesh(make(instances, row))
+        self._same_shapes = same_shapes
 
     def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
         first = self._make(self._instances, 0)
@@ -245,7 +246,8 @@ def make_source(
         return EagerSource(lambda _, row: problems[row], block, placement, same_shapes=False)
 
     def make(values: Mapping[str, GridValue]) -> Problem:
-        key = jax.random.key(jnp.asarray(values["seed"], jnp.uint32))
+        seed = values["seed"]
+        key = jax.random.key(jnp.asarray(seed, jnp.uint32)) if problems.takes_subject else None
         made = problems(key, {**block.static, **values})
         require_problem(made)
         # The constructor's own checks are silent inside a function that the user has jitted.
@@ -269,10 +271,11 @@ def _source_of_function(
         reads_key = any(propagate(traced.jaxpr, unmarked + [name == "seed" for name in names]))
         drew = content_hash(global_random_state()) != content_hash(before)
         # One trace would freeze NumPy's draws, as a function that ignores its key may make.
-        if reads_key and not drew and _axes_trace_exactly(traced, instances):
+        on_mesh = mesh_of(traced.constants) is not None
+        if reads_key and not (drew or on_mesh) and _axes_trace_exactly(traced, instances):
             return CompiledSource(traced, block, placement)
     # With no axes, the call that was traced is the first seed's own.
-    first = traced if names == ["seed"] else None
+    first = traced if traced and names == ["seed"] and not on_mesh else None
     if first is None:
         restore_random_state(before)
 

@@ -51,7 +51,7 @@ class Variants:
             self._fitted[key] = attempt, widths
             route, room = run.choice.route.name, max(placement.budget, _NEGLIGIBLE_BYTES)
             optional = widths == (1, 1) and route != "general" and len(attempt.allowed) > 1
-            if optional and run.job.lane_count > 1 and kernel(widths).working_bytes > room:
+            if optional and self._most_lanes > 1 and kernel(widths).working_bytes > room:
                 self._fitted[key] = self.fitted(attempt.without(route, run.job.name), portion)
         return self._fitted[key]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 
 import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
@@ -24,6 +25,8 @@ _cache_lock = threading.Lock()
 class Program:
     """A function of arrays that is being compiled for one device. It holds none of its data.
 
+    Given a mesh in place of the device, it runs whole on each of the mesh's devices.
+
     Attributes:
         shapes: those of its outputs.
     """
@@ -32,15 +35,17 @@ class Program:
         self,
         function: Callable[..., PyTree],
         examples: PyTree,
-        device: Device,
+        device: Device | Mesh,
         pool: Executor,
         optimise: bool = True,
     ) -> None:
         jaxpr, constants, self.shapes = trace(function, *examples)
         self._structure = jax.tree.structure(self.shapes)
+        self._on_mesh = NamedSharding(device, PartitionSpec()) if isinstance(device, Mesh) else None
+        sharding = self._on_mesh or jax.sharding.make_single_device_sharding(device)
+        on_cpu = next(iter(sharding.device_set)).platform == "cpu"
         # The jaxpr is kept because digests refer to its callbacks by identity.
-        self._jaxpr = without_batched_factorisations(jaxpr) if device.platform == "cpu" else jaxpr
-        sharding = jax.sharding.make_single_device_sharding(device)
+        self._jaxpr = without_batched_factorisations(jaxpr) if on_cpu else jaxpr
         self._lowered = jax.jit(
             lambda *inputs: evaluate(self._jaxpr, *constants, *inputs),
             in_shardings=sharding,
@@ -51,7 +56,8 @@ class Program:
     def _compile(self, optimise: bool) -> jax.stages.Compiled:
         lowered = self._lowered
         del self._lowered
-        return lowered.compile(None if optimise else {"xla_backend_optimization_level": 0})
+        options: PyTree = None if optimise else {"xla_backend_optimization_level": 0}
+        return lowered.compile(options)
 
     @property
     def executable(self) -> jax.stages.Compiled:
@@ -70,7 +76,9 @@ class Program:
 
     def __call__(self, *args: PyTree) -> PyTree:
         """Run to completion. Safe to call from several threads."""
-        outputs = jax.block_until_ready(self.executable(*jax.tree.leaves(args)))
+        inputs = jax.tree.leaves(args)
+        inputs = jax.device_put(inputs, self._on_mesh) if self._on_mesh else inputs
+        outputs = jax.block_until_ready(self.executable(*inputs))
         return jax.tree.unflatten(self._structure, outputs)
 
 
@@ -78,7 +86,7 @@ def compiled(
     identity: Hashable,
     function: Callable[..., PyTree],
     examples: PyTree,
-    device: Device,
+    device: Device | Mesh,
     pool: Executor,
     optimise: bool = True,
 ) -> Program:

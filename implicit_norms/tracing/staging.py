@@ -78,7 +78,10 @@ def shapes_of(tree: PyTree) -> PyTree:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf
         kind = jax.typeof(leaf)
-        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+        split = kind.sharding if any(kind.sharding.spec) else None
+        return jax.ShapeDtypeStruct(
+            kind.shape, kind.dtype, weak_type=kind.weak_type, sharding=split
+        )
 
     return jax.tree.map(shape, tree)
 

@@ -1,5 +1,6 @@
 """One differentiable training run."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import optax
 
 from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.checks import Verdicts, is_transforming, require, with_verdicts
+from implicit_norms.core.flatten import gathered, is_sharded
 from implicit_norms.core.types import Key, ModelState, Params, PyTree
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
@@ -122,14 +124,14 @@ def train(
     request = functools.partial(
         Request, problem, method, int(steps), batch_size, 1, speeds, outputs.needs_state, traced
     )
-    if route == "auto" and (
-        nonlinearity(problem) or ROUTES["general"].seconds(request()) < _LEAST_GAIN_SECONDS
-    ):
+    if route == "auto" and not _is_worth_a_shortcut(request()):
         attempt = Attempt.of("general")
 
     def prepare(attempt: Attempt) -> tuple[str, Trajectory]:
         asked = request(attempt.careful)
         chosen = choose_route(asked, attempt, _LEAST_GAIN_SECONDS, "The optimizer").route
+        if chosen.name != "general" and is_sharded(problem):  # a factorisation needs all of X
+            asked = dataclasses.replace(asked, problem=gathered(problem))
         stream = jax.random.key(0) if key is None else key
         return chosen.name, trajectory_of(chosen.plan(asked), outputs, batch_size, stream)
 
@@ -137,6 +139,13 @@ def train(
     values = dict(zip(outputs.metrics, run.metrics, strict=True))
     fields = (run.params, values, jax.device_put(recorded), run.diverged, run.state)
     return Run.tree_unflatten(None, fields)
+
+
+def _is_worth_a_shortcut(request: Request) -> bool:
+    if nonlinearity(request.problem):
+        return False
+    seconds = ROUTES["general"].seconds(request)
+    return math.isinf(seconds) if is_sharded(request.problem) else seconds > _LEAST_GAIN_SECONDS
 
 
 _Prepare = Callable[[Attempt], tuple[str, Trajectory]]
