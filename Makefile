@@ -1,26 +1,33 @@
-# EXTRAS=cuda or EXTRAS=tpu installs JAX for an accelerator.
+# EXTRAS=cuda, EXTRAS=cuda13 or EXTRAS=tpu installs JAX for an accelerator.
 PYTHON ?= python3
+VENV ?= .venv
 EXTRAS ?=
 CONFIG ?= wine-ntk
 OUT ?= results/$(basename $(notdir $(CONFIG)))
-BIN := .venv/bin
-INSTALLED := .venv/.installed-$(EXTRAS)
-DEVELOPMENT := .venv/.development
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(EXTRAS)
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: run test lint docs reproduce benchmark install
+.PHONY: run test test-slow lint docs reproduce benchmark install
 
 run: $(INSTALLED)
 	$(BIN)/implicit-norms run $(CONFIG) --out $(OUT)
 
-test: $(DEVELOPMENT) $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+# Most tests compile without optimisations, which is quicker. Those of accuracy compile as users do.
+test: $(INSTALLED) $(VENV)/.extra-test $(VENV)/.frameworks
+	$(PYTEST) -m "not slow and not accuracy"
+	OPTIMISED_TESTS=1 $(PYTEST) -m "not slow and accuracy"
 
-lint: $(DEVELOPMENT)
+test-slow: $(INSTALLED) $(VENV)/.extra-test $(VENV)/.frameworks
+	$(PYTEST) -m "slow and not accuracy"
+	OPTIMISED_TESTS=1 $(PYTEST) -m "slow and accuracy"
+
+lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: $(DEVELOPMENT)
+docs: $(VENV)/.extra-docs
 	$(BIN)/mkdocs build --strict
 
 reproduce: $(INSTALLED)
@@ -29,17 +36,24 @@ reproduce: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/max_margin.py
+	$(BIN)/python benchmarks/norms.py
+	$(BIN)/python benchmarks/leave_one_out.py
 
 install: $(INSTALLED)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".$(if $(EXTRAS),[$(EXTRAS)])"
 	@touch $@
 
-$(DEVELOPMENT): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[dev]"
+$(VENV)/.extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@
+
+# The tests of a framework that does not install, or does not import, are skipped.
+$(VENV)/.frameworks: pyproject.toml | $(BIN)/python
+	-$(BIN)/python -m pip install -q -e ".[frameworks]"
 	@touch $@

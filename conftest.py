@@ -1,16 +1,20 @@
-"""Shared test set-up. Tests run in float32 unless they ask for the `x64` fixture."""
+"""Shared test set-up. Tests run in float32 unless they ask for the `x64` fixture.
+
+A test with `float32` in its name is about rounding, and is marked `accuracy`.
+"""
 
 import gc
 import importlib.metadata
 import os
 
 # The suite is dominated by compiling small programs, which these flags make quicker.
-flags = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # an unknown flag is fatal
-    flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    flags += " --xla_llvm_disable_expensive_passes=true"
-os.environ.setdefault("XLA_FLAGS", flags)
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if not os.environ.get("OPTIMISED_TESTS"):
+    flags = "--xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # an unknown flag is fatal
+        flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        flags += " --xla_llvm_disable_expensive_passes=true"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Test processes share the cores, and waiting BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -25,6 +29,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "float32" in item.name:
+            item.add_marker(pytest.mark.accuracy)
 
 
 @pytest.fixture(autouse=True, scope="module")

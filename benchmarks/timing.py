@@ -50,7 +50,7 @@ def machine() -> dict[str, Any]:
     if (info := Path("/proc/cpuinfo")).exists():
         names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
         processor = names[0].partition(": ")[2] if names else processor
-    packages = ("implicit-norms", "jax", "jaxlib", "optax", "numpy")
+    packages = ("jax", "jaxlib", "optax", "numpy")
     return {
         "device": device.device_kind,
         "processor": processor,

@@ -14,6 +14,7 @@ import pytest
 import implicit_norms as inorm
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config
+from tests.frameworks import framework
 from tests.oracles import definite, gaussian
 
 ROOT = Path(__file__).parent.parent
@@ -29,7 +30,7 @@ def test_importing_is_light_and_changes_nothing():
 import sys, jax
 before = dict(jax.config.values)
 import implicit_norms
-heavy = {"matplotlib", "pandas", "xarray", "sklearn", "neural_tangents"} & set(sys.modules)
+heavy = {"matplotlib", "pandas", "xarray", "sklearn", "pydantic", "neural_tangents"} & set(sys.modules)
 assert not heavy, heavy
 assert before == {name: jax.config.values[name] for name in before}
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
@@ -38,13 +39,57 @@ assert len(jax.devices("cpu")) == 3
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
+def imported_modules(source):
+    """The dotted names under the package that a module imports, in any form."""
+    for node in ast.walk(ast.parse(source)):
+        names = [alias.name for alias in getattr(node, "names", ()) if isinstance(alias, ast.alias)]
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "Imports are absolute."
+            names = [f"{node.module}.{name}" for name in names]
+        yield from (name.split(".")[1:] for name in names if name.split(".")[0] == "implicit_norms")
+
+
+def upward_imports(layer, source):
+    """The package's top level stands on every layer, so no layer may import a name from it."""
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    return [name for name in imported_modules(source) if not name or name[0] not in allowed]
+
+
+SOURCES = sorted(
+    set((ROOT / "implicit_norms").rglob("*.py")) - {ROOT / "implicit_norms/__init__.py"}
+)
+
+
 def test_a_layer_imports_only_from_those_above_it():
-    package = ROOT / "implicit_norms"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        layer = path.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("implicit_norms."):
-                assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(layer), path
+    for path in SOURCES:
+        layer = path.relative_to(ROOT / "implicit_norms").parts[0].removesuffix(".py")
+        assert upward_imports(layer, path.read_text()) == [], path
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from implicit_norms import theory",
+        "from implicit_norms import sweep",
+        "import implicit_norms as inorm",
+        "import implicit_norms.sweeps.grid",
+        "def f():\n    from implicit_norms.plots import style",
+    ],
+)
+def test_the_layering_test_sees_every_form_of_import(line):
+    assert upward_imports("geometry", line)
+
+
+def test_no_module_imports_anothers_private_name():
+    for path in SOURCES:
+        assert not [n for n in imported_modules(path.read_text()) if n[-1].startswith("_")], path
+
+
+def test_heavy_modules_load_on_first_use():
+    program = (
+        "import implicit_norms as i; i.plots.curves, i.experiments.run; assert not hasattr(i, 'x')"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -73,6 +118,8 @@ def test_the_examples_run_and_the_links_resolve(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        for name in re.findall(r"^(?:from|import) (flax|equinox)", block, re.MULTILINE):
+            framework("flax.nnx" if name == "flax" else name)
         exec(compile(block, page.name, "exec"), names)
     for block in re.findall(r"^```toml\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         assert sweep_config(parse_config(block, page.stem, quick=True))["ran"].all()

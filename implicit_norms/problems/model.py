@@ -126,8 +126,7 @@ class ModelProblem(Problem):
         >>> int(inorm.train(problem, inorm.pgd(1.0), steps=7).state)
         7
         """
-        problem = cls.__new__(cls)
-        problem._is_stateful, problem.state = True, jax.tree.map(jnp.array, state)
+        problem = cls.__new__(cls)._replace(_is_stateful=True, state=jax.tree.map(jnp.array, state))
         ModelProblem.__init__(
             problem,
             apply_fn,  # type: ignore[arg-type]  # the flag above selects the stateful signature

@@ -1,7 +1,6 @@
 """The general route: the plain loop."""
 
-import jax
-
+from implicit_norms.models.network import count_entries
 from implicit_norms.routes.base import Plan, Request, Route
 from implicit_norms.routes.views import View
 from implicit_norms.transforms.base import Covariant, description_of
@@ -23,7 +22,7 @@ class General(Route):
         if isinstance(method, Covariant):
             if method.curvature and (method.coordinates is None or n >= d):
                 return float("inf")  # a d x d matrix would let rounding leave the span
-            rows += sum(leaf.size for leaf in jax.tree.leaves(method.preconditioner)) // (2 * d)
+            rows += count_entries(method.preconditioner) // (2 * d)
         return request.loop_seconds(rows, d)
 
     def plan(self, request: Request) -> Plan:

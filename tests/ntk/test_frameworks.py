@@ -1,14 +1,15 @@
 """Real Flax NNX and Equinox models, trained in their own loops with our transformations."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import implicit_norms as inorm
+from tests.frameworks import framework
+
+eqx = framework("equinox")
 
 RNG = np.random.default_rng(0)
 X, UNLABELED = np.float32(RNG.normal(size=(6, 3))), np.float32(RNG.normal(size=(40, 3)))
@@ -21,6 +22,7 @@ def flat(tree):
 
 
 def flax_model():
+    nnx = framework("flax.nnx")
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 16, rngs=rngs), jnp.tanh, nnx.Linear(16, 2, rngs=rngs))
     graph, params = nnx.split(model)
@@ -33,6 +35,7 @@ def equinox_model():
 
 
 def train_flax(model, transformation):
+    nnx = framework("flax.nnx")
     optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
     @nnx.jit
