@@ -30,8 +30,8 @@ def test_importing_is_light_and_changes_nothing():
 import sys, jax
 before = dict(jax.config.values)
 import implicit_norms
-heavy = {"matplotlib", "pandas", "xarray", "sklearn", "pydantic", "neural_tangents"} & set(sys.modules)
-assert not heavy, heavy
+heavy = {"matplotlib", "pandas", "xarray", "sklearn", "pydantic", "neural_tangents"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
 assert before == {name: jax.config.values[name] for name in before}
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 assert len(jax.devices("cpu")) == 3

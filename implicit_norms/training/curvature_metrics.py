@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from implicit_norms.core.arrays import safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require_count
 from implicit_norms.core.flatten import cast_like, ravel
-from implicit_norms.core.types import Params, PyTree
-from implicit_norms.geometry.preconditioners import as_preconditioner
+from implicit_norms.core.types import Params
+from implicit_norms.geometry.preconditioners import PreconditionerLike, as_preconditioner
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.network import Model
 from implicit_norms.problems.base import Problem
@@ -26,7 +26,11 @@ def gradient_norm(view: View) -> Reading:
     return lambda at: safe_norm(ravel(jax.grad(view.problem_at(at).train_loss)(view.params(at)))[0])
 
 
-def sharpness(preconditioner: PyTree = None, *, iterations: int = 50) -> Metric:
+def sharpness(
+    preconditioner: PreconditionerLike | Callable[..., PreconditionerLike] = None,
+    *,
+    iterations: int = 50,
+) -> Metric:
     """The largest eigenvalue of P H, for the Hessian H of the training objective.
 
     Gradient descent is stable while its step size is below 2 / sharpness (Cohen et al., 2021,

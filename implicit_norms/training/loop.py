@@ -1,5 +1,6 @@
 """The training loop: blocks of a static number of steps, with no conditional inside."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -112,26 +113,33 @@ def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:
 
 
 def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[Record, Final]:
-    step, read, carry = trajectory.step, trajectory.read, trajectory.start
+    """Each block reads its own start, so that the first is read inside the loop.
+
+    Outside, that start may be a constant. On a CPU, jaxlib 0.10 and 0.11 miscompute a sum over a
+    product with a constant matrix. For the same reason there are at least two blocks.
+    """
+    step, read, last = trajectory.step, trajectory.read, jnp.int32(blocks.recorded[-1])
     assert step is not None
-    records = jax.tree.map(lambda x: x[None], read(carry, jnp.int32(0)))
+    starts_recorded = np.append(True, blocks.is_recorded[:-1]) & (blocks.counts > 0)
 
     def block(
         position: tuple[Carry, Shuffles | None], bounds: PyTree
     ) -> tuple[tuple[Carry, Shuffles | None], Record]:
         end, count, is_recorded = bounds
-        position = run_block(step, trajectory.key, blocks, position, end, count, rematerialise)
-        if blocks.is_recorded.all():
-            return position, read(position[0], end)
-        return position, jax.lax.cond(is_recorded, lambda: read(position[0], end), read.zeros)
-
-    if len(blocks.ends):
-        (carry, _), later = jax.lax.scan(
-            jax.checkpoint(block) if rematerialise else block,
-            (carry, no_shuffles(blocks)),
-            (blocks.ends, blocks.counts, blocks.is_recorded),
+        reading = functools.partial(read, position[0], end - count)
+        record = (
+            reading() if starts_recorded.all() else jax.lax.cond(is_recorded, reading, read.zeros)
         )
-        if not blocks.is_recorded.all():
-            later = jax.tree.map(lambda x: x[np.flatnonzero(blocks.is_recorded)], later)
-        records = jax.tree.map(lambda *parts: jnp.concatenate(parts), records, later)
-    return records, trajectory.finish(carry, jnp.int32(blocks.recorded[-1]))
+        return run_block(step, trajectory.key, blocks, position, end, count, rematerialise), record
+
+    (carry, _), records = jax.lax.scan(
+        jax.checkpoint(block) if rematerialise else block,
+        (trajectory.start, no_shuffles(blocks)),
+        (blocks.ends, blocks.counts, starts_recorded),
+    )
+    if not starts_recorded.all():
+        records = jax.tree.map(lambda x: x[np.flatnonzero(starts_recorded)], records)
+    records = jax.tree.map(
+        lambda x, end: jnp.concatenate([x, end[None]]), records, read(carry, last)
+    )
+    return records, trajectory.finish(carry, last)

@@ -17,9 +17,9 @@ from implicit_norms.training import curvature_metrics, fit_metrics, weight_metri
 from implicit_norms.training.curvature_metrics import sharpness
 from implicit_norms.training.fit_metrics import SPLITS
 from implicit_norms.training.measuring import Metric, from_function
-from implicit_norms.training.weight_metrics import angle, margin
+from implicit_norms.training.weight_metrics import angle, margin, optimality
 
-__all__ = ["NAMES", "angle", "margin", "sharpness"]
+__all__ = ["NAMES", "angle", "margin", "optimality", "sharpness"]
 
 _One: TypeAlias = str | Callable[..., ArrayLike]
 _Entry: TypeAlias = _One | Mapping[str, _One | Metric]

@@ -6,17 +6,25 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import safe_divide, safe_norm, safe_power
+from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.flatten import is_array_like, ravel
 from implicit_norms.core.labels import as_signs
-from implicit_norms.core.types import PyTree
-from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.core.types import Params, PyTree
+from implicit_norms.geometry.preconditioners import (
+    NormLike,
+    PreconditionerLike,
+    as_preconditioner,
+    require_fits,
+)
 from implicit_norms.geometry.sets import data_span
+from implicit_norms.losses.named import LOSSES
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.coordinates import weighted_rows
 from implicit_norms.routes.views import Reading, Snapshot, View
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import max_margin_solution
+from implicit_norms.solutions.profile import share_of_optimum
 from implicit_norms.training.measuring import Metric
 
 
@@ -85,7 +93,9 @@ def _gaps(problem: LinearProblem, name: str) -> Callable[[jax.Array], jax.Array]
     return gaps
 
 
-def margin(preconditioner: PyTree = None) -> Metric:
+def margin(
+    preconditioner: PreconditionerLike | Callable[[Problem], PreconditionerLike] = None,
+) -> Metric:
     """The training margin min y x'w / sqrt(w'P⁻¹w); 0 at w = 0.
 
     With several classes, y x'w is the true class's output less the largest of the others.
@@ -119,7 +129,7 @@ def margin(preconditioner: PyTree = None) -> Metric:
     return Metric(prepare)
 
 
-def angle(direction: PyTree) -> Metric:
+def angle(direction: Params | Callable[[Problem], Params]) -> Metric:
     """The Euclidean angle in degrees between w and a direction; NaN where either is zero.
 
     Args:
@@ -156,5 +166,55 @@ def angle(direction: PyTree) -> Metric:
 
 def max_margin_angle(view: View) -> Reading:
     problem, _ = linear_weights(view, "max_margin_angle")
-    solution = max_margin_solution(problem.X, _binary_labels(problem, "max_margin_angle"))
+    if (classes := class_numbers(problem)) is None:
+        labels = _binary_labels(problem, "max_margin_angle")
+    elif problem.offset is None:
+        labels = jax.nn.one_hot(classes, problem.output_shape[0], dtype=problem.dtype)
+    else:
+        raise ValueError("The metric max_margin_angle needs a problem with no offset.")
+    solution = max_margin_solution(problem.X, labels)
     return angle(jnp.where(solution.separable, solution.weights, 0)).prepare(view)
+
+
+def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
+    """The weights' share of the optimum in a norm, as in `norm_profile`, along a run.
+
+    Under a classification loss it is their margin in that norm over the largest possible. Under
+    any other it is the least norm of a fit, measured from w0, over their own, lowered while they
+    do not fit. It is at most 1. The optimum is solved once for each seed.
+
+    Args:
+        norm: a `Norm` or a preconditioner, or a function from the problem to one. None is ℓ2.
+
+    Returns:
+        A value for the mapping in `metrics=`.
+
+    >>> import implicit_norms as inorm
+    >>> problem = inorm.LinearProblem([[1.0, 2.0]], [5.0])
+    >>> metrics = {"l1": inorm.metrics.optimality(inorm.lp_norm(1))}
+    >>> run = inorm.train(problem, inorm.pgd(0.2), steps=1, metrics=metrics)
+    >>> round(float(run.metrics["l1"][-1]), 2)
+    0.83
+    """
+
+    def prepare(view: View) -> Reading:
+        problem, weights = linear_weights(view, "optimality")
+        X, y, loss = problem.X, problem.y, problem.criterion
+        if len(X) != len(y):
+            raise ValueError("optimality needs one row of X for each example.")
+        if loss.targets == "any" and y.shape[1:] != problem.output_shape:  # class numbers
+            y, loss = jax.nn.one_hot(y, problem.output_shape[0], dtype=X.dtype), LOSSES["softmax"]
+        if loss.targets != "any" and problem.offset is not None:
+            raise ValueError("A margin's optimality needs a problem with no offset.")
+        if problem.offset is not None:
+            y = y - problem.offset
+        if problem.sample_weight is not None:
+            require(
+                namespace(problem.sample_weight).asarray(problem.sample_weight) > 0,
+                "optimality counts every example, so leave out those whose weight is zero.",
+            )
+        start = problem.weight_matrix(problem.w0).reshape(-1, *problem.output_shape)
+        share = share_of_optimum(X, y, _for_problem(norm, problem), loss, w0=start)
+        return lambda at: share(weights(at).reshape(start.shape))
+
+    return Metric(prepare)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import linprog
 
 import implicit_norms as inorm
 from tests.oracles import descend, gaussian, gradient, optax_loop, relative_error
@@ -80,3 +81,29 @@ def test_derivatives_pass_through_idle_steps(x64):
     for w in path[:-1]:
         tangent = tangent - 0.05 * X.T @ (X @ tangent) / 8 - gradient("squared", X, Y, w)
     assert relative_error(jax.jacrev(end)(0.05), tangent) < 1e-10
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic", "softmax"])
+def test_optimality_follows_the_share_of_the_l1_optimum(loss, x64):
+    y = {"squared": Y, "logistic": np.sign(Y), "softmax": np.arange(8) % 3}[loss]
+    metrics = {"l1": inorm.metrics.optimality(inorm.lp_norm(1)), "w": lambda problem, w: w.ravel()}
+    problem = lambda key: inorm.LinearProblem(X + 0 * jax.random.normal(key), y, loss)
+    grid = {"learning_rate": [0.1, 0.2]}
+    result = inorm.sweep(problem, {"sgd": optax.sgd}, grid, steps=2000, record=1, metrics=metrics)
+    w, Z = result.w.values[0, 0, 1, -1], y[:, None] * X
+    if loss == "softmax":
+        pairs = [(x, own, c) for x, own in zip(X, y, strict=True) for c in range(3) if c != own]
+        Z = np.array([np.kron(x, np.eye(3)[own] - np.eye(3)[c]) for x, own, c in pairs])
+    if loss == "squared":
+        least = linprog(np.ones(40), A_eq=np.hstack([X, -X]), b_eq=y).fun
+    else:
+        least = linprog(np.ones(2 * len(w)), np.hstack([-Z, Z]), -np.ones(len(Z))).fun * min(Z @ w)
+    assert result.l1[0, 0, 1, -1] == pytest.approx(least / np.abs(w).sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4])
+def test_the_first_float32_loss_is_right_from_a_constant_start_under_jit(steps):
+    rows, y = np.float32(gaussian(0, 1797, 64)), gaussian(1, 1797, 10)
+    run = lambda rows: inorm.train(inorm.LinearProblem(rows, y), optax.adam(0.1), steps=steps)
+    first = jax.jit(run)(rows).metrics["train_loss"][0]
+    assert float(first) == pytest.approx(np.sum(y**2) / 2 / 1797, rel=1e-5)

@@ -1,16 +1,15 @@
 """Projections and switches, and the ways in which composing them by hand goes wrong."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import scipy.optimize
-from flax import nnx
 from sklearn.datasets import load_wine
 
 import implicit_norms as inorm
+from tests.frameworks import framework
 from tests.oracles import definite, descend, gaussian, optax_loop, projector, relative_error
 
 X, Y, W0 = gaussian(0, 5, 9), gaussian(1, 5), gaussian(2, 9)
@@ -226,6 +225,7 @@ def test_state_that_holds_the_parameters_can_be_donated_beside_them():
 
 
 def test_an_origin_does_not_follow_a_live_model():
+    nnx = framework("flax.nnx")
     model = nnx.Linear(9, 1, use_bias=False, rngs=nnx.Rngs(0))
     origin = np.asarray(model.kernel[...])[:, 0]
     span = inorm.data_span(X, origin=nnx.state(model))
@@ -235,6 +235,7 @@ def test_an_origin_does_not_follow_a_live_model():
 
 
 def test_equinox_trees_with_none_and_bfloat16_leaves():
+    eqx = framework("equinox")
     model = eqx.nn.MLP(2, 1, 2, 1, key=jax.random.key(0), dtype=jnp.bfloat16)
     params = eqx.filter(model, eqx.is_array)
     rows = jax.tree.map(lambda p: gaussian(p.size, 3, *p.shape).astype(p.dtype), params)

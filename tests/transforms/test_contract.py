@@ -3,8 +3,6 @@
 import io
 from unittest import mock
 
-import chex
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,10 @@ import optax
 import pytest
 
 import implicit_norms as inorm
+from tests.frameworks import framework
 from tests.oracles import assert_derivatives, definite, gaussian, optax_loop
+
+chex = framework("chex")
 
 X, Y, MATRIX, STEPS = gaussian(0, 4, 7), gaussian(1, 4), definite(2, 7), 4
 FACTORIES = {
@@ -184,8 +185,8 @@ def test_a_state_survives_flax_serialization(name):
     optimizer = build(name)
     advance = jax.jit(lambda *carry: step(optimizer, *carry))
     params, state = advance(start(), optimizer.init(start()))
-    stored = flax.serialization.to_bytes(state)
-    state = flax.serialization.from_bytes(optax.tree.zeros_like(state), stored)
+    stored = framework("flax.serialization").to_bytes(state)
+    state = framework("flax.serialization").from_bytes(optax.tree.zeros_like(state), stored)
     for _ in range(STEPS - 1):
         params, state = advance(params, state)
     assert_matches(params, name)

@@ -2,13 +2,14 @@
 
 import pickle
 
-import chex
-import flax.serialization
 import jax
 import numpy as np
 import pytest
 
+from tests.frameworks import framework
 from tests.transforms.released import FAMILIES, FOLDER, START, advance, by_path
+
+chex = framework("chex")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -21,6 +22,8 @@ def test_a_released_state_loads_and_steps(name):
     unpickled = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
     chex.assert_trees_all_equal(unpickled, run["state"])
     chex.assert_trees_all_equal(pickle.loads(pickle.dumps(unpickled)), unpickled)
-    state = flax.serialization.from_bytes(like["state"], flax.serialization.to_bytes(unpickled))
+    state = framework("flax.serialization").from_bytes(
+        like["state"], framework("flax.serialization").to_bytes(unpickled)
+    )
     later, _ = advance(optimizer, run["params"], state)
     chex.assert_trees_all_close(later, run["later"], atol=1e-5)
