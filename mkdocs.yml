@@ -46,6 +46,7 @@ nav:
   - networks.md
   - theory.md
   - your-data.md
+  - estimators.md
   - configs.md
   - claims.md
   - scale.md

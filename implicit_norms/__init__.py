@@ -30,6 +30,7 @@ from implicit_norms.solutions.equivalent import equivalent_preconditioner, margi
 from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.solutions.profile import norm_profile
+from implicit_norms.solutions.ridge import ridge_solution
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.storage import load_results, save_results
 from implicit_norms.sweeps.sweep import sweep
@@ -91,6 +92,7 @@ __all__ = [
     "projected",
     "projected_pgd",
     "read_table",
+    "ridge_solution",
     "save_results",
     "scale_by_preconditioner",
     "schatten_norm",
@@ -106,7 +108,7 @@ __all__ = [
 ]
 
 # These bring in matplotlib, pandas or scikit-learn, so they are loaded on first use.
-_LAZY_MODULES = ("experiments", "plots")
+_LAZY_MODULES = ("comparison", "estimators", "experiments", "plots")
 
 
 def __getattr__(name: str) -> ModuleType:

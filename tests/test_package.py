@@ -127,4 +127,6 @@ def test_the_examples_run_and_the_links_resolve(page, tmp_path, monkeypatch):
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: implicit_norms\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted([*inorm.__all__, "plots", "experiments"])
+    assert sorted(listed) == sorted(
+        [*inorm.__all__, "comparison", "estimators", "plots", "experiments"]
+    )

@@ -65,7 +65,8 @@ def compare(
     its content, unless an option says. Writes report.html, scores.csv, summary.csv and
     model.json.
     """
-    from implicit_norms.comparison.compare import check_output, compare_norms
+    from implicit_norms.comparison.results import check_output
+    from implicit_norms.comparison.workflow import compare_norms
     from implicit_norms.data.tables.reading import parse, parse_like
 
     out = Path("results", table.name.split(".")[0]) if out is None else out
@@ -75,8 +76,9 @@ def compare(
     parsed = parse(table, target, dialect, **reading)
     extra = None if unlabeled is None else parse_like(unlabeled, parsed.columns, dialect)
     with writing_into(out, resumes=False):
-        summary = compare_norms(parsed, extra, f"Norms compared on {table.name}", out, **options)
-    click.echo(summary)
+        compared = compare_norms(parsed, extra, f"Norms compared on {table.name}", **options)
+        compared.save(out)
+    click.echo(compared)
     click.echo(f"\nReport: {out / 'report.html'}")
 
 

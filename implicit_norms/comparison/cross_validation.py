@@ -10,7 +10,16 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from implicit_norms.comparison.fitted import FittedModel
-from implicit_norms.comparison.methods import BASELINE, MARGINS, MIN_NORM, SPAN, Task, fit_all
+from implicit_norms.comparison.methods import (
+    BASELINE,
+    L1_NORM,
+    MARGINS,
+    MIN_NORM,
+    PROBE,
+    SPAN,
+    Fold,
+    Task,
+)
 from implicit_norms.diagnostics.families import class_numbers, errors
 
 
@@ -66,6 +75,8 @@ class Comparison:
             "Ridge against the minimum norm": ("ridge", MIN_NORM),
             "Early stopping against the minimum norm": ("early stopping", MIN_NORM),
             "The covariance norm against the minimum norm": ("covariance norm", MIN_NORM),
+            "The l1 norm against the minimum norm": (L1_NORM, MIN_NORM),
+            "The maximum margin against logistic regression": (MARGINS[0], PROBE),
             "The relative margin against the maximum margin": (MARGINS[1], MARGINS[0]),
             "Adam with projection against Adam without": ("Adam" + SPAN, "Adam"),
             "Adagrad with projection against Adagrad without": ("Adagrad" + SPAN, "Adagrad"),
@@ -85,27 +96,29 @@ def cross_validate(
     splits = list(
         splitter(n_splits=folds, n_repeats=repeats, random_state=seed).split(task.X, strata)
     )
-    margins = list(MARGINS if task.classify else ())
-    scores: dict[str, list[float]] = {}
-    settings: dict[str, list[str]] = {}
-    outputs: dict[str, np.ndarray] = {}
+    methods = task.methods
+    scores: dict[str, list[float]] = {name: [] for name in methods}
+    settings: dict[str, list[str]] = {name: [] for name in methods}
+    outputs = {name: np.zeros_like(task.Y) for name in methods}
     # These matrices are small, and BLAS threads would only contend with XLA's.
-    with threadpool_limits(1, "blas"):
+    with threadpool_limits(1):
         bar = tqdm(splits, unit="fold", leave=False, disable=None if progress else True)
         for index, (train, test) in enumerate(bar):
-            fitted = fit_all(task, train, margins)
-            margins = [name for name in margins if name in fitted]
-            for name, (model, setting) in fitted.items():
-                output = model(task.X[test])
-                scores.setdefault(name, []).append(
-                    errors(output, task.Y[test], task.classify).mean()
-                )
-                settings.setdefault(name, []).append(setting)
+            fold = Fold(task, train)
+            for name in list(scores):
+                if (fitted := fold.fit(name)) is None:
+                    del scores[name]
+                    continue
+                output = fitted[0](task.X[test])
+                scores[name].append(errors(output, task.Y[test], task.classify).mean())
+                settings[name].append(fitted[1])
                 if index < folds:
-                    outputs.setdefault(name, np.zeros_like(task.Y))[test] = output
-        final = fit_all(task, np.arange(len(task.X)), margins)
-    # Rounded, so that of two equal methods the plainer one, which is listed first, wins.
-    floor = 1e-12 * np.mean(scores[BASELINE])
-    names = sorted(final, key=lambda name: float(f"{max(np.mean(scores[name]), floor):.6g}"))
+                    outputs[name][test] = output
+        # Rounded, so that of two equal methods the plainer one, which is listed first, wins.
+        floor = 1e-12 * np.mean(scores[BASELINE])
+        names = sorted(scores, key=lambda name: float(f"{max(np.mean(scores[name]), floor):.6g}"))
+        whole = Fold(task, np.arange(len(task.X)))
+        while (final := whole.fit(names[0])) is None:
+            del names[0]
     ranked = {name: np.array(scores[name]) for name in names}
-    return Comparison(ranked, settings, folds, names[0], final[names[0]][0], outputs[names[0]])
+    return Comparison(ranked, settings, folds, names[0], final[0], outputs[names[0]])

@@ -1,36 +1,10 @@
 """A fitted linear model with its preprocessing, on raw or NTK features."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from implicit_norms import ntk
-from implicit_norms.diagnostics.families import pad
-
-_BLOCK = 128
-
-
-@functools.cache
-def _kernel_fn() -> Callable[[np.ndarray, np.ndarray], jax.Array]:
-    # Saved models depend on this network: changing it needs a new format version.
-    layers = ntk.stax.Dense(1, 1.0, 1.0), ntk.stax.Relu(), ntk.stax.Dense(1, 1.0, 1.0)
-    kernel_fn = ntk.stax.serial(*layers)[2]
-    return jax.jit(lambda a, b: kernel_fn(a, b, "ntk"))
-
-
-def kernel(rows: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    """The infinite-width NTK of a ReLU network with one hidden layer."""
-    d = rows.shape[1]
-    padded = pad(anchors, -(-len(anchors) // _BLOCK) * _BLOCK, d)
-    with jax.enable_x64(True):
-        blocks = [
-            np.asarray(_kernel_fn()(pad(rows[start : start + _BLOCK], _BLOCK, d), padded))
-            for start in range(0, len(rows), _BLOCK)
-        ]
-    return np.concatenate(blocks)[: len(rows), : len(anchors)]
+from implicit_norms.estimators.ntk_features import kernel
 
 
 class Preprocessing(NamedTuple):

@@ -1,30 +1,29 @@
-"""Fits every method that `compare` knows on one set of training rows, tuned on those alone."""
+"""Fits the methods that `compare` knows on one set of training rows, tuned on those alone."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Collection
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from sklearn.model_selection import KFold
+from threadpoolctl import threadpool_limits
 
+from implicit_norms.comparison.adaptive import ADAPTIVE, adaptive_weights
 from implicit_norms.comparison.fitted import FittedModel, fit_inputs
-from implicit_norms.diagnostics.families import NORMS, STEPS, Families, choose, pad
-from implicit_norms.diagnostics.rank import factorise
+from implicit_norms.comparison.probe import STRENGTHS, choose_probe, probe_path
+from implicit_norms.diagnostics.families import (
+    COVARIANCE,
+    COVARIANCE_STOPPING,
+    RIDGE,
+    STOPPING,
+    Families,
+    Linear,
+    choose,
+)
+from implicit_norms.estimators.ntk_features import inverse_root
+from implicit_norms.linalg.host_svd import factorise
 
-BASELINE, MIN_NORM, SPAN = "no features", "minimum norm", " + span"
-MARGINS = ("maximum margin", "relative margin")
-ADAPTIVE_STEPS, INNER_FOLDS = 300, 3
-# Where two rows agree, the ReLU kernel's arc cosine keeps only half of float64's digits.
-_KERNEL_CUTOFF = 1e-7
-# Each optimizer's direction, and its step sizes in units of 1 / sqrt(d).
-_ADAPTIVE = {
-    "Adam": (optax.scale_by_adam(), np.geomspace(1e-4, 1e-1, 4)),
-    "Adagrad": (optax.scale_by_rss(0.0, 1e-20), np.geomspace(1e-3, 1, 4)),
-}
+BASELINE, MIN_NORM, L1_NORM, SPAN = "no features", "minimum norm", "minimum l1 norm", " + span"
+MARGINS, PROBE = ("maximum margin", "relative margin"), "logistic regression"
+INNER_FOLDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,124 +37,122 @@ class Task:
     features: str = "raw"
     standardize: bool = True
 
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """No fold's features are larger."""
+        varying = np.sum(np.fmax.reduce(self.X) > np.fmin.reduce(self.X))
+        return len(self.X), len(self.X) if self.features == "ntk" else max(int(varying), 1)
+
+    @property
+    def methods(self) -> list[str]:
+        """The plainer ones first. A kernel's features have no axes for the l1 norm to prefer."""
+        names = [BASELINE, MIN_NORM, RIDGE, STOPPING, COVARIANCE, COVARIANCE_STOPPING]
+        names += [L1_NORM] if self.features == "raw" else []
+        names += [name + suffix for name in ADAPTIVE for suffix in ("", SPAN)]
+        return [*names, *MARGINS, PROBE] if self.classify else names
+
 
 def lost_directions(task: Task) -> int:
     """How many directions that the rows do span are too small for any method to fit."""
     inputs = fit_inputs(task.X, task.features, task.standardize)
-    features = inputs(task.X)
-    if inputs.anchors is None:
-        return factorise(features).lost
-    values = np.linalg.eigvalsh(features)
-    # The kernel is positive definite on distinct rows.
-    return len(np.unique(inputs.anchors, axis=0)) - int(
-        np.sum(values > _KERNEL_CUTOFF * values[-1])
-    )
+    with threadpool_limits(1):
+        if inputs.anchors is None:
+            return factorise(inputs(task.X)).lost
+        # The kernel is positive definite on distinct rows.
+        return len(np.unique(inputs.anchors, axis=0)) - inverse_root(inputs(task.X))[1]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _descend(name: str, X: jax.Array, Y: jax.Array, rates: jax.Array) -> jax.Array:
-    """Least squares from zero, for one output and step size a row. Zero rows of X do nothing."""
-    direction = _ADAPTIVE[name][0]
-
-    def step(_: int, carry: tuple[jax.Array, optax.OptState]) -> tuple[jax.Array, optax.OptState]:
-        W, state = carry
-        residual = jnp.matmul(W, X.T, precision="highest") - Y
-        update, state = direction.update(jnp.matmul(residual, X, precision="highest"), state)
-        return W - rates[:, None] * jnp.asarray(update), state
-
-    start = jnp.zeros((len(Y), X.shape[1]), X.dtype)
-    return jax.lax.fori_loop(0, ADAPTIVE_STEPS, step, (start, direction.init(start)))[0]
-
-
-class _Fold:
-    """Scaling, features and the intercept, fitted on `rows`."""
+class Fold:
+    """Scaling, features and every method, fitted on `rows`."""
 
     def __init__(self, task: Task, rows: np.ndarray) -> None:
-        self.task, X, Y = task, task.X[rows], task.Y[rows]
-        self.inputs = fit_inputs(X, task.features, task.standardize)
-        raw, self.root = self.inputs(X), None
-        if task.features == "ntk":
-            values, vectors = np.linalg.eigh(raw)
-            kept = values > _KERNEL_CUTOFF * values[-1]
-            self.root = vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T
-        # No fold's features are larger; padding to this spares compilations.
-        self.shape = task.X.shape if self.root is None else (len(task.X),) * 2
-        self.centre, self.offset = raw.mean(0), Y.mean(0)
+        self._task, self._rows, X = task, rows, task.X[rows]
+        self._inputs = fit_inputs(X, task.features, task.standardize)
+        raw = self._inputs(X)
+        self._centre = raw.mean(0)
+        self._root = inverse_root(raw)[0] if task.features == "ntk" else None
+        self._columns = np.flatnonzero(self._inputs.scale) if self._inputs.scale.any() else [0]
         unlabeled = None if task.unlabeled is None else self.features(task.unlabeled)
-        self.fits = Families(self.features(X), Y - self.offset, unlabeled)
+        self._fits = Families(self.features(X), task.Y[rows], unlabeled, intercept=True)
+        self._adaptive: dict[str, Linear] = {}
 
     def features(self, X: np.ndarray) -> np.ndarray:
-        centred = self.inputs(X) - self.centre
-        return centred if self.root is None else centred @ self.root
+        centred = self._inputs(X) - self._centre
+        return centred[:, self._columns] if self._root is None else centred @ self._root
 
-    def model(self, W: np.ndarray, intercept: np.ndarray) -> FittedModel:
-        W = W if self.root is None else self.root @ W
-        return FittedModel(self.inputs, W, intercept - self.centre @ W)
+    def _model(self, linear: Linear) -> FittedModel:
+        if self._root is None:
+            W = np.zeros((len(self._centre), linear.weights.shape[1]))
+            W[self._columns] = linear.weights
+        else:
+            W = self._root @ linear.weights
+        return FittedModel(self._inputs, W, linear.intercept - self._centre @ W)
 
-    def _adaptive(self, name: str) -> np.ndarray:
-        X, Y, rates = self.fits.X, self.fits.Y, _ADAPTIVE[name][1]
-        (d, k), n = (X.shape[1], Y.shape[1]), len(self.task.X)
-        x_size, y_size = (np.sqrt(np.mean(array**2)) or 1.0 for array in (X, Y))
-        arrays = (
-            pad(X / x_size, *self.shape),
-            np.tile(pad(Y / y_size, n, k).T, (len(rates), 1)),
-            np.repeat(rates, k) / np.sqrt(d),
-        )
-        W = np.asarray(_descend(name, *(array.astype(np.float32) for array in arrays)), float)
-        return W[:, :d].reshape(len(rates), k, d).transpose(0, 2, 1) * y_size / x_size
+    @property
+    def _scalings(self) -> dict[str, np.ndarray]:
+        """Standardising blows up rare features, such as pixels near an edge, so try without."""
+        scalings = {"": np.ones(self._fits.X.shape[1])}
+        if self._root is None and self._task.standardize:
+            scale = self._inputs.scale[self._columns]
+            scalings[" unscaled"] = 1 / np.where(scale > 0, scale, 1)
+        return scalings
 
-    def families(self) -> dict[str, np.ndarray]:
-        """Each tuned method's weights, of shape (settings, d, k)."""
-        fits = self.fits
-        families = {
-            "ridge": fits.ridge(),
-            "early stopping": fits.early_stopping(),
-            "covariance norm": fits.covariance_norm(),
-            "covariance norm + early stopping": fits.covariance_stopping(),
-        }
-        for name in _ADAPTIVE:
-            families[name] = self._adaptive(name)
-            # Neither reads its parameters, so projecting once equals projecting at every step.
-            families[name + SPAN] = fits.project(families[name])
-        return families
+    def family(self, name: str) -> Linear:
+        """A tuned method at each of its settings, on this fold's features."""
+        fits = self._fits
+        if name == PROBE:
+            paths = [probe_path(fits.X, fits.Y, s, len(STRENGTHS)) for s in self._scalings.values()]
+            return Linear(*map(np.concatenate, zip(*paths, strict=True)))
+        if (optimizer := name.removesuffix(SPAN)) not in ADAPTIVE:
+            return fits.family(name)
+        if optimizer not in self._adaptive:
+            W = adaptive_weights(optimizer, fits.X, fits.Y - fits.paths.level, self._task.shape)
+            self._adaptive[optimizer] = fits.fitted(W)
+        # Neither reads its parameters, so projecting once equals projecting at every step.
+        model = self._adaptive[optimizer]
+        return fits.project(model) if name.endswith(SPAN) else model
 
-    def setting(self, name: str, index: int) -> str:
-        steps = [f"steps={count:.0f}" for count in STEPS]
-        norms = [f"power={power:g} damping={damping:g}" for power, damping in NORMS]
-        if name == "ridge":
-            return f"alpha={self.fits.penalties()[index]:.9g}"
-        if name.removesuffix(SPAN) in _ADAPTIVE:
-            return f"step_size={_ADAPTIVE[name.removesuffix(SPAN)][1][index]:g}"
-        both = list(map(" ".join, itertools.product(norms, steps)))
-        return {"early stopping": steps, "covariance norm": norms}.get(name, both)[index]
+    @functools.cached_property
+    def _inner(self) -> list[tuple["Fold", np.ndarray, np.ndarray]]:
+        """Each inner fold, with the numbers and the features of the rows that it holds out."""
+        # Dealing out the rows in the order of their targets balances the folds.
+        ordered, inner = self._rows[np.lexsort(self._task.Y[self._rows].T)], []
+        for start in range(INNER_FOLDS):
+            held = ordered[start::INNER_FOLDS]
+            fold = Fold(self._task, np.delete(ordered, np.s_[start::INNER_FOLDS]))
+            inner.append((fold, held, fold.features(self._task.X[held])))
+        return inner
 
+    def _held_out(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs (settings, n, k) on rows that were left out, and those rows' targets."""
+        if name == RIDGE:
+            return self._fits.left_out(), self._fits.Y
+        outputs = [fold.family(name)(features) for fold, _, features in self._inner]
+        rows = np.concatenate([held for _, held, _ in self._inner])
+        return np.concatenate(outputs, 1), self._task.Y[rows]
 
-def fit_all(
-    task: Task, rows: np.ndarray, margins: Collection[str]
-) -> dict[str, tuple[FittedModel, str]]:
-    """Each method's model and tuned setting. A margin is left out if the rows are inseparable."""
-    held_out: dict[str, list[np.ndarray]] = {}
-    # Dealing out the rows in the order of their targets balances the inner folds.
-    ordered = rows[np.lexsort(task.Y[rows].T)]
-    order = np.concatenate([ordered[start::INNER_FOLDS] for start in range(INNER_FOLDS)])
-    for train, test in KFold(INNER_FOLDS).split(order):
-        inner = _Fold(task, order[train])
-        features = inner.features(task.X[order[test]])
-        for name, W in inner.families().items():
-            held_out.setdefault(name, []).append(features @ W + inner.offset)
+    def _tuned(self, name: str) -> tuple[Linear, str]:
+        fits = self._fits
+        if name == PROBE:
+            scaling, best = divmod(choose_probe(*self._held_out(name)), len(STRENGTHS))
+            note, scales = list(self._scalings.items())[scaling]
+            path = probe_path(fits.X, fits.Y, scales, best + 1)
+            return path.at(best), f"C={STRENGTHS[best]:g}{note}"
+        best = choose(*self._held_out(name), self._task.classify)
+        if (optimizer := name.removesuffix(SPAN)) in ADAPTIVE:
+            return self.family(name).at(best), f"step_size={ADAPTIVE[optimizer][1][best]:g}"
+        return self.family(name).at(best), fits.settings(name)[best]
 
-    fold = _Fold(task, rows)
-    plain = fold.fits.min_norm()[0]
-    fitted = {BASELINE: (fold.model(0 * plain, fold.offset), "")}
-    fitted[MIN_NORM] = fold.model(plain, fold.offset), ""
-    for name, W in fold.families().items():
-        best = choose(np.concatenate(held_out[name], 1), task.Y[order], task.classify)
-        fitted[name] = fold.model(W[best], fold.offset), fold.setting(name, best)
-    for name in margins:
-        found = fold.fits.margin(
-            task.Y[rows], fold.shape, relative=name == MARGINS[1], intercept=True
-        )
-        if found is None:
-            break
-        fitted[name] = fold.model(*found), ""
-    return fitted
+    def fit(self, name: str) -> tuple[FittedModel, str] | None:
+        """A method's model and tuned setting. A margin has none if the rows are inseparable."""
+        fits, setting = self._fits, ""
+        linear: Linear | None
+        if name == BASELINE:
+            linear = fits.fitted(np.zeros((fits.X.shape[1], fits.Y.shape[1])))
+        elif name in (MIN_NORM, L1_NORM):
+            linear = fits.min_norm() if name == MIN_NORM else fits.min_l1_norm()
+        elif name in MARGINS:
+            linear = fits.margin(relative=name == MARGINS[1])
+        else:
+            linear, setting = self._tuned(name)
+        return None if linear is None else (self._model(linear), setting)

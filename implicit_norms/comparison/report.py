@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from implicit_norms.comparison.adaptive import ADAPTIVE_STEPS
 from implicit_norms.comparison.cross_validation import Comparison
-from implicit_norms.comparison.methods import ADAPTIVE_STEPS, BASELINE, INNER_FOLDS, MIN_NORM
+from implicit_norms.comparison.methods import BASELINE, INNER_FOLDS, MIN_NORM
 from implicit_norms.comparison.saved import SIGNATURE, Saved
 from implicit_norms.diagnostics.families import class_numbers
 from implicit_norms.diagnostics.findings import interval

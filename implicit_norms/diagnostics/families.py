@@ -1,121 +1,124 @@
-"""Families of linear estimators on one set of rows, in float64 on the host.
-
-Folds differ in shape, and these are one SVD each, so NumPy spares a compilation a fold. Each
-family returns weights of shape (settings, d, outputs).
-"""
+"""The linear methods that `diagnose` and `compare` weigh against each other, on one set of rows."""
 
 import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from implicit_norms.diagnostics.rank import factorise
-from implicit_norms.solutions.max_margin import max_margin_solution
+from implicit_norms.geometry.lp import lp_norm
+from implicit_norms.linalg.host_svd import factorise
+from implicit_norms.solutions.padded import nearest_solution, widest_separator
+from implicit_norms.theory.paths import STEPS, Paths
 
-# Penalties and dampings are multiples of the mean eigenvalue, so that units do not matter.
-PENALTIES = np.geomspace(1e3, 1e-6, 28)
-STEPS = np.unique(np.geomspace(1, 1e6, 31).round())
+RIDGE, STOPPING = "ridge", "early stopping"
+COVARIANCE, COVARIANCE_STOPPING = "covariance norm", "covariance norm + early stopping"
+# Dampings are multiples of the mean eigenvalue, so that units do not matter.
 NORMS = tuple((power, damping) for power in (0.5, 1.0) for damping in (1.0, 0.01))
-_MARGIN_DAMPING = 0.01
+_MARGIN_NORM = (1.0, 0.01)
 
 
-def pad(array: np.ndarray, *shape: int) -> np.ndarray:
-    """Appends zeros, so that folds of different sizes share one compiled program."""
-    return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
+class Linear(NamedTuple):
+    """Weights (..., d, k) and intercepts (..., k). A leading axis runs over a method's settings."""
+
+    weights: np.ndarray
+    intercept: np.ndarray
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        return X @ self.weights + self.intercept[..., None, :]
+
+    def at(self, setting: int) -> "Linear":
+        return Linear(self.weights[setting], self.intercept[setting])
 
 
 class Families:
     """For rows X (n, d) and targets Y (n, k). `eps` is the relative rounding of X's entries."""
 
     def __init__(
-        self, X: np.ndarray, Y: np.ndarray, unlabeled: np.ndarray | None, eps: float = 0.0
+        self,
+        X: np.ndarray,
+        Y: np.ndarray,
+        unlabeled: np.ndarray | None,
+        intercept: bool,
+        eps: float = 0.0,
     ) -> None:
-        self.X, self.Y, self._unlabeled, self._eps = X, Y, unlabeled, eps
-        self._U, self._s, self._V, self.lost = factorise(X, eps)
-        self.rank = len(self._s)
+        self.X, self.Y, self.unlabeled, self.intercept, self.eps = X, Y, unlabeled, intercept, eps
+        self.paths = Paths(X, Y, intercept=intercept, eps=eps)
 
     @functools.cached_property
-    def _covariance(self) -> tuple[np.ndarray, np.ndarray]:
-        """Eigenvalues over their mean, and eigenvectors, which span the training rows too."""
-        s, V = self._s, self._V
-        if self._unlabeled is not None:
-            _, s, V, _ = factorise(np.vstack([self.X, self._unlabeled]), self._eps)
+    def _covariance(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Eigenvalues over their mean; and eigenvectors, unless they are the training rows' own."""
+        s, V = self.paths.s, None
+        if self.unlabeled is not None:
+            rows = np.vstack([self.X, self.unlabeled]) - self.paths.centre
+            _, s, V, _ = factorise(rows, self.eps)
         return s**2 * len(s) / max(np.sum(s**2), np.finfo(float).tiny), V
 
-    def _whitened(self, power: float, damping: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The SVD of X P^½, with the right vectors mapped back to weights."""
-        values, V = self._covariance
-        root = (values + damping) ** (-power / 2)
-        if self._unlabeled is None:
-            return self._U, self._s * root, V * root
-        U, s, R, _ = factorise(self._U * self._s @ (self._V.T @ V) * root)
-        return U, s, (V * root) @ R
+    def _whitened(self, power: float, damping: float) -> Paths:
+        values, vectors = self._covariance
+        return self.paths.in_norm(vectors, (values + damping) ** (-power / 2))
 
     @functools.cached_property
-    def _norms(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def _norms(self) -> list[Paths]:
         return [self._whitened(*norm) for norm in NORMS]
 
-    def _filtered(self, U: np.ndarray, gains: np.ndarray, V: np.ndarray) -> np.ndarray:
-        coordinates = gains[:, :, None] * (U.T @ self.Y)
-        return np.tensordot(V, coordinates, (1, 1)).transpose(1, 0, 2)
+    def fitted(self, W: np.ndarray) -> Linear:
+        """With the intercepts of least squares."""
+        return Linear(W, self.paths.intercepts(W))
 
-    def _descent(self, U: np.ndarray, s: np.ndarray, V: np.ndarray) -> np.ndarray:
-        # The step size is half the inverse of the largest curvature.
-        decay = np.log1p(-0.5 * (s / s.max(initial=0)) ** 2)
-        return self._filtered(U, -np.expm1(STEPS[:, None] * decay) / s, V)
+    def min_norm(self) -> Linear:
+        return self.fitted(self.paths.min_norm())
 
-    def min_norm(self) -> np.ndarray:
-        return self._filtered(self._U, 1 / self._s[None], self._V)
+    def min_l1_norm(self) -> Linear:
+        return self.fitted(nearest_solution(self.paths.basis, self.paths.min_norm(), lp_norm(1)))
 
-    def penalties(self) -> np.ndarray:
-        """The values of α in |Xw - y|² + α|w|² that `ridge` tries."""
-        return PENALTIES * np.sum(self._s**2) / max(self.rank, 1)
+    def project(self, model: Linear) -> Linear:
+        """Onto the span of the rows, with the same outputs on them."""
+        W = self.paths.basis @ (self.paths.basis.T @ model.weights)
+        return Linear(W, model.intercept + self.paths.centre @ (model.weights - W))
 
-    def ridge(self) -> np.ndarray:
-        return self._filtered(self._U, self._s / (self._s**2 + self.penalties()[:, None]), self._V)
+    def family(self, name: str) -> Linear:
+        """A tuned method, at each of its `settings`."""
+        if name == RIDGE:
+            return self.fitted(self.paths.ridge(self.paths.ridges()))
+        if name == COVARIANCE:
+            return self.fitted(np.stack([paths.min_norm() for paths in self._norms]))
+        norms = [self.paths] if name == STOPPING else self._norms
+        return self.fitted(
+            np.concatenate([paths.descent(paths.usual_rate, STEPS) for paths in norms])
+        )
 
-    def early_stopping(self) -> np.ndarray:
-        return self._descent(self._U, self._s, self._V)
+    def settings(self, name: str) -> Sequence[str]:
+        """Ridge's is scikit-learn's α in |Xw - y|² + α|w|²."""
+        steps = [f"steps={count:.0f}" for count in STEPS]
+        norms = [f"power={power:g} damping={damping:g}" for power, damping in NORMS]
+        return {
+            RIDGE: [f"alpha={len(self.X) * ridge:.9g}" for ridge in self.paths.ridges()],
+            STOPPING: steps,
+            COVARIANCE: norms,
+            COVARIANCE_STOPPING: list(map(" ".join, itertools.product(norms, steps))),
+        }[name]
 
-    def covariance_norm(self) -> np.ndarray:
-        return np.concatenate([self._filtered(U, 1 / s[None], V) for U, s, V in self._norms])
+    def left_out(self) -> np.ndarray:
+        """Each row's outputs from all the others, at each setting of ridge."""
+        return self.Y - self.paths.ridge_residuals(self.paths.ridges())
 
-    def covariance_stopping(self) -> np.ndarray:
-        return np.concatenate([self._descent(*factors) for factors in self._norms])
-
-    def project(self, W: np.ndarray) -> np.ndarray:
-        return self._V @ (self._V.T @ W)
-
-    def margin(
-        self,
-        signs: np.ndarray,
-        shape: tuple[int, ...],
-        *,
-        relative: bool = False,
-        intercept: bool = False,
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Maximum-margin weights (d, k) and intercepts (k,), or None if a class is inseparable.
-
-        `shape` bounds that of X in every fold, so that all folds share one compiled solver.
-        """
-        U, s, V = self._whitened(1.0, _MARGIN_DAMPING) if relative else (self._U, self._s, self._V)
-        if not len(s):
+    def margin(self, *, relative: bool = False, jointly: bool = False) -> Linear | None:
+        """For targets of ±1: each class against the rest, or all `jointly`. None if inseparable."""
+        paths = self._whitened(*_MARGIN_NORM) if relative else self.paths
+        if not len(paths.s):
             return None
-        # The constant column is as long as a typical row, which leaves the intercept nearly free.
-        size = np.sqrt(np.sum(s**2) / len(U))
-        A = np.column_stack([np.full(len(U), float(intercept)), U * s / size])
-        # Repeated rows and zero columns change no margin.
-        again = np.arange(shape[0]) % len(A)
-        A = pad(A[again], shape[0], 1 + min(shape))
-        solutions = []
-        with jax.enable_x64(True):
-            for column in signs[again].T:
-                solution = max_margin_solution(A, column)
-                if not solution.separable:
-                    return None
-                solutions.append(np.asarray(solution.weights))
-        W = np.stack(solutions, 1)
-        return V @ W[1 : 1 + len(s)] / size, W[0]
+        k, features = self.Y.shape[1], paths.features
+        problems = [(1 * (signs > 0), 2) for signs in self.Y.T]
+        found = []
+        for labels, classes in [(self.Y.argmax(1), k)] if jointly and k > 1 else problems:
+            separator = widest_separator(features, labels, classes, None, self.intercept)
+            if separator is None:
+                return None
+            found.append(separator)
+        W = paths.basis @ np.hstack([each.weights for each in found])
+        return Linear(W, np.concatenate([each.intercept for each in found]) - paths.centre @ W)
 
 
 def class_numbers(outputs: np.ndarray) -> np.ndarray:

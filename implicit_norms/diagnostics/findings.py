@@ -1,11 +1,14 @@
 """What `diagnose` found, and how it prints."""
 
 import dataclasses
+import functools
 import textwrap
+from collections.abc import Callable
 from typing import NamedTuple
 
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.reports.text import text_table
+from implicit_norms.solutions.profile import Profile
 
 
 def interval(low: float, high: float) -> str:
@@ -28,11 +31,11 @@ class Diagnosis:
         loss: as given.
         fits: whether w interpolates (squared loss) or separates (the others).
         residual: |Xw - y| / |y - ȳ| (over |y| if y is constant), or
-            the share of training rows with y x'w <= 0.
+            the share of training rows whose own class does not lead.
         outside_span: |w - πw| / |w|, for the projection π onto the span of the rows.
         angle: degrees from the ℓ2 minimum-norm or maximum-margin solution; NaN if there is none.
-        preconditioner: a P in whose norm w is that solution; None unless w fits.
-        condition_number: that of P; NaN unless w fits. Past 4e10 it is inf, and P is None.
+        preconditioner: a P in whose norm w is that solution; None unless w fits with one output.
+        condition_number: that of P; NaN without one. Past 4e10 it is inf, and P is None.
         scores: for each method, the mean squared error or the error rate on validation data.
     """
 
@@ -44,6 +47,12 @@ class Diagnosis:
     preconditioner: Preconditioner | None
     condition_number: float
     scores: dict[str, Score]
+    find_profile: Callable[[], Profile] = dataclasses.field(default=Profile, compare=False)
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        """w's `norm_profile`, or empty unless w fits. It is solved when first read or printed."""
+        return self.find_profile()
 
     def _facts(self) -> list[tuple[str, ...]]:
         answer = "yes" if self.fits else "no"
@@ -54,12 +63,17 @@ class Diagnosis:
         solution = "minimum-norm solution" if self.loss == "squared" else "maximum margin"
         angle = f"{self.angle:.2f} degrees" if self.angle >= 0 else "none is defined"
         norm = f"condition number {self.condition_number:.4g} (1 is the l2 norm)"
-        return [
+        facts: list[tuple[str, ...]] = [
             fit,
             ("Outside the data span", f"{self.outside_span:.1%} of |w|"),
             (f"Angle to the {solution}", angle),
             ("Equivalent norm", norm if self.condition_number > 0 else "none"),
         ]
+        if self.profile:
+            listed = ", ".join(f"{name} {share:.3f}" for name, share in self.profile.items())
+            winner = f"it is {self.profile.winner}" if self.profile.winner else "no clear winner"
+            facts.append(("Share of each norm's optimum", f"{listed}; {winner}"))
+        return facts
 
     def _table(self) -> list[tuple[str, ...]]:
         metric = "mean squared error" if self.loss == "squared" else "error rate"

@@ -23,7 +23,8 @@ Elementwise = Callable[[jax.Array], jax.Array]
 @jax.custom_jvp
 def tangent_only(x: jax.Array) -> jax.Array:
     """Zero, with the derivatives of x. Unless it is differentiated, x is never computed by jit."""
-    return jnp.zeros_like(x)
+    # Unlike zeros_like, this is batched whenever x is, as a later derivative of a vmap requires.
+    return jax.lax.select(jnp.zeros_like(x, bool), x, jnp.zeros_like(x))
 
 
 @tangent_only.defjvp
@@ -36,19 +37,19 @@ def _tangent_only_jvp(
 @jax.custom_jvp
 def first_tangent_only(x: jax.Array) -> jax.Array:
     """`tangent_only` for formulas that are exact to first order: a second derivative raises."""
-    return jnp.zeros_like(x)
+    return tangent_only(x)
 
 
 @first_tangent_only.defjvp
 def _first_tangent_only_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    return jnp.zeros_like(primals[0]), tangents[0] * _constant_one(primals[0])
+    return tangent_only(stop_gradient(primals[0])), tangents[0] * _constant_one(primals[0])
 
 
 @jax.custom_jvp
 def _constant_one(x: jax.Array) -> jax.Array:
-    return jnp.ones_like(x)
+    return 1 + tangent_only(x)
 
 
 @_constant_one.defjvp

@@ -6,12 +6,13 @@ from typing import TypeVar
 import jax
 
 from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.types import PyTree
 
 _Result = TypeVar("_Result")
 
 
 def where_needed(
-    needed: jax.Array, function: Callable[..., _Result], otherwise: _Result, *arrays: jax.Array
+    needed: jax.Array, function: Callable[..., _Result], otherwise: _Result, *arrays: PyTree
 ) -> _Result:
     """`function(*arrays)` if `needed`, else `otherwise`. It has no derivatives.
 
@@ -20,7 +21,7 @@ def where_needed(
     """
 
     @jax.custom_batching.sequential_vmap
-    def one_lane(needed: jax.Array, otherwise: _Result, arrays: tuple[jax.Array, ...]) -> _Result:
+    def one_lane(needed: jax.Array, otherwise: _Result, arrays: tuple[PyTree, ...]) -> _Result:
         return jax.lax.cond(needed, lambda: function(*arrays), lambda: otherwise)
 
     otherwise, arrays = jax.lax.stop_gradient((otherwise, arrays))

@@ -39,7 +39,8 @@ class Certificate(NamedTuple):
 
 def certify(system: System, norm: Norm, w: Array, duals: Array) -> Certificate:
     A, b, _ = system
-    image, pull = A.times(w), A.transposed(duals)
+    duals = A.admissible(duals)
+    image, pull = A.image(w), A.transposed(duals)
     if system.has_slack:
         worst = jnp.min(image / b)
         point, feasible = safe_divide(w, worst), worst > 0

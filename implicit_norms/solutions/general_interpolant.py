@@ -75,7 +75,7 @@ def _solve(
     else:
         equations = orthonormal_equations(rows, residual)
         least_squares = start + equations.A.T @ equations.b
-        move, value, gap = _least_move(equations, geometry)
+        move, value, gap = least_move(equations, geometry)
         weights = start + move
     ok = is_accurate(gap, geometry) & jnp.all(jnp.isfinite(weights))
     misfit = safe_divide(safe_norm(rows @ weights - targets), safe_norm(residual))
@@ -98,7 +98,10 @@ def _nearest_in_divergence(
     return points.T, jnp.sum(values), jnp.max(gaps)
 
 
-def _least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
+@jax.jit
+@precise
+def least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
+    """The solution of least `solvable` norm, that norm, and the duality gap."""
     A, b, kept, _ = equations
     outputs = b.shape[1]
     if isinstance(norm, LpNorm):  # each output is a problem of its own

@@ -32,11 +32,12 @@ from implicit_norms.linalg.eigen import in_eigenbasis
 from implicit_norms.linalg.svd import svd
 from implicit_norms.solutions.equations import reduced_least_squares
 from implicit_norms.solutions.general_interpolant import general_interpolant
+from implicit_norms.solutions.intercepts import centred
 from implicit_norms.solutions.least_norm import warn_if_inaccurate
 from implicit_norms.solutions.status import SolutionStatus, fits
 
 
-class _Reduced(NamedTuple):
+class Reduced(NamedTuple):
     """The problem in coordinates c, where w = w0 + basis c and PGD is plain GD.
 
     `lift` takes c and, for weights that are smooth where the rank changes, the α with
@@ -49,9 +50,10 @@ class _Reduced(NamedTuple):
     lift: Callable[..., Params]
 
 
-def _reduce(
-    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None
-) -> _Reduced:
+def reduce_problem(
+    X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None, intercept: bool
+) -> Reduced:
+    X, y, result = centred(X, y, intercept)
     rows, columns = gathered_rows(X)
     targets = as_targets(gathered(y), len(rows))
     rows = rows.astype(working_dtype(rows, y))
@@ -67,9 +69,9 @@ def _reduce(
         weights = start + bases.basis @ coordinates
         if duals is not None:
             weights += escaping(rows, P, bases, duals, coordinates)
-        return restore(weights)
+        return result(restore(weights))
 
-    return _Reduced(rows @ bases.basis, residual, bases.kept, lift)
+    return Reduced(rows @ bases.basis, residual, bases.kept, lift)
 
 
 @overload
@@ -81,6 +83,7 @@ def min_norm_solution(
     w0: Params | None = None,
     full_output: Literal[False] = False,
     norm: NormLike | Potential = None,
+    intercept: bool = False,
 ) -> Params: ...
 @overload
 def min_norm_solution(
@@ -91,6 +94,7 @@ def min_norm_solution(
     w0: Params | None = None,
     full_output: Literal[True],
     norm: NormLike | Potential = None,
+    intercept: bool = False,
 ) -> tuple[Params, SolutionStatus]: ...
 @precise
 def min_norm_solution(
@@ -101,6 +105,7 @@ def min_norm_solution(
     w0: Params | None = None,
     full_output: bool = False,
     norm: NormLike | Potential = None,
+    intercept: bool = False,
 ) -> Params | tuple[Params, SolutionStatus]:
     """The least-squares solution nearest w0: in the P⁻¹ norm, w0 + P X'(X P X')⁺(y - X w0).
 
@@ -119,6 +124,7 @@ def min_norm_solution(
         full_output: also return a status: the tuple (`rank`, `relative_residual`, `ok`), with the
             attributes `.value` (the least norm or divergence), `.gap` and `.consistent`.
         norm: an `inorm.Norm`, a preconditioner or a potential, in place of `preconditioner`.
+        intercept: also fit an unpenalised intercept b, and return the pair (w, b) in place of w.
 
     Returns:
         Weights of shape (d,) or (d, k), or a pytree like w0 or X. Under a trace, bad data give NaN.
@@ -137,14 +143,15 @@ def min_norm_solution(
     elif preconditioner is not None:
         raise ValueError("Give norm or preconditioner, not both.")
     if isinstance(chosen, Preconditioner):
-        features, residual, kept, lift = _reduce(X, y, chosen, w0)
+        features, residual, kept, lift = reduce_problem(X, y, chosen, w0, intercept)
         coordinates = reduced_least_squares(features, residual, kept)
         if not full_output:
             return lift(coordinates)
         return lift(coordinates), _closed_form_status(features, residual, kept, coordinates)
+    X, y, result = centred(X, y, intercept)
     weights, found = general_interpolant(X, y, chosen, w0)
     if full_output:
-        return weights, found
+        return result(weights), found
     require(
         found.consistent | jnp.isnan(found.relative_residual),
         "No weights meet X w = y, so these are the nearest among the least-squares solutions. "
@@ -153,7 +160,7 @@ def min_norm_solution(
         category=UserWarning,
     )
     warn_if_inaccurate(found.ok)
-    return weights
+    return result(weights)
 
 
 def _closed_form_status(
@@ -195,8 +202,8 @@ def flow_filter(eigenvalues: jax.Array, time: ScalarLike) -> jax.Array:
     return jnp.where(finite, at_time, safe_divide(1, eigenvalues))
 
 
-def _filtered(
-    reduced: _Reduced, spectral_filter: Callable[..., jax.Array], *when: jax.Array
+def filtered(
+    reduced: Reduced, spectral_filter: Callable[..., jax.Array], *when: jax.Array
 ) -> Params:
     """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
     features, residual, kept, lift = reduced
@@ -229,11 +236,12 @@ def pgd_iterate(
     preconditioner: PreconditionerLike = None,
     *,
     w0: Params | None = None,
+    intercept: bool = False,
 ) -> Params:
     """PGD's exact iterate on the mean squared loss |Xw - y|² / 2n.
 
     With K = X P X', w_k = w0 + P X' K⁺ (I - (I - ηK/n)ᵏ)(y - X w0). It converges when
-    0 < η < 2n / λmax(K). X, y, P and w0 are as in `min_norm_solution`.
+    0 < η < 2n / λmax(K). X, y, P, w0 and `intercept` are as in `min_norm_solution`.
 
     `learning_rate` and `steps` may be arrays. They broadcast, their shape leads the result's,
     and all share one decomposition.
@@ -248,7 +256,12 @@ def pgd_iterate(
     count = namespace(steps).asarray(steps)
     require((count >= 0) & (count % 1 == 0), "steps must be whole numbers, zero or more.")
     rate = as_float(learning_rate, "learning_rate")
-    return _filtered(_reduce(X, y, preconditioner, w0), descent_filter, rate, stop_gradient(steps))
+    return filtered(
+        reduce_problem(X, y, preconditioner, w0, intercept),
+        descent_filter,
+        rate,
+        stop_gradient(steps),
+    )
 
 
 @precise
@@ -259,10 +272,11 @@ def pgd_flow(
     preconditioner: PreconditionerLike = None,
     *,
     w0: Params | None = None,
+    intercept: bool = False,
 ) -> Params:
     """The gradient flow dw/dt = -P X'(Xw - y)/n at time t: `pgd_iterate` as η -> 0 with ηk = t.
 
-    With K = X P X', w(t) = w0 + P X' K⁺ (I - exp(-tK/n))(y - X w0). X, y, P and w0 are as in
+    With K = X P X', w(t) = w0 + P X' K⁺ (I - exp(-tK/n))(y - X w0). The other arguments are as in
     `min_norm_solution`. `time` may be an array, whose shape leads the result's, or infinite.
 
     >>> import math, implicit_norms as inorm
@@ -271,4 +285,4 @@ def pgd_flow(
     """
     time = as_float(time, "time")
     require_nonnegative(time, "time")
-    return _filtered(_reduce(X, y, preconditioner, w0), flow_filter, time)
+    return filtered(reduce_problem(X, y, preconditioner, w0, intercept), flow_filter, time)

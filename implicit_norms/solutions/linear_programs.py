@@ -49,7 +49,7 @@ def _linearise(system: System, shared: bool, point: Point, refine: bool = False)
     softness = system.softness(slack, duals)
     rows: Rows
     if shared:  # τ is one more column, once its pull on w has been taken out of w
-        rows = BorderedRows(system.A, -system.A.times(tilt))
+        rows = BorderedRows(system.A, -system.A.times(tilt)[:, None], system.A.intercepts)
         compliance = jnp.append(1 / (a + c), 1 / jnp.sum(stiffness))
     else:
         rows, compliance = system.A, 1 / stiffness
@@ -109,7 +109,8 @@ def solve(system: System, norm: LpNorm, gap: float = 1e-9) -> tuple[Point, Certi
     (rows, columns), shared, dtype = system.A.shape, norm.p > 1, system.b.dtype
     price = 0.5 / columns if shared else 0.5
     ones, paired = jnp.ones(columns, dtype), jnp.full(rows, system.has_slack, dtype)
-    start = Point((ones, ones, paired), (price * ones, price * ones, price * paired))
+    duals = system.A.admissible(price * paired)
+    start = Point((ones, ones, paired), (price * ones, price * ones, duals))
     return iterate(
         lambda point: _step(system, shared, point),
         lambda point: certify(system, norm, point.w, point.prices[2]),

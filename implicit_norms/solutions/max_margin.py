@@ -42,13 +42,14 @@ def max_margin_solution(
     *,
     norm: NormLike = None,
     classes: int | None = None,
+    intercept: bool = False,
 ) -> MaxMargin:
     """The w of least norm with yᵢ xᵢ'w ≥ 1 for every example: by default, the least w'P⁻¹w.
 
     Its direction is where PGD with P, or `steepest_descent` in `norm`, tends on an exponential
     tail. `inverse_covariance(X)` as P gives the relative margin. With three or more classes, w is
-    (d, classes), and each example's own score must lead every other by 1. There is no intercept:
-    add a constant column for one. A margin within rounding of zero counts as none.
+    (d, classes), and each example's own score must lead every other by 1.
+    A margin within rounding of zero counts as none.
 
     Derivatives in X and P, forward and reverse, come from the optimality conditions. They exist
     wherever a small change keeps the same support vectors. Spectral and nuclear maximisers need
@@ -62,9 +63,11 @@ def max_margin_solution(
         norm: an `inorm.Norm` or a preconditioner, in place of `preconditioner`.
         classes: how many there are, if y holds class numbers from 0. Without it, traced labels
             count as two classes.
+        intercept: whether each score also has a constant, which the norm does not count.
 
     Returns:
-        The tuple (`weights`, `margin`, `duals`, `gap`, `separable`, `converged`).
+        The tuple (`weights`, `margin`, `duals`, `gap`, `separable`, `converged`), with the
+        attribute `.intercept`.
 
     >>> import implicit_norms as inorm
     >>> solution = inorm.max_margin_solution([[1.0, 1.0], [-1.0, 1.0], [3.0, 0.0]], [1, -1, 1])
@@ -86,17 +89,19 @@ def max_margin_solution(
     if isinstance(chosen, Preconditioner):
         require_fits(chosen, columns)
     if classes is not None or np.shape(y)[1:] > (1,):
-        return _multiclass(rows, as_one_hot(y, len(rows), classes), chosen)
+        return _multiclass(rows, as_one_hot(y, len(rows), classes), chosen, intercept)
     if (numbers := _many_classes(y)) is not None:
-        return _multiclass(rows, as_one_hot(numbers, len(rows), None), chosen)
+        return _multiclass(rows, as_one_hot(numbers, len(rows), None), chosen, intercept)
     rows, signs = labelled_rows(X, y)
+    if intercept:
+        rows = _with_every_class(rows, jnp.stack([signs > 0, signs < 0], axis=1))
     like = starting_point(X, rows, signs, None)
     if isinstance(chosen, SchattenNorm) and is_array_like(X):
         chosen = Scalar(1.0)  # a vector has one singular value, its length
     if isinstance(chosen, Preconditioner):
-        solution = solve_max_margin(rows, signs, chosen)
+        solution = solve_max_margin(rows, signs, chosen, intercept)
     else:
-        solution = binary_margin(rows, signs, solvable(chosen, like))
+        solution = binary_margin(rows, signs, solvable(chosen, like), intercept)
     if is_array_like(X):
         return solution
     return solution._replace(weights=ravel(like)[1](solution.weights))
@@ -140,12 +145,23 @@ def as_one_hot(y: ArrayLike, examples: int, classes: int | None) -> Array:
         return jnp.asarray(xp.where(valid, one_hot, np.nan), labels.dtype)
 
 
-def _multiclass(rows: Array, one_hot: Array, norm: Norm) -> MaxMargin:
+def _with_every_class(rows: Array, members: Array) -> Array:
+    """The rows; under a trace, NaN if a class is absent."""
+    present = jnp.all(jnp.any(members, axis=0))
+    require(
+        present, "With an intercept, y needs an example of every class, or no margin is largest."
+    )
+    return jnp.where(present, rows, jnp.nan)
+
+
+def _multiclass(rows: Array, one_hot: Array, norm: Norm, intercept: bool) -> MaxMargin:
     one_hot = one_hot.astype(rows.dtype)
+    if intercept:
+        rows = _with_every_class(rows, one_hot > 0)
     if not isinstance(norm, Preconditioner):
         like = jnp.zeros((rows.shape[1], one_hot.shape[1]), rows.dtype)
-        return multiclass_margin(rows, one_hot, solvable(norm, like))
+        return multiclass_margin(rows, one_hot, solvable(norm, like), intercept)
     root = norm.sqrt()
-    solution = multiclass_margin(root.matmul(rows.T).T, one_hot, LpNorm(2))
+    solution = multiclass_margin(root.matmul(rows.T).T, one_hot, LpNorm(2), intercept)
     weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
     return solution._replace(weights=jnp.where(solution.separable, weights, jnp.nan))

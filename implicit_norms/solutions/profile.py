@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from implicit_norms.core.arrays import precise, safe_divide, safe_norm
+from implicit_norms.core.arrays import as_float, precise, safe_divide, safe_norm
 from implicit_norms.core.checks import is_concrete, require, require_choice, require_finite
 from implicit_norms.core.flatten import (
     Columns,
@@ -28,6 +28,7 @@ from implicit_norms.geometry.schatten import schatten_norm
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.solutions.equations import orthonormal_equations
+from implicit_norms.solutions.intercepts import centred
 from implicit_norms.solutions.least_norm import warn_if_inaccurate
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import as_one_hot, max_margin_solution
@@ -51,10 +52,13 @@ class Share(Node, abc.ABC):
 
 
 class _MarginShare(Share):
-    def __init__(self, X: Inputs, y: ArrayLike, norm: Norm, multiclass: bool) -> None:
+    def __init__(
+        self, X: Inputs, y: ArrayLike, norm: Norm, multiclass: bool, intercept: Array | None
+    ) -> None:
+        self.intercept = intercept
         self.rows, self.columns = gathered_rows(X)
         self.labels = as_one_hot(y, len(self.rows), None) if multiclass else labelled_rows(X, y)[1]
-        best = max_margin_solution(X, self.labels, norm=norm)
+        best = max_margin_solution(X, self.labels, norm=norm, intercept=intercept is not None)
         require(
             best.separable,
             "No linear model separates this data, so it has no maximum margin to compare with.",
@@ -66,6 +70,8 @@ class _MarginShare(Share):
         matrix, restore = self.columns.matrix(as_arrays(w, "w"), "X", self.rows.dtype)
         scores = self.rows @ matrix
         _require_outputs(scores, self.labels)
+        if self.intercept is not None:
+            scores += self.intercept.reshape(1, -1).astype(scores.dtype)
         if self.labels.ndim == 1:
             margins = self.labels * scores[:, 0]
         else:
@@ -126,13 +132,21 @@ def _kind_of_target(loss: LossLike) -> str:
 
 @precise
 def share_of_optimum(
-    X: Inputs, y: ArrayLike, norm: NormLike, loss: LossLike = "squared", *, w0: Params | None = None
+    X: Inputs,
+    y: ArrayLike,
+    norm: NormLike,
+    loss: LossLike = "squared",
+    *,
+    w0: Params | None = None,
+    intercept: ArrayLike | None = None,
 ) -> Share:
     """Solve once, and return the function from weights to their `norm_profile` in this norm."""
     kind, chosen = _kind_of_target(loss), as_norm(norm)
     if kind == "any":
+        X, y, _ = centred(X, y, intercept is not None)
         return _NormShare(X, y, chosen, w0)
-    return _MarginShare(X, y, chosen, kind == "classes")
+    shift = None if intercept is None else as_float(intercept, "intercept")
+    return _MarginShare(X, y, chosen, kind == "classes", shift)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -185,6 +199,7 @@ def norm_profile(
     norms: Mapping[str, NormLike] | Iterable[Norm] | None = None,
     *,
     w0: Params | None = None,
+    intercept: ArrayLike | None = None,
 ) -> Profile:
     """The share of the optimum that a linear model's weights reach in each norm, at most 1.
 
@@ -202,6 +217,8 @@ def norm_profile(
             `l1`, `l1.5`, `l2`, `l3` and `linf`; for a matrix `nuclear`, `frobenius`, `spectral`
             and `max_entry`.
         w0: where training started, for regression.
+        intercept: the model's own, a number or one for each class. Each optimum then has a free
+            one. For regression only the weights are judged.
 
     Returns:
         A dictionary from names to shares. Its `.winner` is the name of a norm whose share is at
@@ -214,6 +231,8 @@ def norm_profile(
     """
     w, kind = as_arrays(w, "w"), _kind_of_target(loss)
     require_finite(w, "w")
+    if isinstance(intercept, bool):
+        raise ValueError("intercept must be the model's own: a number, or one for each class.")
     outputs = gathered_rows(X)[1].matrix(w, "X")[0].shape[1]
     if kind != "any" and outputs > 1:  # w tells the number of classes, even if y is traced
         y, loss = as_one_hot(y, len(gathered_rows(X)[0]), outputs), "softmax"
@@ -221,7 +240,7 @@ def norm_profile(
         w0 = jax.tree.map(jnp.zeros_like, w)  # which gives the solver w's own shape
     profile = Profile()
     for name, norm in (default_norms(outputs > 1) if norms is None else _named(norms)).items():
-        share = share_of_optimum(X, y, norm, loss, w0=w0)
+        share = share_of_optimum(X, y, norm, loss, w0=w0, intercept=intercept)
         if isinstance(share, _NormShare) and not profile:
             require(
                 ~(share.misfit(w) > _LARGEST_MISFIT),

@@ -1,5 +1,6 @@
 """The hard-margin classifier of two classes in the norm of a preconditioner."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -22,10 +23,21 @@ from implicit_norms.geometry.quadratic import Operator, Preconditioner
 from implicit_norms.linalg.eigen import graded_power, tangent_only
 from implicit_norms.linalg.rank import ranked_svd, warn_if_ill_conditioned
 from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
+from implicit_norms.solutions.extended import Extended
+from implicit_norms.solutions.free_intercept import least_distance_with_intercept
 from implicit_norms.solutions.least_distance import least_distance
 
 
-class MaxMargin(NamedTuple):
+class _Fields(NamedTuple):
+    weights: Params
+    margin: Array
+    duals: Array
+    gap: Array
+    separable: Array
+    converged: Array
+
+
+class MaxMargin(Extended, _Fields):  # type: ignore[misc]
     """What `max_margin_solution` returns. Z has rows yᵢxᵢ.
 
     Attributes:
@@ -37,14 +49,10 @@ class MaxMargin(NamedTuple):
         gap: the relative duality gap. The best margin is at most that of w over (1 - gap).
         separable: whether a separating w was found.
         converged: whether the solver reached a verdict, either the optimum or the proof.
+        intercept: beside the tuple, a number or one for each class. It is 0 unless asked for.
     """
 
-    weights: Params
-    margin: Array
-    duals: Array
-    gap: Array
-    separable: Array
-    converged: Array
+    intercept: Array | float = 0.0
 
 
 def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
@@ -58,13 +66,24 @@ def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
     return rows, signs.astype(rows.dtype)
 
 
-@jit_with_checks
+@functools.partial(jit_with_checks, static_argnums=3)
 @precise
-def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
-    Z = rows * signs[:, None]
+def solve_max_margin(
+    rows: Array, signs: Array, P: Preconditioner, intercept: bool = False
+) -> MaxMargin:
+    centre = jnp.mean(rows, axis=0)
+    Z = (rows - centre[None, :] if intercept else rows) * signs[:, None]
     A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
     warn_if_ill_conditioned(condition, "The preconditioned rows of X")
-    point, duals, status, _ = least_distance(A)
+    if intercept:
+        point, duals, status, _ = least_distance_with_intercept(A * signs[:, None], signs)
+        # The boundary passes through this mixture of the support vectors, even as they move. From
+        # there, the problem has no intercept.
+        origin = duals * signs
+        centre += origin @ Z
+        Z, A = (M - signs[:, None] * (origin @ M)[None, :] for M in (Z, A))
+    else:
+        point, duals, status, _ = least_distance(A)
     solved, refuted = status == SOLVED, status == INFEASIBLE
 
     mixture = safe_divide(duals, jnp.sum(duals))
@@ -76,9 +95,11 @@ def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
     # A lane without a solution holds zeros until the end, so that its derivatives are zero.
     weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
     duals = jnp.where(solved, mixture * length * length, 0)
-    weights, duals = _with_derivatives(Z, P, A, weights, duals)
+    weights, duals = _with_derivatives(Z, P, A, weights, duals, min(len(Z), Z.shape[1] + intercept))
+    if intercept:
+        duals -= tangent_only(duals @ signs) * origin
     margin = 1 / length + tangent_only(safe_power(jnp.sum(duals), -0.5))
-    return MaxMargin(
+    result = MaxMargin(
         weights=jnp.where(solved, weights, jnp.nan),
         margin=jnp.where(solved, margin, jnp.where(refuted, 0, jnp.nan)),
         duals=jnp.where(solved, duals, jnp.where(refuted, mixture, jnp.nan)),
@@ -86,6 +107,9 @@ def solve_max_margin(rows: Array, signs: Array, P: Preconditioner) -> MaxMargin:
         separable=solved,
         converged=solved | refuted,
     )
+    if not intercept:
+        return result
+    return result._replace(intercept=jnp.where(solved, -centre @ weights, jnp.nan))
 
 
 def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
@@ -137,10 +161,10 @@ def _inverse_gram_factor(A: Array) -> Array:
 
 
 def _with_derivatives(
-    Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array
+    Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array, most_support: int
 ) -> tuple[Array, Array]:
     """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V."""
-    support_duals, index = lax.top_k(duals, min(Z.shape))
+    support_duals, index = lax.top_k(duals, most_support)
     active = (support_duals > 0)[:, None]
     V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
 

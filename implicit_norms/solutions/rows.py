@@ -4,18 +4,22 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.core.pytrees import Node
+from implicit_norms.solutions.class_intercepts import Intercepts
 
 _GRAM_BLOCK = 96
 
 
 class Rows(Node, abc.ABC):
-    """A matrix A that need not be stored."""
+    """A matrix A that need not be stored. The rows of a margin may have free `intercepts`."""
+
+    intercepts: Intercepts | None = None
 
     @property
     @abc.abstractmethod
@@ -34,6 +38,14 @@ class Rows(Node, abc.ABC):
     @abc.abstractmethod
     def column_gram(self, weights: Array) -> Array:
         """A' diag(weights) A."""
+
+    def image(self, w: Array) -> Array:
+        """A w, with the best intercepts."""
+        return self.times(w) if self.intercepts is None else self.intercepts.raised(self.times(w))
+
+    def admissible(self, duals: Array) -> Array:
+        """Duals near these that bound the margin, whatever the intercepts."""
+        return duals if self.intercepts is None else self.intercepts.balanced(duals)
 
 
 def _symmetric_product(left: Array, right: Array) -> Array:
@@ -103,27 +115,29 @@ class PairwiseRows(Rows):
 
 
 class BorderedRows(Rows):
-    """[A, column]."""
+    """[A, columns]."""
 
-    def __init__(self, rows: Rows, column: Array) -> None:
-        self.rows, self.column = rows, column
+    def __init__(self, rows: Rows, columns: Array, intercepts: Intercepts | None = None) -> None:
+        self.rows, self.columns, self.intercepts = rows, columns, intercepts
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.rows.shape[0], self.rows.shape[1] + 1
+        return self.rows.shape[0], self.rows.shape[1] + self.columns.shape[1]
 
     def times(self, w: Array) -> Array:
-        return self.rows.times(w[:-1]) + w[-1] * self.column
+        inner, border = jnp.split(w, [self.rows.shape[1]])
+        return self.rows.times(inner) + self.columns @ border
 
     def transposed(self, duals: Array) -> Array:
-        return jnp.append(self.rows.transposed(duals), duals @ self.column)
+        return jnp.append(self.rows.transposed(duals), duals @ self.columns)
 
     def row_gram(self, weights: Array) -> Array:
-        return self.rows.row_gram(weights[:-1]) + weights[-1] * jnp.outer(self.column, self.column)
+        inner, border = jnp.split(weights, [self.rows.shape[1]])
+        return self.rows.row_gram(inner) + (self.columns * border[None, :]) @ self.columns.T
 
     def column_gram(self, weights: Array) -> Array:
-        edge = self.transposed(weights * self.column)
-        return jnp.block([[self.rows.column_gram(weights), edge[:-1, None]], [edge[None, :]]])
+        edge = jax.vmap(self.transposed)(weights[None, :] * self.columns.T)
+        return jnp.block([[self.rows.column_gram(weights), edge.T[: self.rows.shape[1]]], [edge]])
 
 
 class System(NamedTuple):
@@ -157,6 +171,8 @@ def newton_solver(
     With more rows than columns, both must be positive. `refine` asks for a second pass, which
     float32 always gets: a large D magnifies the rounding of r + A'dν.
     """
+    if A.intercepts is not None:
+        return _with_free_columns(A, A.intercepts.columns, compliance, softness, refine)
     if A.shape[0] <= A.shape[1]:
         by_rows = _definite_solver(A.row_gram(compliance) + jnp.diag(softness))
 
@@ -180,6 +196,30 @@ def newton_solver(
         return w + mend, duals - A.times(mend) / softness
 
     return solve_tall
+
+
+def _with_free_columns(
+    A: Rows, free: Array, compliance: Array, softness: Array, refine: bool
+) -> NewtonSolve:
+    """The same, where any multiple of the columns B joins A dw, and so B'dν = 0.
+
+    They join A with a finite compliance, which keeps the matrix definite, and the pull on them
+    that this leaves is then cancelled.
+    """
+    count, size = free.shape[1], A.shape[1]
+    widened = jnp.append(compliance, jnp.full(count, jnp.max(compliance)))
+    solve = newton_solver(BorderedRows(A, free), widened, softness, refine=refine)
+    pulls = jnp.eye(count, size + count, size, dtype=free.dtype)
+    moves, changes = jax.vmap(solve, (0, None))(pulls, jnp.zeros_like(softness))
+    cancel, fit = jnp.linalg.inv(changes @ free), jnp.linalg.inv(free.T @ free)
+
+    def solve_freely(r: Array, t: Array) -> tuple[Array, Array]:
+        # What the intercepts already supply would swamp the true residual.
+        w, duals = solve(jnp.pad(r, (0, count)), t - free @ (fit @ (t @ free)))
+        amounts = (duals @ free) @ cancel
+        return (w - amounts @ moves)[:size], duals - amounts @ changes
+
+    return solve_freely
 
 
 def _definite_solver(matrix: Array) -> Callable[[Array], Array]:

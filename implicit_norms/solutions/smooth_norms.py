@@ -160,7 +160,7 @@ def solve(system: System, norm: LpNorm, gap: float = -1.0) -> tuple[Point, Certi
     if system.has_slack:
         w = 1.2 * rough.point
         barrier = (norm.norm(w) - b @ duals) / len(b)
-        slack = barrier / duals if norm.p <= 2 else A.times(w) - b
+        slack = barrier / duals if norm.p <= 2 else A.image(w) - b
         start = start._replace(w=w, slack=slack, barrier=barrier)
     step = _dual_step if norm.p <= 2 else _primal_step
 

@@ -50,14 +50,14 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
     w = rough.point / norm.norm(rough.point)
     # The two penalties are in the ratio of each multiplier's length to its copy's, at the start.
     stretch = jnp.linalg.norm(A.transposed(rough.duals)) / jnp.linalg.norm(rough.duals)
-    balance = _BALANCE * stretch * jnp.linalg.norm(A.times(w)) / jnp.linalg.norm(w)
+    balance = _BALANCE * stretch * jnp.linalg.norm(A.image(w)) / jnp.linalg.norm(w)
     solve = newton_solver(A, jnp.ones(columns, dtype), jnp.full(rows, balance, dtype))
 
     def step(_: Array, point: Point) -> Point:
         inside, image, pull, duals, penalty = point
         give = balance / penalty
-        w, _ = solve(inside - pull / penalty, image + give * duals)
-        moved = A.times(w)
+        w, change = solve(inside - pull / penalty, image + give * duals)
+        moved = A.times(w) if A.intercepts is None else image + give * duals - balance * change
         w, moved = inside + _RELAXATION * (w - inside), image + _RELAXATION * (moved - image)
         inside = norm.project_to_ball(w + pull / penalty)
         new_duals = _onto_duals(system, duals - moved / give)
@@ -83,7 +83,7 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
     return iterate(
         one_round,
         check,
-        Point(w, A.times(w), pull, duals, jnp.linalg.norm(pull) / jnp.linalg.norm(w)),
+        Point(w, A.image(w), pull, duals, jnp.linalg.norm(pull) / jnp.linalg.norm(w)),
         Limits(
             gap=max(1e-8 if norm.smooth else 1e-4, 100 * epsilon(dtype)),
             steps=500,
@@ -113,12 +113,18 @@ def sensitivity(system: System, norm: Norm, found: Certificate) -> NewtonSolve:
 
     _, comply = jax.linearize(weights, A.transposed(found.duals))
 
+    def allowed(duals: Array) -> Array:
+        duals = jnp.where(active, duals, 0)
+        if A.intercepts is None:
+            return duals
+        free = jnp.where(active[:, None], A.intercepts.columns, 0)
+        return duals - free @ (jnp.linalg.pinv(free) @ duals)
+
     def product(duals: Array) -> Array:
-        image = A.times(comply(A.transposed(jnp.where(active, duals, 0))))
-        return jnp.where(active, image, duals)
+        return allowed(A.times(comply(A.transposed(allowed(duals))))) + duals - allowed(duals)
 
     def respond(r: Array, t: Array) -> tuple[Array, Array]:
-        unmet = jnp.where(active, t - A.times(comply(r)), 0)
+        unmet = allowed(t - A.times(comply(r)))
         duals = conjugate_gradients(product, unmet, 10 * len(t) + 100, epsilon(t) ** (1 / 3))
         return comply(r + A.transposed(duals)), duals
 

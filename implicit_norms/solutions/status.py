@@ -1,7 +1,6 @@
 """What `min_norm_solution` says about its result."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from implicit_norms.core.arrays import (
     epsilon,
     safe_norm,
 )
+from implicit_norms.solutions.extended import Extended
 
 
 class _Status(NamedTuple):
@@ -18,7 +18,7 @@ class _Status(NamedTuple):
     ok: jax.Array
 
 
-class SolutionStatus(_Status):
+class SolutionStatus(Extended, _Status):  # type: ignore[misc]
     """The rank of X, |Xw - y| / |y - X w0|, and whether the solution is finite and certified.
 
     Attributes:
@@ -31,26 +31,6 @@ class SolutionStatus(_Status):
     value: jax.Array
     gap: jax.Array
     consistent: jax.Array
-
-    def _replace(self, **changes: jax.Array) -> Self:  # type: ignore[misc, override]
-        status = type(self)(*(changes.pop(name, getattr(self, name)) for name in self._fields))
-        vars(status).update(vars(self), **changes)
-        return status
-
-
-def _flatten_status(
-    status: SolutionStatus,
-) -> tuple[list[tuple[object, jax.Array]], tuple[str, ...]]:
-    names = (*status._fields, *sorted(vars(status)))
-    return [(jax.tree_util.GetAttrKey(name), getattr(status, name)) for name in names], names
-
-
-def _unflatten_status(names: tuple[str, ...], values: Iterable[jax.Array]) -> SolutionStatus:
-    named = dict(zip(names, values, strict=True))
-    return SolutionStatus(*map(named.pop, _Status._fields))._replace(**named)
-
-
-jax.tree_util.register_pytree_with_keys(SolutionStatus, _flatten_status, _unflatten_status)
 
 
 def fits(rows: jax.Array, weights: jax.Array, targets: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from implicit_norms.theory.choosing import (
     variance_optimal_preconditioner,
 )
 from implicit_norms.theory.exact import best_stopping_time, excess_risk
+from implicit_norms.theory.held_out import leave_one_out
 from implicit_norms.theory.learning import Learned, learn_preconditioner
 from implicit_norms.theory.population import Optimum, Risk
 from implicit_norms.theory.rkhs import RKHSSchedule, rkhs_regression, rkhs_schedule
@@ -34,6 +35,7 @@ __all__ = [
     "exponential_margin_rate",
     "interpolated_preconditioner",
     "learn_preconditioner",
+    "leave_one_out",
     "margin_bound",
     "optimal_preconditioner",
     "rademacher_bound",

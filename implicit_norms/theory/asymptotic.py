@@ -1,5 +1,6 @@
-"""The risk of the interpolant as n and d grow in proportion (Amari et al., 2021)."""
+"""The risk of the interpolant and of ridge as n and d grow in proportion (Amari et al., 2021)."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide
 from implicit_norms.core.checks import is_concrete, namespace, require
-from implicit_norms.core.types import DType, Params, ScalarLike
+from implicit_norms.core.types import ArrayLike, DType, Params, PyTree, ScalarLike
 from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
 from implicit_norms.linalg.rank import ranked_svd, resolved_condition, warn_if_unresolved
@@ -55,6 +56,7 @@ def asymptotic_risk(
     teacher: Params | None = None,
     noise_variance: ScalarLike,
     misspecification: ScalarLike = 0.0,
+    ridge: ArrayLike = 0.0,
 ) -> Risk:
     """The risk of PGD at convergence on n random rows, in the limit of large n and d.
 
@@ -63,12 +65,15 @@ def asymptotic_risk(
     The matrices need not commute. For d < n this is least squares, with q = n/(n - d) and no
     other bias. At d = n, noise or misspecification makes the risk infinite.
 
+    With a ridge λ, for any d, nλm joins the sum that equals n, and q = 1/(1 - Σ (hm/(1 + hm))²/n).
+
     Args:
         n: the number of training rows; any positive number.
         preconditioner, covariance, prior, teacher, noise_variance: as in `excess_risk`. At least
             one must have a size, which is d. A large diagonal or low-rank Σ and P stay so.
         misspecification: c², the variance of a part of the target that no linear model fits.
             It counts as bias.
+        ridge: λ, as in `excess_risk`. It may be an array, whose shape the result takes.
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory
@@ -80,19 +85,26 @@ def asymptotic_risk(
     population, d = population_without_data(covariance, prior, teacher, noise_variance, P)
     dtype = population.noise_variance.dtype
     residual = nonnegative(misspecification, "misspecification", dtype)
-    count = sample_size(n, dtype)
+    count, ridges = sample_size(n, dtype), _ridges(ridge, dtype)
+
+    def curve(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        at_ridge = functools.partial(function, count, *arguments)
+        for _ in ridges.shape:
+            at_ridge = jax.vmap(at_ridge)  # type: ignore[assignment]
+        return at_ridge(ridges)
+
     if is_diagonal(P) and is_diagonal(population.covariance):
         s = diagonal(population.covariance, d, dtype)
-        limit = spectral_limit(count, s * diagonal(P, d, dtype), population.signal(d))
+        limit = curve(spectral_limit, s * diagonal(P, d, dtype), population.signal(d))
     elif _is_large_and_structured(n, d, dtype, population.covariance, P):
-        limit, solved = _structured_limit(count, P, population)
+        limit, solved = curve(_structured_limit, P, population)
         require(
             solved,
             "The fixed point was not found in low-rank form: ΣP has rank n or less, or rounding "
             "is too coarse. Pass dense matrices, or use float64.",
         )
     else:
-        limit, condition = _dense_limit(count, dense(P, d, dtype), population)
+        limit, condition = curve(_dense_limit, dense(P, d, dtype), population)
         warn_if_unresolved(condition, "the covariance times the preconditioner")
     return limit.risk(population.noise_variance, residual)
 
@@ -104,6 +116,14 @@ def sample_size(n: ScalarLike, dtype: DType) -> Array:
     return nonnegative(n, "n", dtype)
 
 
+def _ridges(ridge: ArrayLike, dtype: DType) -> Array:
+    ridges = as_float(ridge, "ridge")
+    values = namespace(ridges).asarray(ridges)
+    valid = (values >= 0) & (values < float("inf"))
+    require(valid, "ridge must be finite and zero or more.")
+    return jnp.where(valid, ridges, jnp.nan).astype(dtype)
+
+
 def _is_large_and_structured(
     n: ScalarLike, d: int, dtype: DType, *operators: Preconditioner
 ) -> bool:
@@ -113,27 +133,50 @@ def _is_large_and_structured(
     return d > max(_SMALL, 4 * sum(part.core.shape[0] for part in known))
 
 
+def _penalty(n: Array, ridge: ScalarLike, log_m: Array) -> Array:
+    """nλm. Without a ridge, m may be too large to form."""
+    return n * ridge * jnp.exp(jnp.minimum(log_m, 0.99 * jnp.log(jnp.finfo(n.dtype).max)))
+
+
+def _ridge_bracket(
+    n: Array, ridge: ScalarLike, trace: Array, otherwise: tuple[Array, ...]
+) -> tuple[Array, ...]:
+    """For a positive ridge, m is between 1/(λ + tr(ΣP)/n) and 1/λ."""
+    safe = jnp.where(ridge > 0, ridge, 1)
+    low, high = -jnp.log(safe + trace / n) - 1, -jnp.log(safe) + 1
+    return tuple(
+        jnp.where(ridge > 0, *ends) for ends in zip((low, high, low + 1), otherwise, strict=True)
+    )
+
+
 def _fixed_point(
     counts: Callable[[Array], tuple[Array, Array]],
     n: Array,
     size: Array,
     bracket: tuple[Array, ...],
+    ridge: ScalarLike,
 ) -> Array:
-    """log m, given the two parts into which it splits `size`: tr(I - R), which is n, and tr(R)."""
+    """log m, given the two parts into which it splits `size`: tr(I - R) = n - nλm, and tr(R)."""
 
     # As log odds the equation is accurate at both ends of d/n, and nearly linear.
     def excess(log_m: Array) -> Array:
         fitted, unfitted = counts(log_m)
-        return jnp.log(fitted / n) - jnp.log(unfitted / (size - n))
+        penalty = _penalty(n, ridge, log_m)
+        surplus, shortfall = jnp.maximum(size - n, 0), jnp.maximum(n - size, 0)
+        return jnp.log((fitted + penalty) / n) - jnp.log(
+            (unfitted + shortfall) / (surplus + penalty)
+        )
 
     return increasing_root(excess, *bracket)
 
 
-def solve_spectrum(n: Array, h: Array) -> tuple[Array, Callable[[Array], Array]]:
-    """q - 1, and the map h -> 1/(1 + hm). With n or fewer positive eigenvalues, m is infinite."""
+def solve_spectrum(
+    n: Array, h: Array, ridge: ScalarLike = 0.0
+) -> tuple[Array, Callable[[Array], Array]]:
+    """q - 1, and the map h -> 1/(1 + hm). At a rank of n or less, m is infinite unless λ > 0."""
     positive = ~(h <= 0)
     rank = jnp.sum(positive).astype(h.dtype)
-    wide = rank > n
+    wide = (rank > n) | (rank > 0) & (ridge != 0)
     # The idle branch still needs a root, so that its derivatives stay finite.
     rows = jnp.where(wide, n, 0.5)
     size, active = jnp.maximum(rank, 1), positive | (rank == 0) & (jnp.arange(h.size) == 0)
@@ -147,13 +190,17 @@ def solve_spectrum(n: Array, h: Array) -> tuple[Array, Callable[[Array], Array]]
         fitted, unfitted = shares(log_m)
         return jnp.sum(fitted), jnp.sum(unfitted)
 
-    odds = jnp.log(rows / (size - rows))
+    odds = jnp.log(rows / jnp.where(size > rows, size - rows, 1))
     low = odds - jnp.max(log_h, where=active, initial=-jnp.inf) - 1
     high = odds - jnp.min(log_h, where=active, initial=jnp.inf) + 1
-    log_m = _fixed_point(counts, rows, size, (low, high, (low + high) / 2))
+    ridge = jnp.where(wide, ridge, 0)
+    bracket = _ridge_bracket(n, ridge, jnp.sum(h), (low, high, (low + high) / 2))
+    log_m = _fixed_point(counts, rows, size, bracket, ridge)
     fitted, unfitted = shares(log_m)
     # This ratio is q - 1, with nothing to cancel.
-    amplification = jnp.vdot(fitted, fitted) / jnp.vdot(fitted, unfitted)
+    amplification = jnp.vdot(fitted, fitted) / (
+        jnp.vdot(fitted, unfitted) + _penalty(n, ridge, log_m)
+    )
     classical = jnp.where(rank == n, jnp.inf, safe_divide(rank, n - rank))
 
     def unfitted_share(h: Array) -> Array:
@@ -166,16 +213,16 @@ def solve_spectrum(n: Array, h: Array) -> tuple[Array, Callable[[Array], Array]]
 
 @jax.jit
 @precise
-def spectral_limit(n: Array, h: Array, signal: Array) -> Limit:
+def spectral_limit(n: Array, h: Array, signal: Array, ridge: ScalarLike = 0.0) -> Limit:
     """The limit from the eigenvalues h of ΣP, and the diagonal of ΣT in their basis."""
-    amplification, unfitted = solve_spectrum(n, h)
+    amplification, unfitted = solve_spectrum(n, h, ridge)
     valid = jnp.all(h >= 0) & jnp.all(signal >= 0)
     return Limit(jnp.where(valid, amplification, jnp.nan), jnp.vdot(signal, unfitted(h) ** 2))
 
 
 @jax.jit
 @precise
-def _dense_limit(n: Array, P: Array, population: Population) -> tuple[Limit, Array]:
+def _dense_limit(n: Array, P: Array, population: Population, ridge: Array) -> tuple[Limit, Array]:
     d, dtype = len(P), P.dtype
     root = _root(dense(population.covariance, d, dtype))
     # The singular values of a product of roots resolve twice the decades that ΣP itself would.
@@ -185,7 +232,7 @@ def _dense_limit(n: Array, P: Array, population: Population) -> tuple[Limit, Arr
     frame = root @ U
     product = frame.T @ P @ frame
     moving = jnp.where(h == 0, 0, h + first_tangent_only(jnp.diag(product)))
-    amplification, unfitted = solve_spectrum(n, moving)
+    amplification, unfitted = solve_spectrum(n, moving, ridge)
     response = in_eigenbasis(lambda x: unfitted(x) ** 2, h, product)
     missed = jnp.vdot(response, frame.T @ population.times_prior(frame))
     # Beside a large enough rank, small eigenvalues count as unfitted whatever their size.
@@ -202,7 +249,9 @@ def _root(matrix: Array) -> Array:
 
 @jax.jit
 @precise
-def _structured_limit(n: Array, P: Preconditioner, population: Population) -> tuple[Limit, Array]:
+def _structured_limit(
+    n: Array, P: Preconditioner, population: Population, ridge: Array
+) -> tuple[Limit, Array]:
     covariance, dtype = population.covariance, n.dtype
     d = covariance.size or P.size or 0
     S: Parts
@@ -228,10 +277,13 @@ def _structured_limit(n: Array, P: Preconditioner, population: Population) -> tu
 
     # By Jensen's inequality, equal eigenvalues would give the smallest m.
     start = jnp.log(n / jnp.maximum(d - n, 0)) - jnp.log((jnp.sum(h) + jnp.vdot(U, V)) / d)
-    log_m = _fixed_point(counts, n, jnp.asarray(d, dtype), (start - 1, start + 50, start))
+    bracket = _ridge_bracket(n, ridge, jnp.sum(h) + jnp.vdot(U, V), (start - 1, start + 50, start))
+    log_m = _fixed_point(counts, n, jnp.asarray(d, dtype), bracket, ridge)
+    penalty = _penalty(n, ridge, log_m)
     delta, a, b, fitted = resolvent(log_m)
     inner, moved = b.T @ a, jnp.sum(a * b, axis=1)
     overlap = jnp.vdot(delta, fitted) + jnp.vdot(2 * delta - 1, moved) - jnp.vdot(inner, inner.T)
+    overlap += penalty
 
     def weighted(left: Array, right: Array) -> Array:
         """tr(Σ T left right')."""
@@ -239,7 +291,7 @@ def _structured_limit(n: Array, P: Preconditioner, population: Population) -> tu
 
     missed = jnp.vdot(delta**2, population.signal(d)) - weighted(delta[:, None] * a, b)
     missed -= weighted(a, delta[:, None] * b - b @ inner.T)
-    error = jnp.abs(jnp.sum(fitted) + jnp.sum(moved) - n)
+    error = jnp.abs(jnp.sum(fitted) + jnp.sum(moved) + penalty - n)
     # Past the rank, only rounding can meet the equation, and then the slope is rounding too.
     noise = epsilon(n) * jnp.exp(log_m) * jnp.vdot(jnp.abs(delta[:, None] ** 2 * U), jnp.abs(V))
     solved = (overlap > 0) & (error + noise < 0.01 * overlap)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
-from implicit_norms.core.checks import require, require_choice, require_count
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.checks import require, require_choice, require_count, require_nonnegative
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, OptState, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
@@ -21,7 +21,10 @@ from implicit_norms.geometry.preconditioners import (
     Preconditioner,
     PreconditionerLike,
 )
+from implicit_norms.solutions.extended import Extended
+from implicit_norms.solutions.ridge import ridge_solution
 from implicit_norms.theory.algebra import product_diagonal, pseudo_inverse
+from implicit_norms.theory.held_out import leave_one_out
 from implicit_norms.theory.population import Population, as_population
 from implicit_norms.transforms.base import Optimizer, Transformation, as_transformation
 
@@ -32,15 +35,23 @@ _LANCZOS_STEPS = 64
 
 Entries = dict[str, Array]
 Objective = Callable[[Array], Array]
+_Score = Callable[[Entries], Array]
 _Data = Population | tuple[Array, ...]
 _Carry = tuple[Entries, OptState, Entries, Array]
 
 
-class Learned(NamedTuple):
-    """The best `preconditioner` met, and the objective's `history` from step 0 to the last."""
-
+class _Fields(NamedTuple):
     preconditioner: Preconditioner
     history: Array
+
+
+class Learned(Extended, _Fields):  # type: ignore[misc]
+    """The best `preconditioner` met, and the objective's `history` from step 0 to the last.
+
+    For "leave_one_out", the attribute `held_out` is the history of the held-out error.
+    """
+
+    held_out: Array | None = None
 
 
 class _Rows(NamedTuple):
@@ -67,6 +78,7 @@ def learn_preconditioner(
     y: ArrayLike | None = None,
     validation: tuple[Inputs, ArrayLike] | None = None,
     key: Array | None = None,
+    ridge: ScalarLike | None = None,
 ) -> Learned:
     """Minimise, over positive definite P, how badly `min_norm_solution(X, y, P)` generalizes.
 
@@ -75,7 +87,10 @@ def learn_preconditioner(
     - "risk" is the exact tr(B'ΣB T) + σ² tr(A'ΣA);
     - "operator" and "frobenius" bound the first term by tr(T) |B'ΣB| in that norm, so they use
       only the length of the teacher. For d > 64 the operator norm is a Lanczos estimate;
-    - "validation" is the mean squared loss |X_v A y - y_v|² / 2n_v, and needs no population.
+    - "validation" is the mean squared loss |X_v A y - y_v|² / 2n_v, and needs no population;
+    - "leave_one_out" is the risk of `leave_one_out`. Fitting P makes that optimistic, so the P
+      returned is the one with the lowest mean squared error on `validation`. Without one, a random
+      fifth of the rows is set aside for that.
 
     Args:
         X: the training rows, shape (n, d), or a pytree with a leading example axis.
@@ -83,8 +98,9 @@ def learn_preconditioner(
         steps: how many updates it makes.
         form: "diagonal", "low_rank" (a diagonal plus `rank` directions) or "full".
         covariance, prior, teacher, noise_variance: as in `excess_risk`.
-        y, validation: for "validation", the training targets and the pair (X_v, y_v).
-        key: draws the first low-rank directions; a fixed draw by default.
+        y, validation: for the last two, the training targets and the pair (X_v, y_v).
+        key: draws the first low-rank directions and that fifth; a fixed draw by default.
+        ridge: for "leave_one_out", learn P for `ridge_solution` at this value instead.
 
     >>> import optax
     >>> from implicit_norms import theory
@@ -95,14 +111,26 @@ def learn_preconditioner(
     (15.0, 10.73)
     """
     require_choice(form, ("diagonal", "low_rank", "full"), "form")
-    require_choice(objective, ("risk", "operator", "frobenius", "validation"), "objective")
+    require_choice(
+        objective, ("risk", "operator", "frobenius", "validation", "leave_one_out"), "objective"
+    )
+    if ridge is not None and objective != "leave_one_out":
+        raise ValueError('ridge goes with objective="leave_one_out".')
     steps = require_count(steps, "steps")
     if (form == "low_rank") != (rank is not None):
         raise ValueError('rank goes with form="low_rank": give both or neither.')
     rows, columns = gathered_rows(X)
     described = [value is not None for value in (covariance, noise_variance, prior, teacher)]
     data: _Data
-    if objective == "validation":
+    if objective == "leave_one_out":
+        if y is None or any(described):
+            raise ValueError('objective="leave_one_out" takes y, and no population.')
+        if validation is None:
+            rows, y, validation = _set_aside(rows, as_targets(gathered(y), len(rows)), key)
+        penalty = as_float(0.0 if ridge is None else ridge, "ridge").reshape(())
+        require_nonnegative(penalty, "ridge")
+        data = (rows, *_validation_data(rows, columns, y, validation), penalty)
+    elif objective == "validation":
         if y is None or validation is None or any(described):
             raise ValueError('objective="validation" takes y and validation, and no population.')
         data = _validation_data(rows, columns, y, validation)
@@ -118,12 +146,23 @@ def learn_preconditioner(
     start = _initial(form, rank, key, rows)
     # Traced afresh, since the optimizer's schedules may read values that have changed.
     descend = functools.partial(_descend, as_transformation(optimizer), objective, steps)
-    best, history = jax.jit(descend)(known, data, start)
+    best, (history, held_out) = jax.jit(descend)(known, data, start)
     require(jnp.isfinite(history[0]), "The objective is not finite at the start; rescale the data.")
     P = _preconditioner(best)._replace(columns=columns)
-    return Learned(
+    learned = Learned(
         jax.tree.map(lambda x: jnp.where(jnp.isfinite(history[0]), x, jnp.nan), P), history
     )
+    return learned._replace(held_out=held_out) if objective == "leave_one_out" else learned
+
+
+def _set_aside(
+    rows: Array, y: Array, key: Array | None
+) -> tuple[Array, Array, tuple[Array, Array]]:
+    if len(rows) < 5:
+        raise ValueError("Setting a fifth of the rows aside needs 5 or more. Pass validation.")
+    order = jax.random.permutation(jax.random.key(0) if key is None else key, len(rows))
+    held, used = jnp.split(order, [len(rows) // 5])
+    return rows[used], y[used], (rows[held], y[held])
 
 
 def _validation_data(
@@ -187,28 +226,44 @@ def _lifted(params: Entries, known: _Rows) -> Array:
 @precise
 def _descend(
     optimizer: Transformation, name: str, steps: int, known: _Rows, data: _Data, start: Entries
-) -> tuple[Entries, Array]:
-    objective = (
-        _risk(known, data, name) if isinstance(data, Population) else _validation(known, *data)
-    )
+) -> tuple[Entries, tuple[Array, Array]]:
+    """The best parameters, and the histories of the objective and of what judged them."""
+    loss, judge = _objectives(name, known, data)
 
-    def loss(params: Entries) -> Array:
-        return objective(_lifted(params, known))
-
-    def step(carry: _Carry, _: None) -> tuple[_Carry, Array]:
+    def step(carry: _Carry, _: None) -> tuple[_Carry, tuple[Array, Array]]:
         params, state, best, lowest = carry
         value, grad = jax.value_and_grad(loss)(params)
-        better = value < lowest
+        score = value if judge is None else judge(params)
+        better = score < lowest
         best = jax.tree.map(lambda new, old: jnp.where(better, new, old), params, best)
         updates, state = optimizer.update(
             grad, state, params, value=value, grad=grad, value_fn=loss
         )
-        lowest = jnp.where(better, value, lowest)
-        return (optax.apply_updates(params, updates), state, best, lowest), value
+        lowest = jnp.where(better, score, lowest)
+        return (optax.apply_updates(params, updates), state, best, lowest), (value, score)
 
     carry = (start, optimizer.init(start), start, jnp.asarray(jnp.inf, known.Q.dtype))
     (_, _, best, _), history = lax.scan(step, carry, length=steps + 1)
     return best, history
+
+
+def _objectives(name: str, known: _Rows, data: _Data) -> tuple[_Score, _Score | None]:
+    """What is minimised and, if that cannot be trusted to, what chooses among the steps."""
+    if isinstance(data, Population) or name == "validation":
+        objective = (
+            _risk(known, data, name) if isinstance(data, Population) else _validation(known, *data)
+        )
+        return lambda params: objective(_lifted(params, known)), None
+    rows, y, inputs, targets, ridge = data
+
+    def estimate(params: Entries) -> Array:
+        return leave_one_out(rows, y, _preconditioner(params), ridge=ridge).risk
+
+    def held_out(params: Entries) -> Array:
+        weights = ridge_solution(rows, y, ridge, _preconditioner(params))
+        return jnp.sum((inputs @ weights - targets) ** 2) / len(inputs)
+
+    return estimate, held_out
 
 
 def _validation(known: _Rows, y: Array, inputs: Array, targets: Array) -> Objective:

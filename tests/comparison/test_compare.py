@@ -10,7 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from implicit_norms.cli import main
-from implicit_norms.comparison.compare import _subsample
+from implicit_norms.comparison import compare
+from implicit_norms.comparison.workflow import _subsample
 
 FIXTURE = Path(__file__).with_name("model_format_1.json")
 QUICK = ("--folds", 3, "--repeats", 1)
@@ -66,6 +67,22 @@ def test_classes_are_recovered_and_names_stay_text(features, classes):
     assert "<i>" not in page and "&lt;i&gt;" in page and "relative margin</td>" in page
     figure = base64.b64decode(re.findall(r'base64,([^"]+)', page)[-1])
     assert {f"true {target}", *names[:classes]} <= set(ElementTree.fromstring(figure).itertext())
+
+
+def test_python_takes_frames_and_arrays_and_saves_what_the_command_reads():
+    table, new = points(30).eval("y = 2 * a - b + 7"), points(5, 1)
+    found = compare(table, "y", folds=3, repeats=1)
+    np.testing.assert_allclose(found.predict(new[["c", "b", "a"]]), 2 * new.a - new.b + 7)
+    assert found.best == "minimum norm" and "minimum l1 norm" in str(found)
+    found.save("out")
+    new.to_csv("new.csv")
+    np.testing.assert_allclose(predictions("out", "new.csv"), found.predict("new.csv"))
+    # A column that counts the rows is an identifier in a file, but a feature in an array.
+    X = np.column_stack([np.arange(30), table.a, table.b])
+    np.testing.assert_allclose(compare(X, X @ [1, 2, 3], repeats=1).predict(X), X @ [1, 2, 3])
+    for target, message in ((np.ones(3), "each of 30 rows"), (table.y, "'y' too"), ("z", "'z'")):
+        with pytest.raises(ValueError, match=message):
+            compare(table, target)
 
 
 def test_a_subsample_keeps_shares_and_rare_classes():

@@ -1,18 +1,21 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.optimize import linprog
 from sklearn.impute import SimpleImputer
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import LinearRegression, Ridge
-from sklearn.model_selection import GridSearchCV, RepeatedKFold
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, RidgeCV
+from sklearn.model_selection import RepeatedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from implicit_norms.comparison import methods
+from implicit_norms.comparison.adaptive import ADAPTIVE_STEPS
 from implicit_norms.comparison.cross_validation import Comparison, cross_validate
-from implicit_norms.comparison.fitted import kernel
-from implicit_norms.comparison.methods import Task, fit_all
+from implicit_norms.comparison.methods import Fold, Task
 from implicit_norms.diagnostics import families
+from implicit_norms.estimators.ntk_features import kernel
+from implicit_norms.theory.paths import RIDGES, STEPS
 
 RNG = np.random.default_rng(0)
 X, UNLABELED = RNG.normal(size=(2, 24, 30)) * np.geomspace(0.1, 10, 30) + 5
@@ -51,22 +54,36 @@ def test_findings_say_when_ridge_wins_and_projection_does_not_help():
     ]
 
 
-def test_ridge_is_tuned_as_by_a_grid_search():
-    rows = np.arange(18)
-    model, _ = fit_all(Task(X, Y, False), rows, ())["ridge"]
-    ordered = np.argsort(Y[rows, 0])
-    inner = [(np.delete(ordered, np.s_[i::3]), ordered[i::3]) for i in range(3)]
+def test_ridge_is_tuned_as_by_ridge_cv():
+    noisy = Y + 15 * np.random.default_rng(1).normal(size=Y.shape)
+    model, _ = Fold(Task(X, noisy, False), np.arange(18)).fit("ridge")
     # The penalty is a multiple of the mean of the n - 1 eigenvalues, whose sum is n d.
-    grid = {"ridge__alpha": families.PENALTIES * 12 * 30 / 11}
-    pipeline = make_pipeline(StandardScaler(), Ridge())
-    search = GridSearchCV(pipeline, grid, cv=inner, scoring="neg_mean_squared_error")
-    best = families.PENALTIES[search.fit(X[rows], Y[rows, 0]).best_index_]
-    pipeline.set_params(ridge__alpha=best * 18 * 30 / 17).fit(X[rows], Y[rows, 0])
-    np.testing.assert_allclose(model(X)[:, 0], pipeline.predict(X), rtol=1e-8)
+    pipeline = make_pipeline(StandardScaler(), RidgeCV(RIDGES * 18 * 30 / 17))
+    np.testing.assert_allclose(model(X), pipeline.fit(X[:18], noisy[:18]).predict(X).reshape(-1, 1))
+
+
+def test_the_l1_norm_is_that_of_a_linear_program():
+    model, _ = Fold(Task(X, Y, False), np.arange(16)).fit("minimum l1 norm")
+    A = StandardScaler().fit_transform(X[:16])
+    best = linprog(np.ones(60), A_eq=np.hstack([A, -A]), b_eq=Y[:16, 0] - Y[:16].mean())
+    np.testing.assert_allclose(model.weights[:, 0], best.x[:30] - best.x[30:], atol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_probe_leaves_columns_unscaled_where_that_is_better(classes):
+    rng = np.random.default_rng(0)
+    labels = np.arange(330) % classes
+    rows = 0.01 * rng.normal(size=(330, 200))
+    rows[:, :classes] += rng.normal(size=(330, classes)) + 4 * np.eye(classes)[labels]
+    signs = 2 * np.eye(classes)[labels][:, classes == 2 :] - 1
+    model, setting = Fold(Task(rows, signs, True), np.arange(30)).fit("logistic regression")
+    baseline = LogisticRegression().fit(rows[:30], labels[:30]).score(rows[30:], labels[30:])
+    assert setting.endswith("unscaled")
+    assert np.mean(families.class_numbers(model(rows[30:])) == labels[30:]) > baseline - 0.02
 
 
 def test_ntk_ridge_is_kernel_ridge():
-    model, setting = fit_all(Task(X, Y, False, features="ntk"), np.arange(16), ())["ridge"]
+    model, setting = Fold(Task(X, Y, False, features="ntk"), np.arange(16)).fit("ridge")
     A = StandardScaler().fit(X[:16]).transform(X)
     K = kernel(A, A[:16])
     K, mean = KernelCenterer().fit(K[:16]).transform(K), Y[:16].mean()
@@ -77,26 +94,27 @@ def test_ntk_ridge_is_kernel_ridge():
 @pytest.mark.parametrize("features", ["raw", "ntk"])
 def test_held_out_rows_change_nothing_that_is_fitted(features):
     other, rows = np.vstack([X[:16], 100 * X[16:]]), np.arange(16)
-    first = fit_all(Task(X, Y, False, UNLABELED, features), rows, ())
-    second = fit_all(
-        Task(other, np.vstack([Y[:16], -Y[16:]]), False, UNLABELED, features), rows, ()
-    )
-    for name, (model, _) in first.items():
-        np.testing.assert_array_equal(model(X), second[name][0](X))
+    task = Task(X, Y, False, UNLABELED, features)
+    first = Fold(task, rows)
+    second = Fold(Task(other, np.vstack([Y[:16], -Y[16:]]), False, UNLABELED, features), rows)
+    for name in task.methods:
+        np.testing.assert_array_equal(first.fit(name)[0](X), second.fit(name)[0](X))
 
 
 def test_norms_and_stopping_against_their_definitions():
-    estimators = families.Families(X[:8], Y[:8], UNLABELED)
+    estimators = families.Families(X[:8], Y[:8], UNLABELED, intercept=False)
     values, vectors = np.linalg.eigh(X[:8].T @ X[:8] + UNLABELED.T @ UNLABELED)
-    for (power, damping), W in zip(families.NORMS, estimators.covariance_norm(), strict=True):
+    for (power, damping), W in zip(
+        families.NORMS, estimators.family("covariance norm").weights, strict=True
+    ):
         P = vectors * (values + damping * values.mean()) ** -power @ vectors.T
         np.testing.assert_allclose(
             W, P @ X[:8].T @ np.linalg.solve(X[:8] @ P @ X[:8].T, Y[:8]), atol=1e-9
         )
     w = np.zeros((30, 1))
-    for _ in range(int(families.STEPS[8])):
+    for _ in range(int(STEPS[8])):
         w -= 0.5 / np.linalg.norm(X[:8], 2) ** 2 * X[:8].T @ (X[:8] @ w - Y[:8])
-    np.testing.assert_allclose(estimators.early_stopping()[8], w, atol=1e-9)
+    np.testing.assert_allclose(estimators.family("early stopping").weights[8], w, atol=1e-9)
 
 
 def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch):
@@ -105,19 +123,21 @@ def test_an_svd_that_does_not_converge_is_taken_another_way(monkeypatch):
 
     expected = np.linalg.pinv(X) @ Y
     monkeypatch.setattr(np.linalg, "svd", fail)
-    np.testing.assert_allclose(families.Families(X, Y, None).min_norm()[0], expected, 1e-8)
+    np.testing.assert_allclose(
+        families.Families(X, Y, None, False).min_norm().weights, expected, 1e-8
+    )
 
 
 def test_adagrad_and_its_projection_equal_the_plain_loop():
-    families = methods._Fold(Task(X, Y, False), np.arange(16)).families()
+    fold = Fold(Task(X, Y, False), np.arange(16))
     A, b = StandardScaler().fit_transform(X[:16]), StandardScaler().fit_transform(Y[:16])
     for name, after in (("Adagrad", np.eye(30)), ("Adagrad + span", np.linalg.pinv(A, 1e-10) @ A)):
         w = squares = np.zeros((30, 1))
-        for _ in range(methods.ADAPTIVE_STEPS):
+        for _ in range(ADAPTIVE_STEPS):
             gradient = A.T @ (A @ w - b)
             squares = squares + gradient**2
             w = after @ (w - 0.1 / np.sqrt(30) * gradient / np.sqrt(squares))
-        np.testing.assert_allclose(families[name][2] / Y[:16].std(), w, atol=1e-4)
+        np.testing.assert_allclose(fold.family(name).weights[2] / Y[:16].std(), w, atol=1e-4)
 
 
 def test_the_kernel_of_saved_models_is_the_arc_cosine_ntk():

@@ -3,6 +3,9 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from scipy.optimize import nnls
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC, LinearSVC
 
 import implicit_norms as inorm
 from implicit_norms.diagnostics.families import Families
@@ -19,7 +22,7 @@ def test_an_interpolant_with_noise_outside_the_span():
     plain = np.linalg.pinv(X) @ y
     outside = (np.eye(30) - np.linalg.pinv(X) @ X) @ rng.normal(size=30) * 3
     w = plain + outside
-    found = inorm.diagnose(w, X, y, validation=(held, targets))
+    found = inorm.diagnose(w, X, y, validation=(held, targets), norms=())
     assert found.fits
     assert found.outside_span == pytest.approx(np.linalg.norm(outside) / np.linalg.norm(w), 1e-4)
     assert found.angle == pytest.approx(degrees(w, plain), 1e-4)
@@ -32,11 +35,11 @@ def test_an_interpolant_with_noise_outside_the_span():
         )
     assert "span helps" in found._repr_html_()
 
-    perfect = inorm.diagnose(teacher, X, y, validation=(held, targets), unlabeled=held)
+    perfect = inorm.diagnose(teacher, X, y, validation=(held, targets), unlabeled=held, norms=())
     assert "Nothing clearly beats w" in str(perfect) and "span hurts" in str(perfect)
     assert "covariance norm" in perfect.scores
     assert "no real difference" in str(
-        inorm.diagnose(plain, X, y, validation=(held, targets))
+        inorm.diagnose(plain, X, y, validation=(held, targets), norms=())
     ).replace("\n", " ")
 
     tree = inorm.diagnose({"w": w[1:], "b": w[0]}, {"w": X[:, 1:], "b": X[:, 0]}, y)
@@ -89,7 +92,7 @@ def test_a_separator_against_the_maximum_margin():
     )
     duals = nnls(np.vstack([(Z @ root).T, np.ones(15)]), np.eye(6)[5])[0]
     signs = np.where(y[:15, None], 1.0, -1.0)
-    relative = Families(X[:15], signs, None).margin(signs, (15, 5), relative=True)[0]
+    relative = Families(X[:15], signs, None, False).margin(relative=True).weights
     expected = root @ root.T @ Z.T @ duals
     np.testing.assert_allclose(relative[:, 0], expected / np.min(Z @ expected), rtol=1e-6)
     itself = inorm.diagnose(best.astype(np.float32), X[:15], y[:15], "logistic")
@@ -136,3 +139,57 @@ def test_a_direction_that_float64_cannot_hold_is_reported():
     X = np.array([[1e12, 1, 1], [0, 1, 1], [0, 1, 1.0001]])
     with pytest.warns(inorm.PrecisionWarning, match="loses 1 of its directions"):
         inorm.diagnose(np.ones(3), X, X.sum(1))
+
+
+ROWS = np.random.default_rng(0).normal(size=(60, 30))
+WORDS = np.array(["low", "mid", "top"])[np.digitize(ROWS[:, 0] + ROWS[:, 1], [0, 1])]
+
+
+@pytest.mark.parametrize("shift", [0, 1, 100])
+def test_a_hard_svc_reads_zero_degrees_wherever_the_rows_lie(shift):
+    y = np.where(WORDS == "low", "no", "yes")
+    # libsvm keeps its kernel in float32, so it gets the rows near the origin.
+    svc = SVC(kernel="linear", C=1e9, tol=1e-9).fit(ROWS[:20], y[:20])
+    w, b, X = svc.coef_, svc.intercept_ - shift * svc.coef_.sum(), ROWS + shift
+    found = inorm.diagnose(w, X[:20], y[:20], "logistic", (X[20:], y[20:]), intercept=b)
+    assert found.fits and found.angle < 1e-3 and found.outside_span < 1e-9
+    assert found.scores["w"].error == pytest.approx(1 - svc.score(ROWS[20:], y[20:]))
+    assert found.scores["maximum margin"].error == found.scores["w"].error
+    assert inorm.diagnose(svc, ROWS[:20], y[:20]).angle < 1e-3
+
+
+def test_a_fitted_regression_brings_its_intercept():
+    frame, y = pd.DataFrame(ROWS[:20] + 5).add_prefix("x"), ROWS[20:40, 0] + 9
+    model = LinearRegression().fit(frame, y)
+    found = inorm.diagnose(model, frame, y)
+    assert found.fits and found.angle < 1e-6 and found.condition_number == pytest.approx(1)
+    for other, X, message in (
+        (model, frame.iloc[:, ::-1], "in that order"),
+        (make_pipeline(model), frame, "last step"),
+        (SVC(kernel="linear").fit(frame, WORDS[:20]), frame, "pair of classes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            inorm.diagnose(other, X, y)
+
+
+@pytest.mark.slow
+def test_the_profile_is_shown_and_names_a_sparse_interpolant():
+    w = np.eye(30)[3] - np.eye(30)[7]
+    found = inorm.diagnose(w, ROWS[:20] + 5, ROWS[:20] @ w + 2, intercept=2.0)
+    shortest = LinearRegression().fit(ROWS[:20], ROWS[:20] @ w).coef_
+    assert found.profile["l1"] == pytest.approx(1)
+    assert found.profile["l2"] == pytest.approx(np.linalg.norm(shortest) / 2**0.5)
+    assert "l1 1.000" in str(found) and "it is l1" in found._repr_html_()
+
+
+@pytest.mark.slow
+def test_three_classes_against_crammer_and_singer():
+    X, y = ROWS[:20], WORDS[:20]
+    hard = LinearSVC(multi_class="crammer_singer", C=1e6, fit_intercept=False, tol=1e-9).fit(X, y)
+    norms = [inorm.schatten_norm(2)]
+    found = inorm.diagnose(hard, X, y, validation=(ROWS[20:], WORDS[20:]), norms=norms)
+    assert found.fits and found.angle < 1e-3 and found.profile["frobenius"] == pytest.approx(1)
+    assert found.scores["w"].error == pytest.approx(1 - hard.score(ROWS[20:], WORDS[20:]))
+    assert inorm.diagnose(hard.coef_.T + X[0, :, None], X, y, "softmax").angle < 1e-3
+    soft = inorm.diagnose(LogisticRegression().fit(X, y), X, y, norms=norms)
+    assert soft.fits and soft.angle > 1 and 0 < soft.profile["frobenius"] < 0.99

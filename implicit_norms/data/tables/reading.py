@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from implicit_norms.core.checks import require_choice
 from implicit_norms.data.tables import layout
@@ -38,13 +39,16 @@ class Parsed(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterator[layout.Grid]:
+def _opened(
+    path: Location | pd.DataFrame, known: Iterable[object], dialect: Dialect
+) -> Iterator[layout.Grid]:
     """Yields the file's table, and puts its path before any error about it."""
     if dialect.decimal is not None:
         require_choice(dialect.decimal, (".", ","), "decimal")
+    in_memory = isinstance(path, pd.DataFrame)
     try:
-        file, names = Path(path).expanduser(), set(map(fold, known))
-        content = open_table(file, dialect, names)
+        names = set(map(fold, known))
+        content = path if in_memory else open_table(Path(path).expanduser(), dialect, names)
         if isinstance(content, Lines):
             grid = layout.from_lines(content, names, dialect)
         else:
@@ -53,7 +57,7 @@ def _opened(path: Location, known: Iterable[object], dialect: Dialect) -> Iterat
             raise ValueError("the table has no rows of data.")
         yield grid
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{'The table' if in_memory else path}: {error}") from None
 
 
 def _indices(grid: layout.Grid, names: Iterable[str | int], role: str) -> set[int]:
@@ -69,7 +73,7 @@ def _keep(grid: layout.Grid, kept: np.ndarray) -> layout.Grid:
 
 
 def parse(
-    path: Location,
+    path: Location | pd.DataFrame,
     target: str | int | None,
     dialect: Dialect = Dialect(),
     *,
@@ -114,7 +118,9 @@ def parse(
         return Parsed(features, targets, name, columns, rows, grid.notes)
 
 
-def parse_like(path: Location, columns: Sequence[Column], dialect: Dialect = Dialect()) -> Parsed:
+def parse_like(
+    path: Location | pd.DataFrame, columns: Sequence[Column], dialect: Dialect = Dialect()
+) -> Parsed:
     """Reads the `columns` of an earlier table, by name, and leaves any others alone."""
     with _opened(path, [column.name for column in columns], dialect) as grid:
         names = [column.name for column in columns]

@@ -1,41 +1,20 @@
-"""The `compare` command's work: from a parsed table to a folder of results."""
+"""From a table to a comparison: its targets, its rows, and the notes on what was done to them."""
 
-from pathlib import Path
+import os
 
 import numpy as np
 
-from implicit_norms.comparison.cross_validation import Comparison, cross_validate
-from implicit_norms.comparison.methods import MARGINS, MIN_NORM, Task, lost_directions
-from implicit_norms.comparison.report import render, summary_rows
-from implicit_norms.comparison.saved import MODEL, SIGNATURE, Saved, dump
-from implicit_norms.data.tables.reading import Parsed
+from implicit_norms.comparison.cross_validation import cross_validate
+from implicit_norms.comparison.methods import MARGINS, Task, lost_directions
+from implicit_norms.comparison.results import Compared
+from implicit_norms.comparison.saved import Saved
+from implicit_norms.comparison.sources import TableLike, as_source, labelled_table
+from implicit_norms.core.checks import require_choice, require_count
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.data.tables.reading import Parsed, parse_like
 from implicit_norms.diagnostics.families import class_numbers
-from implicit_norms.reports.folders import ResultFolder, is_marked
-from implicit_norms.reports.pages import REPORT
-from implicit_norms.reports.text import as_csv, text_table
 
 _MAX_ROWS, _MAX_CLASSES, _MIN_ROWS = {"raw": 1000, "ntk": 400}, 50, 10
-_SCORES = ("method", "repeat", "fold", "error", "setting")
-_SUMMARY = ("method", "error", "reference", "difference", "low", "high", "verdict")
-# What the start of each file holds if an earlier comparison wrote it.
-_MARKS = {
-    REPORT: SIGNATURE,
-    "scores.csv": ",".join(_SCORES),
-    "summary.csv": ",".join(_SUMMARY),
-    MODEL: SIGNATURE,
-}
-
-
-class _ComparisonFolder(ResultFolder):
-    work = "comparison"
-
-    def wrote(self, file: Path) -> bool:
-        return is_marked(file, _MARKS[file.name])
-
-
-def check_output(out: Path) -> None:
-    """Raises ValueError if writing into `out` would lose a user's file."""
-    _ComparisonFolder(out).check(_MARKS)
 
 
 def _targets(table: Parsed, task: str | None, folds: int) -> tuple[np.ndarray, list[str]]:
@@ -64,24 +43,6 @@ def _targets(table: Parsed, task: str | None, folds: int) -> tuple[np.ndarray, l
         )
     Y = np.where(index[:, None] == np.arange(len(classes)), 1.0, -1.0)
     return (Y[:, 1:] if len(classes) == 2 else Y), classes
-
-
-def _tables(result: Comparison) -> dict[str, str]:
-    scores = [
-        (name, split // result.folds + 1, split % result.folds + 1, float(error), setting)
-        for name, errors in result.scores.items()
-        for split, (error, setting) in enumerate(zip(errors, result.settings[name], strict=True))
-    ]
-    summary = [
-        (name, float(errors.mean()), reference, *difference, difference.verdict)
-        for reference in dict.fromkeys((result.best, MIN_NORM))
-        for name, errors in result.scores.items()
-        for difference in [result.difference(name, reference)]
-    ]
-    return {
-        "scores.csv": as_csv([_SCORES, *scores]),
-        "summary.csv": as_csv([_SUMMARY, *summary]),
-    }
 
 
 def _subsample(Y: np.ndarray, classify: bool, limit: int, folds: int, seed: int) -> np.ndarray:
@@ -122,7 +83,6 @@ def compare_norms(
     table: Parsed,
     unlabeled: Parsed | None,
     title: str,
-    out: Path,
     *,
     task: str | None,
     features: str,
@@ -131,8 +91,7 @@ def compare_norms(
     repeats: int,
     max_rows: int | None,
     seed: int,
-) -> str:
-    """Writes the report, the scores and the best model into `out`, and returns a summary."""
+) -> Compared:
     X, notes, limit = table.features, list(table.notes), max_rows or _MAX_ROWS[features]
     if min(len(X), limit) < (least := max(_MIN_ROWS, 2 * folds)):
         raise ValueError(f"{folds} folds need {least} rows or more, not {min(len(X), limit)}.")
@@ -170,7 +129,7 @@ def compare_norms(
         notes.append(
             f"Left out the {' and '.join(absent)}: the classes could not always be separated."
         )
-    kind = "Binary" if len(classes) == 2 else f"Multiclass ({len(classes)}, one against the rest)"
+    kind = "Binary" if len(classes) == 2 else f"Multiclass ({len(classes)})"
     kind = f"{kind} classification" if classes else "Regression"
     inputs = "raw features" if features == "raw" else "columns, as NTK features"
     setup = (
@@ -178,10 +137,56 @@ def compare_norms(
         f"{X.shape[1]:,} {inputs}, by {repeats} x {folds}-fold cross-validation."
     )
     saved = Saved(result.best, table.target, classes, table.columns, result.model)
-    page = render(title, setup, notes, result, saved, Y)
-    with _ComparisonFolder(out).staged() as folder:
-        for name, text in {REPORT: page, **_tables(result), MODEL: dump(saved)}.items():
-            (folder / name).write_bytes(text.encode())
-    header, *lines = summary_rows(result, bool(classes))
-    grid = text_table(lines, header)
-    return "\n\n".join([setup, grid, "\n".join(result.findings()), "\n".join(notes)]).rstrip()
+    return Compared(title, setup, notes, result, saved, Y, np.unique(table.targets))
+
+
+def compare(
+    table: TableLike,
+    target: str | int | ArrayLike,
+    *,
+    unlabeled: TableLike | None = None,
+    task: str | None = None,
+    features: str = "raw",
+    standardize: bool = True,
+    folds: int = 5,
+    repeats: int = 3,
+    max_rows: int | None = None,
+    seed: int = 0,
+) -> Compared:
+    """Scores norms, ridge, early stopping and optimizers by repeated cross-validation.
+
+    It is `implicit-norms compare`, whose options the keywords are. It runs on the CPU.
+
+    Args:
+        table: a data frame, an (n, d) array, or the path of a file that `read_table` reads.
+        target: a column's name, its number from 1, or the n targets themselves.
+        unlabeled: more rows, for the covariance norm.
+
+    Returns:
+        A result that prints its findings. It has `.best`, `.scores`, `.settings` and `.notes`;
+        `.predict(table)`, by the best method refitted on all rows; and `.save(folder)`.
+
+    >>> import numpy as np
+    >>> from implicit_norms.comparison import compare
+    >>> X = np.random.default_rng(0).normal(size=(30, 3))
+    >>> found = compare(X, 2 * X[:, 0] + 1, repeats=1)
+    >>> found.best, found.predict([[1.0, 5.0, 5.0]]).round(4).tolist()
+    ('minimum norm', [3.0])
+    """
+    if task is not None:
+        require_choice(task, ("regression", "classification"), "task")
+    require_choice(features, _MAX_ROWS, "features")
+    parsed = labelled_table(table, target)
+    name = os.path.basename(table) if isinstance(table, str | os.PathLike) else repr(parsed.target)
+    return compare_norms(
+        parsed,
+        None if unlabeled is None else parse_like(as_source(unlabeled), parsed.columns),
+        f"Norms compared on {name}",
+        task=task,
+        features=features,
+        standardize=standardize,
+        folds=require_count(folds, "folds", 2),
+        repeats=require_count(repeats, "repeats", 1),
+        max_rows=None if max_rows is None else require_count(max_rows, "max_rows", 1),
+        seed=seed,
+    )

@@ -1,0 +1,188 @@
+"""A user's weights or fitted model, rows and labels, as checked float64 arrays."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from implicit_norms.core.checks import require_choice, require_finite
+from implicit_norms.core.flatten import Columns, as_rows, as_targets, is_array_like
+from implicit_norms.core.labels import as_signs
+from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
+from implicit_norms.diagnostics.families import Linear
+from implicit_norms.losses.named import LOSSES
+
+
+class Case(NamedTuple):
+    """Class labels are ±1, in one column for two classes and else in one a class.
+
+    `rounding` is the eps of the rows as they were given, and `eps` that of them or the weights.
+    """
+
+    model: Linear
+    has_intercept: bool
+    loss: str
+    X: np.ndarray
+    Y: np.ndarray
+    validation: tuple[np.ndarray, np.ndarray] | None
+    unlabeled: np.ndarray | None
+    rounding: float
+    eps: float
+
+    @property
+    def classify(self) -> bool:
+        return self.loss != "squared"
+
+
+def _plain(value: PyTree) -> PyTree:
+    """Sparse matrices, frames of mixed types and arrays on any device, as NumPy arrays."""
+
+    def leaf(array: PyTree) -> ArrayLike:
+        if isinstance(array, jax.Array):
+            return np.asarray(array)
+        if hasattr(array, "detach"):
+            return array.detach().cpu().numpy()
+        if hasattr(array, "columns") and all(dtype.kind in "biuf" for dtype in array.dtypes):
+            return array.to_numpy(None if array.to_numpy().dtype != object else float)
+        return array.toarray() if hasattr(array, "toarray") else array
+
+    return value if isinstance(value, list) and is_array_like(value) else jax.tree.map(leaf, value)
+
+
+def _matrix(X: Inputs, name: str, like: Columns) -> np.ndarray:
+    rows, columns = as_rows(_plain(X), name)
+    if columns.size != like.size:
+        raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
+    return np.asarray(rows, float)
+
+
+def _columns(y: np.ndarray, rows: int, outputs: int, name: str) -> np.ndarray:
+    targets = np.asarray(as_targets(y, rows, name), float).reshape(rows, -1)
+    if targets.shape[1] != outputs:
+        raise ValueError(f"{name} has {targets.shape[1]} outputs. Diagnose one output at a time.")
+    return targets
+
+
+def _signs(labels: list[np.ndarray]) -> list[np.ndarray]:
+    """Each split's labels as ±1. Of two words the later is positive, as in scikit-learn."""
+    if any(part.dtype.kind in "OSU" for part in labels):
+        labels = [part.astype(str) for part in labels]
+        names = np.unique(np.concatenate([part.ravel() for part in labels]))
+        if len(names) != 2:
+            raise ValueError(f"Classification needs two labels, not {names[:5].tolist()}.")
+        labels = [part == names[1] for part in labels]
+    return [np.asarray(as_signs(part, among=labels)) for part in labels]
+
+
+def _against_the_rest(
+    labels: list[np.ndarray], classes: np.ndarray | None, count: int
+) -> list[np.ndarray]:
+    """±1 in a column for each class. Without `classes`, they are the labels in order."""
+    labels = [part.argmax(1) if part.shape[1:] == (count,) else part.ravel() for part in labels]
+    if classes is None:
+        classes = np.unique(np.concatenate(labels))
+        if np.all(np.isin(classes, np.arange(count))):
+            classes = np.arange(count)
+    if len(classes) != count:
+        raise ValueError(f"w has {count} outputs, but the labels name {len(classes)} classes.")
+    for part in labels:
+        if unknown := part[~np.isin(part, classes)].tolist():
+            raise ValueError(
+                f"The label {unknown[0]!r} is none of the model's: {classes.tolist()}."
+            )
+    return [np.where(part[:, None] == classes, 1.0, -1.0) for part in labels]
+
+
+def _of_estimator(model: PyTree, X: Inputs) -> tuple[np.ndarray, ArrayLike | None]:
+    """The weights, with a column for each output, and the intercept if it has one."""
+    kind = type(model).__name__
+    if not hasattr(model, "coef_"):
+        raise ValueError(
+            f"This {kind} has no coef_. Pass a fitted linear model: of a pipeline, its last step "
+            "and the transformed X; of a search, its best_estimator_."
+        )
+    if hasattr(model, "dual_coef_") and len(getattr(model, "classes_", ())) > 2:
+        raise ValueError(f"{kind} fits each pair of classes apart. Diagnose one pair at a time.")
+    names = getattr(model, "feature_names_in_", None)
+    if names is not None and list(getattr(X, "columns", names)) != list(names):
+        raise ValueError(f"X must have the columns that this {kind} was fitted on, in that order.")
+    intercept = model.intercept_ if getattr(model, "fit_intercept", True) else None
+    return np.transpose(_plain(model.coef_)), intercept
+
+
+def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Linear, np.dtype]:
+    w = _plain(w)
+    if is_array_like(w) and np.ndim(w) == 2 and np.shape(w)[0] != np.shape(w)[1] == columns.size:
+        w = np.transpose(w)  # scikit-learn and PyTorch keep one output a row
+    given = np.asarray(columns.matrix(w, "X")[0])
+    require_finite(given, "w")
+    shift = np.ravel(0.0 if intercept is None else _plain(intercept)).astype(float)
+    require_finite(shift, "intercept")
+    if isinstance(intercept, bool) or len(shift) not in (1, given.shape[1]):
+        raise ValueError("intercept must be the model's own: a number, or one for each output.")
+    return Linear(given.astype(float), np.broadcast_to(shift, given.shape[1:])), given.dtype
+
+
+def _targets(
+    labels: list[np.ndarray], classify: bool, outputs: int, classes: np.ndarray | None
+) -> list[np.ndarray]:
+    if not classify:
+        if outputs != 1:
+            raise ValueError(
+                f"w has {outputs} outputs. Diagnose one output at a time or, if they are classes, "
+                'pass loss="softmax".'
+            )
+        return labels
+    if outputs == 1 and classes is None:
+        return _signs(labels)
+    signs = _against_the_rest(labels, classes, max(outputs, 2))
+    return signs if outputs > 2 else [part[:, 1:] for part in signs]
+
+
+def read_case(
+    w: Params,
+    X: Inputs,
+    y: ArrayLike,
+    loss: str | None,
+    validation: tuple[Inputs, ArrayLike] | None,
+    unlabeled: Inputs | None,
+    intercept: ArrayLike | None,
+) -> Case:
+    """Call it with float64 on: rounding the rows would lose the small directions of their span."""
+    classes = None
+    if hasattr(w, "fit"):
+        if intercept is not None:
+            raise ValueError("A fitted model brings its own intercept, so leave that argument out.")
+        classes = getattr(w, "classes_", None)
+        w, intercept = _of_estimator(w, X)
+    if loss is None:
+        loss = "squared" if classes is None else "logistic"
+    require_choice(loss, LOSSES, "loss")
+    if validation is not None and not (
+        isinstance(validation, tuple | list) and len(validation) == 2
+    ):
+        raise ValueError("validation must be a pair (X, y).")
+    rows, columns = as_rows(_plain(X))
+    model, dtype = _model(w, intercept, columns)
+    labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if validation else [y])]
+    labels = _targets(labels, loss != "squared", model.weights.shape[1], classes)
+    if model.weights.shape[1] == 2:  # only the difference of two scores decides
+        model = Linear(np.diff(model.weights), np.diff(model.intercept))
+    outputs, held = model.weights.shape[1], None
+    if validation:
+        others = _matrix(validation[0], "the validation X", columns)
+        held = others, _columns(labels[1], len(others), outputs, "the validation y")
+        if min(len(others), len(rows)) < 2:
+            raise ValueError("Scores need two training rows and two validation rows, or more.")
+    rounding = float(np.finfo(rows.dtype).eps)
+    return Case(
+        model,
+        intercept is not None,
+        loss,
+        np.asarray(rows, float),
+        _columns(labels[0], len(rows), outputs, "y"),
+        held,
+        None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns),
+        rounding,
+        max(rounding, float(np.finfo(dtype).eps)),
+    )

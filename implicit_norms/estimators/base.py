@@ -1,0 +1,124 @@
+"""What the estimators share: checks of their input, prediction, and pickling."""
+
+import numbers
+from typing import TypeAlias
+
+import cloudpickle
+import jax
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from implicit_norms.core.checks import require_choice
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.potentials import Potential
+from implicit_norms.geometry.preconditioners import NormLike, as_norm, require_fits
+from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.linalg.host import float64_on_cpu, on_cpu, pad, shared_size
+from implicit_norms.solutions.profile import default_norms
+
+# The names are those of `norm_profile`.
+NormChoice: TypeAlias = str | NormLike
+_FLOATS = (np.float64, np.float32)
+
+
+class PicklesFunctions:
+    """Optimizers and kernels are closures, which only cloudpickle can store."""
+
+    def __getstate__(self) -> dict[str, object]:
+        state = dict(super().__getstate__())  # type: ignore[call-overload]
+        return {"cloudpickled": cloudpickle.dumps(state)}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        super().__setstate__(cloudpickle.loads(state["cloudpickled"]))  # type: ignore[misc]
+
+
+def chosen_norm(norm: NormChoice, features: int) -> Norm | None:
+    """The norm with its arrays on the CPU, or None for the Euclidean one."""
+    if isinstance(norm, numbers.Number):
+        raise ValueError(
+            f'norm takes a name such as "l1", an inorm.Norm or a preconditioner. For the number '
+            f"{norm}, pass inorm.lp_norm({norm})."
+        )
+    if isinstance(norm, str):
+        named = default_norms(False) | default_norms(True)
+        require_choice(norm, named, "norm")
+        norm = None if norm in ("l2", "frobenius") else named[norm]
+    if norm is None:
+        return None
+    with float64_on_cpu():
+        chosen = as_norm(norm)
+    if isinstance(chosen, Preconditioner):
+        require_fits(chosen, features)
+    return on_cpu(chosen)
+
+
+def times_root(P: Norm | Potential | None, matrix: np.ndarray) -> np.ndarray:
+    """P^½ times a matrix of d rows, which takes Euclidean weights to those in P's norm."""
+    if not isinstance(P, Preconditioner):
+        return matrix
+    d, count = matrix.shape
+    with float64_on_cpu():
+        padded = jax.device_put(pad(matrix.astype(float), d, shared_size(count)))
+        return np.asarray(P.sqrt().matmul(padded))[:, :count]
+
+
+def checked_weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(len(X))
+    weight = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    check_consistent_length(X, weight)
+    if weight.ndim != 1 or weight.min() < 0:
+        raise ValueError("sample_weight needs one number of zero or more for each row.")
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row, so there is nothing to fit.")
+    return weight
+
+
+class LinearModel(BaseEstimator):
+    """Outputs X coef_' + intercept_."""
+
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
+    def _outputs(self, X: ArrayLike) -> np.ndarray:
+        check_is_fitted(self, "coef_")
+        return validate_data(self, X, reset=False, dtype=float) @ self.coef_.T + self.intercept_
+
+
+class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
+    def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        rows, given = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
+        return rows, np.asarray(given.toarray() if sparse.issparse(given) else given, float)
+
+    def _keep(self, W: np.ndarray, intercept: np.ndarray, y: np.ndarray) -> None:
+        self.coef_, self.intercept_ = (W[:, 0], intercept[0]) if y.ndim == 1 else (W.T, intercept)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Shape (n,) or (n, outputs), as y had."""
+        return self._outputs(X)
+
+
+class LinearClassifier(ClassifierMixin, LinearModel):
+    def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """X, and each row's number in `classes_`."""
+        rows, given = validate_data(self, X, y, dtype=_FLOATS)
+        check_classification_targets(given)
+        self.classes_, labels = np.unique(given, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y holds only one class, {given[0]}; a classifier needs two or more.")
+        return rows, labels
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """Shape (n, classes); or (n,) for two, where it is positive for the second."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Each row's class."""
+        scores = self.decision_function(X)
+        return self.classes_[scores.argmax(1) if scores.ndim == 2 else 1 * (scores > 0)]

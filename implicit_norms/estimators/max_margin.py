@@ -1,0 +1,93 @@
+"""The hard-margin classifier in a chosen norm."""
+
+import warnings
+from typing import Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from implicit_norms.core.checks import warn
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.estimators.base import LinearClassifier, NormChoice, chosen_norm, times_root
+from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.linalg.host_svd import factorise
+from implicit_norms.solutions.padded import Separator, widest_separator
+
+
+class MaxMarginClassifier(LinearClassifier):
+    """The weights of least norm with which each row's own class leads every other by 1.
+
+    It is `max_margin_solution`. If no weights separate the classes, it warns, and leaves out the
+    rows that a logistic regression on standardised columns gets wrong: the rest are separable. If
+    that would leave out a whole class, it takes the logistic regression itself.
+
+    Args:
+        norm: a name of `norm_profile`'s, such as "l2", "l1", "linf" or "spectral"; an `inorm.Norm`;
+            or a preconditioner in any form.
+        fit_intercept: whether to fit one. It is never penalised.
+
+    Attributes:
+        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) from three.
+        classes_: the labels, in order.
+        separable_: whether all the training rows could be separated.
+        margin_: 1 over the norm of the weights, or 0 if the rows are inseparable.
+        outliers_: the numbers of the training rows that were left out.
+
+    >>> from implicit_norms.estimators import MaxMarginClassifier
+    >>> model = MaxMarginClassifier().fit([[3.0], [5.0], [9.0]], ["low", "high", "high"])
+    >>> model.predict([[3.9], [4.1]]).tolist(), round(model.margin_, 4)
+    (['low', 'high'], 1.0)
+    """
+
+    def __init__(self, norm: NormChoice = "l2", *, fit_intercept: bool = True) -> None:
+        self.norm, self.fit_intercept = norm, fit_intercept
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """X has shape (n, d), and y holds n labels of any kind."""
+        X, labels = self._training_data(X, y)
+        X, norm = X.astype(float), chosen_norm(self.norm, X.shape[1])
+        found = self._separate(X, labels, norm)
+        self.separable_, self.outliers_ = found is not None, np.empty(0, int)
+        if found is None:
+            found = self._without_outliers(X, labels, norm)
+        self.coef_, self.intercept_ = found.weights.T.copy(), found.intercept
+        self.margin_ = found.margin if self.separable_ else 0.0
+        return self
+
+    def _separate(self, X: np.ndarray, labels: np.ndarray, norm: Norm | None) -> Separator | None:
+        classes = len(self.classes_)
+        if norm is not None and not isinstance(norm, Preconditioner):
+            return widest_separator(X, labels, classes, norm, self.fit_intercept)
+        rows = times_root(norm, X.T).T
+        # Euclidean weights lie in the span of the rows, which may be far narrower.
+        basis = factorise(rows).V if X.shape[1] > len(X) else None
+        rows = rows if basis is None else rows @ basis
+        found = widest_separator(rows, labels, classes, None, self.fit_intercept)
+        if found is None:
+            return None
+        weights = found.weights if basis is None else basis @ found.weights
+        return found._replace(weights=times_root(norm, weights))
+
+    def _without_outliers(self, X: np.ndarray, labels: np.ndarray, norm: Norm | None) -> Separator:
+        centre = X.mean(0) * self.fit_intercept
+        sizes = np.sqrt(np.mean((X - centre) ** 2, axis=0))
+        sizes = np.where(sizes > 1e-12 * np.abs(centre), sizes, np.inf)
+        probe = LogisticRegression(fit_intercept=bool(self.fit_intercept), max_iter=1000)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            right = probe.fit((X - centre) / sizes, labels).predict((X - centre) / sizes) == labels
+        whole = len(np.unique(labels[right])) == len(self.classes_)
+        found = self._separate(X[right], labels[right], norm) if whole else None
+        if found is None:
+            warn("No linear model separates the classes, so this is a logistic regression instead.")
+            weights = (probe.coef_ / sizes).T
+            return Separator(weights, probe.intercept_ - centre @ weights, 0.0)
+        self.outliers_ = np.flatnonzero(~right)
+        warn(
+            f"No linear model separates the classes. This is the maximum margin without the "
+            f"{len(self.outliers_)} of {len(X)} rows that a logistic regression gets wrong; "
+            "outliers_ lists them."
+        )
+        return found

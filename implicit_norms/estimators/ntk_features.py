@@ -1,0 +1,117 @@
+"""Features whose inner products are a neural tangent kernel."""
+
+import functools
+from typing import Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from implicit_norms import ntk
+from implicit_norms.core.checks import require, require_count
+from implicit_norms.core.memory import require_memory
+from implicit_norms.core.types import ArrayLike
+from implicit_norms.estimators.base import PicklesFunctions
+from implicit_norms.linalg.host import float64_on_cpu, pad
+from implicit_norms.ntk.analytic import KernelFn
+
+_BLOCK = 128
+# Where two rows agree, the ReLU kernel's arc cosine keeps only half of float64's digits.
+_KERNEL_CUTOFF = 1e-7
+
+
+@functools.cache
+def _relu_kernel(depth: int) -> KernelFn:
+    # Models that `compare` saved depend on this network: changing it needs a new format version.
+    dense = functools.partial(ntk.stax.Dense, 1, 1.0, 1.0)
+    hidden = [layer for _ in range(depth) for layer in (dense(), ntk.stax.Relu())]
+    return jax.jit(ntk.stax.serial(*hidden, dense())[2], static_argnums=2)
+
+
+def kernel(
+    rows: np.ndarray, anchors: np.ndarray, depth: int = 1, kernel_fn: KernelFn | None = None
+) -> np.ndarray:
+    """The NTK of `kernel_fn` or of a ReLU network, in square blocks that all share one program."""
+    function = kernel_fn or _relu_kernel(depth)
+
+    def blocks(matrix: np.ndarray) -> list[jax.Array]:
+        parts = np.split(matrix, range(_BLOCK, len(matrix), _BLOCK))
+        return [jax.device_put(pad(part, _BLOCK, matrix.shape[1])) for part in parts]
+
+    with float64_on_cpu():
+        others = blocks(anchors)
+        grid = [[np.asarray(function(a, b, "ntk")) for b in others] for a in blocks(rows)]
+    return np.block(grid)[: len(rows), : len(anchors)]
+
+
+def inverse_root(gram: np.ndarray) -> tuple[np.ndarray, int]:
+    """The symmetric pseudo-inverse root of a kernel matrix, and its rank."""
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > _KERNEL_CUTOFF * values[-1]
+    return vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T, int(kept.sum())
+
+
+class NTKFeatures(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunctions, BaseEstimator
+):
+    """The features φ(x) = Θ(x, X) Θ(X, X)^(-1/2) of an infinitely wide network's NTK Θ.
+
+    φ(x) φ(X)' = Θ(x, X), so a linear model on them is a kernel machine, as with
+    `ntk.analytic_features`. The kernel expects standardised columns.
+
+    Args:
+        depth: the number of hidden ReLU layers. Weights and biases have unit standard deviations.
+        kernel_fn: another network's, from `ntk.stax.serial`, in place of `depth`.
+        n_components: use only so many random training rows as X, which approximates the kernel.
+        random_state: chooses those rows.
+
+    Attributes:
+        components_: the rows X, one for each feature.
+        normalization_: Θ(X, X)^(-1/2).
+
+    >>> from implicit_norms.estimators import NTKFeatures
+    >>> features = NTKFeatures().fit_transform([[1.0], [-1.0]])
+    >>> (features @ features.T).round(4).tolist()
+    [[3.0, 1.3183], [1.3183, 3.0]]
+    """
+
+    def __init__(
+        self,
+        depth: int = 1,
+        *,
+        kernel_fn: KernelFn | None = None,
+        n_components: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.depth, self.kernel_fn = depth, kernel_fn
+        self.n_components, self.random_state = n_components, random_state
+
+    def _kernel(self, X: np.ndarray) -> np.ndarray:
+        return kernel(X, self.components_, require_count(self.depth, "depth", 1), self.kernel_fn)
+
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
+        """X has shape (n, d). y is ignored."""
+        rows = validate_data(self, X, dtype=float, copy=True)
+        if self.n_components is not None:
+            count = require_count(self.n_components, "n_components", 1)
+            rows = rows[
+                np.sort(check_random_state(self.random_state).permutation(len(rows))[:count])
+            ]
+        self._n_features_out = n = len(rows)
+        require_memory(32 * n**2, f"The root of a {n:,} x {n:,} kernel", "Set n_components.")
+        self.components_ = rows
+        self.normalization_, rank = inverse_root(self._kernel(rows))
+        require(
+            self.kernel_fn is not None or rank >= len(np.unique(rows, axis=0)),
+            "The kernel cannot tell all these rows apart, so the features cannot fit all targets. "
+            "Standardise the columns, if they are not.",
+            fatal=False,
+        )
+        return self
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """Shape (m, n), for the n rows of `components_`."""
+        check_is_fitted(self, "normalization_")
+        return self._kernel(validate_data(self, X, reset=False, dtype=float)) @ self.normalization_

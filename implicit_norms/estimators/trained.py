@@ -1,0 +1,241 @@
+"""Linear models that any Optax optimizer trains."""
+
+from collections.abc import Callable
+from typing import Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy import special
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+
+from implicit_norms.core.checks import require_choice
+from implicit_norms.core.types import ArrayLike, ScalarOrSchedule
+from implicit_norms.estimators.base import (
+    LinearClassifier,
+    LinearRegressor,
+    PicklesFunctions,
+    checked_weights,
+)
+from implicit_norms.estimators.intercept import sign_search, with_intercept
+from implicit_norms.geometry.sets import data_span
+from implicit_norms.linalg.host import float64_on_cpu, pad, shared_size
+from implicit_norms.losses.base import Loss
+from implicit_norms.losses.named import LOSSES
+from implicit_norms.losses.own import LossLike
+from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.training.single import train
+from implicit_norms.transforms.base import Optimizer
+from implicit_norms.transforms.projections import projected
+
+# A name in Optax, a function of the learning rate, or an optimizer that has its own.
+OptimizerChoice: TypeAlias = str | Callable[[ScalarOrSchedule], Optimizer] | Optimizer
+_NAMES = (
+    *("adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "adan"),
+    *("amsgrad", "lamb", "lbfgs", "lion", "nadam", "nadamw", "novograd", "radam", "rmsprop"),
+    *("sgd", "sign_sgd", "yogi"),
+)
+_USUAL_RATE = 0.01
+# Bounds on a loss's second derivative in the outputs. That of any other is taken to be 1.
+_CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
+
+
+class _Trained(PicklesFunctions):
+    def __init__(
+        self,
+        optimizer: OptimizerChoice,
+        learning_rate: ScalarOrSchedule | None,
+        steps: int,
+        batch_size: int | None,
+        loss: LossLike,
+        project: bool,
+        fit_intercept: bool,
+        random_state: int | np.random.RandomState | None,
+    ) -> None:
+        self.optimizer, self.learning_rate, self.steps = optimizer, learning_rate, steps
+        self.batch_size, self.loss, self.project = batch_size, loss, project
+        self.fit_intercept, self.random_state = fit_intercept, random_state
+
+    def _optimizer(self, curvature: Callable[[], float]) -> Optimizer:
+        choice, rate = self.optimizer, self.learning_rate
+        if hasattr(choice, "update"):
+            if rate is not None:
+                raise ValueError(
+                    "This optimizer has its learning rate already. To set learning_rate, pass the "
+                    "function that builds it, such as optax.adam."
+                )
+            return choice  # type: ignore[return-value]
+        if rate is None and choice in ("lbfgs", optax.lbfgs):
+            return optax.lbfgs()
+        if isinstance(choice, str):
+            require_choice(choice, _NAMES, "optimizer")
+            choice = getattr(optax, choice)
+        if not callable(choice):
+            raise TypeError(
+                f"optimizer must be a name, an Optax optimizer or a function of the learning rate "
+                f"that builds one, not {choice!r}."
+            )
+        if rate is None:
+            rate = 1 / curvature() if choice is optax.sgd else _USUAL_RATE
+        if not callable(rate) and not rate > 0:
+            raise ValueError(f"learning_rate must be positive, not {rate!r}.")
+        # As an array, the rate is an input of the compiled program, and not a part of it.
+        return choice(rate if callable(rate) else jnp.full(1, rate))
+
+    def _train(
+        self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, loss: LossLike
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The weights (d, k) and intercepts (k,)."""
+        X, y, weight = X[weight > 0].astype(float), y[weight > 0], weight[weight > 0]
+        centre = self.fit_intercept * np.average(X, 0, weight)
+        X, (n, d) = X - centre, X.shape
+        bound = _CURVATURES.get(loss, 1.0) if isinstance(loss, str) else 1.0
+        # On centred rows and targets, the squared loss's best intercept is always 0.
+        free = self.fit_intercept and loss != "squared"
+        batch = None if self.batch_size is None or self.batch_size >= n else self.batch_size
+
+        def curvature() -> float:
+            if batch is None:
+                top = np.linalg.norm(np.sqrt(weight / weight.sum())[:, None] * X, 2) ** 2
+            else:
+                lengths = weight / weight.mean() * np.sum(X**2, axis=1)
+                top = lengths.mean() + lengths.max() / batch
+            return bound * float(top) or 1.0
+
+        # Rows without weight let folds of similar sizes share a compiled program.
+        size = shared_size(n, 128) if batch is None else n
+        again = np.arange(size) % n
+        with float64_on_cpu():
+            optimizer = self._optimizer(curvature)
+            if self.project:
+                optimizer = projected(optimizer, data_span(pad(X, size, d)))
+            if free:
+                noisy = optax.sgd(min(0.1 * (batch or 1), 1) / bound)
+                optimizer = with_intercept(optimizer, noisy if batch else sign_search(0.1))
+            rows = np.column_stack([X, np.ones(n)]) if free else X
+            problem = LinearProblem(rows[again], y[again], loss, sample_weight=pad(weight, size))
+            seed = batch and check_random_state(self.random_state).randint(2**31 - 1)
+            key = jax.random.key(seed or 0)
+            run = train(problem, optimizer, steps=self.steps, batch_size=batch, key=key)
+        W = np.array(run.params).reshape(rows.shape[1], -1)
+        if run.diverged or not np.isfinite(W).all():
+            raise ValueError("Training diverged. Lower the learning rate, or standardise X.")
+        self.loss_curve_ = np.column_stack([run.steps, run.metrics["train_loss"]])
+        return W[:d], (W[d] if free else 0) - centre @ W[:d]
+
+
+class OptaxRegressor(_Trained, LinearRegressor):
+    """A linear model that an Optax optimizer trains from zero, by `inorm.train`.
+
+    Args:
+        optimizer: a name such as "adam"; a function of the learning rate, such as `optax.lion`; or
+            a built optimizer. It sees the weights alone, of shape (d,) or (d, outputs).
+        learning_rate: a number or a schedule. By default 0.01; for "sgd" the inverse of the largest
+            curvature, and for "lbfgs" its line search.
+        steps, batch_size: as in `inorm.train`.
+        loss: "squared", an `inorm.Loss`, or a function such as `optax.huber_loss`.
+        project: whether to keep the weights in the span of the training rows.
+        fit_intercept: whether to fit one. The optimizer's norm and decay never touch it.
+        random_state: for the mini-batches.
+
+    Attributes:
+        coef_, intercept_: of shapes (d,) and (), or (outputs, d) and (outputs,).
+        loss_curve_: rows of a step and the training loss there.
+
+    >>> from implicit_norms.estimators import OptaxRegressor
+    >>> model = OptaxRegressor("adam", project=True).fit([[0.0, 0.0], [1.0, 2.0]], [1.0, 6.0])
+    >>> model.coef_.round(3).tolist()
+    [1.0, 2.0]
+    """
+
+    def __init__(
+        self,
+        optimizer: OptimizerChoice = "sgd",
+        *,
+        learning_rate: ScalarOrSchedule | None = None,
+        steps: int = 1000,
+        batch_size: int | None = None,
+        loss: LossLike = "squared",
+        project: bool = False,
+        fit_intercept: bool = True,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        super().__init__(
+            optimizer, learning_rate, steps, batch_size, loss, project, fit_intercept, random_state
+        )
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """X has shape (n, d), and y (n,) or (n, outputs). The loss is the weighted mean."""
+        X, y = self._training_data(X, y)
+        if isinstance(self.loss, str):
+            require_choice(self.loss, ["squared"], "regression loss")
+        weight = checked_weights(sample_weight, X)
+        # Another loss need not be a function of the residual, so its targets stay as they are.
+        level = (self.fit_intercept and self.loss == "squared") * np.average(y, 0, weight)
+        W, intercept = self._train(X, y - level, weight, self.loss)
+        self._keep(W, intercept + level, y)
+        return self
+
+
+class OptaxClassifier(_Trained, LinearClassifier):
+    """A linear classifier that an Optax optimizer trains from zero, by `inorm.train`.
+
+    The other arguments are those of `OptaxRegressor`.
+
+    Args:
+        loss: "logistic", which is the softmax for three classes or more. Or "exponential",
+            "squared_hinge", "squared", an `inorm.Loss` or a function: these get targets of ±1, for
+            one class against the rest, unless the `Loss` asks for classes.
+
+    Attributes:
+        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) from three.
+        classes_: the labels, in order.
+        loss_curve_: rows of a step and the training loss there.
+
+    >>> from implicit_norms.estimators import OptaxClassifier
+    >>> model = OptaxClassifier("adam").fit([[3.0], [5.0], [9.0]], ["low", "high", "high"])
+    >>> model.predict([[3.5], [4.5]]).tolist()
+    ['low', 'high']
+    """
+
+    def __init__(
+        self,
+        optimizer: OptimizerChoice = "sgd",
+        *,
+        learning_rate: ScalarOrSchedule | None = None,
+        steps: int = 1000,
+        batch_size: int | None = None,
+        loss: LossLike = "logistic",
+        project: bool = False,
+        fit_intercept: bool = True,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        super().__init__(
+            optimizer, learning_rate, steps, batch_size, loss, project, fit_intercept, random_state
+        )
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """X has shape (n, d), and y holds n labels of any kind. The loss is the weighted mean."""
+        X, labels = self._training_data(X, y)
+        weight, many = checked_weights(sample_weight, X), len(self.classes_) > 2
+        loss = "softmax" if self.loss == "logistic" and many else self.loss
+        if isinstance(loss, str):
+            require_choice(loss, LOSSES, "loss")
+        kind = LOSSES[loss] if isinstance(loss, str) else loss
+        targets, level = np.eye(len(self.classes_))[labels], np.zeros(())
+        if not (by_class := isinstance(kind, Loss) and kind.targets == "classes"):
+            targets = 2 * (targets if many else targets[:, 1]) - 1
+            level = (self.fit_intercept and loss == "squared") * np.average(targets, 0, weight)
+        W, intercept = self._train(X, targets - level, weight, loss)
+        if by_class and not many:
+            W, intercept = np.diff(W), np.diff(intercept)
+        self.coef_, self.intercept_ = W.T, intercept + level
+        return self
+
+    @available_if(lambda self: self.loss in ("logistic", "softmax"))
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Shape (n, classes), for the logistic and softmax losses."""
+        scores = self.decision_function(X)
+        return special.softmax(scores if scores.ndim == 2 else np.outer(scores, [0, 1]), axis=1)

@@ -1,0 +1,71 @@
+import pickle
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import implicit_norms as inorm
+from implicit_norms import estimators
+from tests.oracles import gaussian
+
+FRAME = pd.DataFrame(gaussian(0, 40, 4), columns=list("abcd"))
+LABELS = 1 * (FRAME.a + FRAME.b > 0)
+MODELS = [
+    estimators.MinNormRegressor(inorm.Diagonal(np.arange(1.0, 5)), ridge="auto"),
+    estimators.MaxMarginClassifier(),
+    estimators.OptaxRegressor(steps=20),
+    estimators.OptaxClassifier(optax.adam(0.1), steps=20, project=True),
+    estimators.NTKFeatures(),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", estimators.__all__)
+def test_scikit_learns_checks(name):
+    check_estimator(getattr(estimators, name)())
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+def test_names_pickles_and_folds_that_compile_nothing(model):
+    def outputs(model):
+        return getattr(model, "predict", None) or model.transform
+
+    fitted = clone(model).fit(FRAME[:30], LABELS[:30])
+    restored = pickle.loads(pickle.dumps(fitted))
+    np.testing.assert_array_equal(outputs(restored)(FRAME), outputs(fitted)(FRAME))
+    assert list(restored.feature_names_in_) == list("abcd")
+    with pytest.raises(ValueError, match="feature names"):
+        outputs(restored)(FRAME[list("dcba")])
+
+    compiled = []
+
+    def listen(event, seconds, **_):
+        compiled.extend([event] if event.endswith("backend_compile_duration") else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        clone(model).fit(FRAME[10:], LABELS[10:])
+        clone(model).fit(FRAME[9:], LABELS[9:])
+        assert not compiled
+        jax.jit(lambda x: x + 1)(1)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not jax.config.values["jax_enable_x64"]
+
+
+def test_a_search_over_a_pipeline_finds_that_a_kernel_needs_little_ridge():
+    steps = StandardScaler(), estimators.NTKFeatures(), estimators.MinNormRegressor()
+    pipeline = make_pipeline(*steps).set_output(transform="pandas")
+    search = GridSearchCV(pipeline, {"minnormregressor__ridge": [100.0, 1e-4]}, cv=3)
+    search.fit(FRAME, FRAME.a.abs() + FRAME.b)
+    assert search.best_index_ == 1 and search.best_score_ > 0.7
+    assert search.best_estimator_[-1].feature_names_in_[1] == "ntkfeatures1"
