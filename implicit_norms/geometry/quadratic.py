@@ -13,7 +13,13 @@ from implicit_norms.core.flatten import Columns, cast_like
 from implicit_norms.core.types import DType, Params, ScalarLike, Updates
 from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
 from implicit_norms.linalg.krylov import krylov_power, warn_if_hidden
-from implicit_norms.linalg.leaves import direction_of, in_common_type, inner, largest_entry, scaled
+from implicit_norms.linalg.leaves import (
+    cancelling_scale,
+    direction_of,
+    in_common_type,
+    inner,
+    scaled,
+)
 
 Operator = Callable[[jax.Array], jax.Array]
 
@@ -110,7 +116,7 @@ class Preconditioner(Norm):
     def dual_norm(self, g: Updates) -> jax.Array:
         """sqrt(g'Pg)."""
         g = in_common_type(self.columns.without_frozen(as_arrays(g)))
-        largest = jax.lax.stop_gradient(largest_entry(g))
+        largest = cancelling_scale(g)
         unit = jax.tree.map(lambda leaf: leaf / jnp.where(largest > 0, largest, 1), g)
         return largest * safe_power(inner(unit, self.apply(unit)), 0.5)
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from implicit_norms.core.arrays import safe_power, working_dtype
 from implicit_norms.core.types import PyTree
+from implicit_norms.tracing.marks import marked
 
 
 def in_common_type(tree: PyTree) -> PyTree:
@@ -38,6 +39,13 @@ def largest_entry(tree: PyTree) -> Array:
     """The largest absolute value."""
     peaks = [jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(tree)]
     return functools.reduce(jnp.maximum, peaks)
+
+
+# The largest entry as a constant, for a formula whose value any number of that size would give.
+# A proof that an optimizer commutes with rotations may pass over it.
+cancelling_scale = marked(
+    "cancelling_scale", lambda tree: jax.lax.stop_gradient(largest_entry(tree))
+)
 
 
 def scaled(factor: Array, tree: PyTree) -> PyTree:

@@ -52,9 +52,10 @@ def reduction_of(problem: LinearProblem, optimizer: Transformation) -> Reduction
     proof = prove(optimizer, problem.w0, problem.penalty, problem.criterion.has_exponential_tail)
     if isinstance(proof, str):
         return proof if problem.penalty is None else f"with the penalty, {proof}"
-    return Reduction(
-        Scalar(1.0), lambda _: proof.transformation(), proof, proof.reads_parameters, span=span
-    )
+    P = proof.preconditioner or Scalar(1.0)
+    if not acts_on_columns(P.columns, problem):
+        return _OTHER_COLUMNS
+    return Reduction(P, lambda _: proof.transformation(), proof, proof.reads_parameters, span=span)
 
 
 def _described(problem: LinearProblem, method: Covariant) -> Reduction | str:
@@ -65,7 +66,7 @@ def _described(problem: LinearProblem, method: Covariant) -> Reduction | str:
     if ball is not None and (not ball.preconditioner or same_norm(P, ball.preconditioner) is False):
         return "its ball is in another norm than its steps"
     proof = None
-    if method.linear is not None:
+    if method.linear:
         found = prove(method.whitened(None), problem.w0, None, has_exponential_tail=False)
         proof = None if isinstance(found, str) else found
     return Reduction(

@@ -120,7 +120,13 @@ class Labeller:
 
     def _marked(self, eqn: core.JaxprEqn, inputs: list[Label]) -> list[Label]:
         """A function of one whole vector, to a scalar or to pieces like its argument's."""
-        name, vector = eqn.params["name"].removeprefix(PREFIX), self.whole(inputs)
+        name = eqn.params["name"].removeprefix(PREFIX)
+        if name.endswith("vector"):  # what it closes over comes first
+            inputs = inputs[len(inputs) - len(eqn.outvars) :]
+        vector = self.whole(inputs)
+        order = [leaf for x in inputs if isinstance(x, Piece) for leaf in x.leaves]
+        if order != sorted(order):
+            vector = Unknown("the leaves in another order")
         if isinstance(vector, Unknown):
             return [vector] * len(eqn.outvars)
         if not name.endswith("vector"):

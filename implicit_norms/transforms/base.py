@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeAlias
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import cast_like, widen
-from implicit_norms.core.types import DType, OptState, Params, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.core.types import DType, OptState, Params, ScalarOrSchedule, Updates
 from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.linalg.leaves import require_real
@@ -29,21 +29,13 @@ _P = ParamSpec("_P")
 _ABOUT_THE_LOSS = ("value", "grad", "value_fn", "grad_fn")
 
 
-class HeavyBall(NamedTuple):
-    """The constants of an optimizer that is linear in its gradients."""
-
-    learning_rate: ScalarLike
-    momentum: ScalarLike | None
-    nesterov: bool
-
-
 @dataclasses.dataclass(frozen=True)
 class Covariant:
     """A method that takes the same steps in any P⁻¹-orthonormal basis of span(P X').
 
     Attributes:
         whitened: builds the method in such a basis, where P is the identity, given its ball there.
-        linear: its constants, if it is linear in its gradients.
+        linear: whether each step is the same linear map of its gradients.
         curvature: whether it reshapes gradients by a matrix of its own.
         coordinates: the span that it works in, if one was given.
         span, ball: the sets that it projects onto after each step.
@@ -52,7 +44,7 @@ class Covariant:
 
     preconditioner: Preconditioner
     whitened: Callable[[Ball | None], Transformation]
-    linear: HeavyBall | None = None
+    linear: bool = False
     curvature: bool = False
     coordinates: Span | None = None
     span: Span | None = None

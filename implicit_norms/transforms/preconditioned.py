@@ -18,13 +18,14 @@ from implicit_norms.core.types import (
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.preconditioners import (
     PreconditionerLike,
+    Scalar,
     as_preconditioner,
 )
 from implicit_norms.linalg.leaves import in_common_type, inner, scaled
+from implicit_norms.tracing.marks import owned_call
 from implicit_norms.transforms.base import (
     Covariant,
     ExtraArgument,
-    HeavyBall,
     Step,
     Transformation,
     check_rate,
@@ -50,7 +51,10 @@ def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformatio
         return optax.EmptyState()
 
     def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
-        return P.apply(updates), state
+        if isinstance(P, Scalar):
+            return P.apply(updates), state
+        # A sweep can then run any linear chain around it in P's own basis.
+        return owned_call("preconditioned_vector", P, P.apply, updates), state
 
     return transformation(init, update)
 
@@ -92,7 +96,7 @@ def pgd(
     description = Covariant(
         P,
         lambda _: pgd(learning_rate, momentum=momentum, nesterov=nesterov),
-        linear=None if callable(learning_rate) else HeavyBall(learning_rate, momentum, nesterov),
+        linear=not callable(learning_rate),
     )
     return transformation(steps.init, steps.update, description)
 

@@ -116,7 +116,7 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
         return dataclasses.replace(
             method,
             whitened=lambda small: plain(None) if small is None else projected(plain(None), small),
-            linear=method.linear if ball is None else None,
+            linear=method.linear and ball is None,
             span=span,
             ball=ball,
             unprojected=inner if ball is None else None,

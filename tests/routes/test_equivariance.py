@@ -57,6 +57,7 @@ EQUIVARIANT = {
     "schedule-free": contrib.schedule_free_sgd(0.05),
     "our switch": inorm.switch_to_gd(optax.sgd(0.05, 0.9), 0.02, 4),
     "our normalized": optax.chain(optax.add_decayed_weights(0.1), inorm.normalized_pgd(0.1)),
+    "our ball": inorm.projected(optax.sgd(0.05, 0.9), inorm.norm_ball(2.0)),
     "our accelerated": optax.chain(inorm.accelerated_pgd(0.05)),
 }
 # These take a norm of each leaf, which is the whole norm only if there is one leaf.
@@ -204,6 +205,32 @@ def test_our_wrappers_around_a_stock_optimizer(x64):
     assert result.route.item() == "spectral"
 
 
+@pytest.mark.parametrize("layout", ["matrix", "pytree"])
+def test_chains_around_a_preconditioner(layout, x64):
+    scale, other = inorm.scale_by_preconditioner(P), inorm.scale_by_preconditioner(P @ P)
+    cached = jax.jit(other.update)
+    jitted = other._replace(update=lambda updates, state, params, **extra: cached(updates, state))
+    cases = {
+        "spectral": [before_sgd(optax.trace(0.5), scale, optax.trace(0.3))],
+        "reduced": [
+            optax.chain(optax.ema(0.5), inorm.pgd(0.05, P)),
+            inorm.switch(inorm.pgd(0.05, dense := inorm.Dense(P)), inorm.pgd(0.01, dense), 3),
+        ],
+        "general": [
+            before_sgd(optax.clip_by_global_norm(0.5), scale),
+            before_sgd(scale, optax.clip_by_global_norm(0.5)),
+            before_sgd(scale, optax.add_decayed_weights(0.1)),
+            before_sgd(scale, scale, optax.scale(0.1)),
+            inorm.switch(before_sgd(scale), optax.sgd(0.05), 3),
+            inorm.switch(before_sgd(scale), before_sgd(jitted, optax.scale(0.1)), 3),
+            inorm.switch(before_sgd(scale), before_sgd(jitted, optax.scale(0.1)), 4),
+        ],
+    }
+    optimizers = {f"{r} {i}": o for r, group in cases.items() for i, o in enumerate(group)}
+    result = assert_follows_the_loop(problem_of(layout), optimizers, steps=6)
+    assert result.route.values.tolist() == [name.split()[0] for name in optimizers]
+
+
 def test_the_result_says_why_and_what_blocked_a_faster_route():
     optimizers = {name: (LINEAR | EQUIVARIANT | IMPOSTORS)[name] for name in ("schedule", "sign")}
     schedule, sign = inorm.sweep(problem_of("flat"), optimizers, steps=3).route_reason.values
@@ -215,7 +242,7 @@ def test_an_analysis_that_fails_leaves_the_general_route(monkeypatch):
     def unknown(*arguments):
         raise KeyError("a parameter that this JAX names differently")
 
-    monkeypatch.setattr(equivariance, "_proof", unknown)
+    monkeypatch.setattr(equivariance, "proof_of", unknown)
     result = inorm.sweep(problem_of("flat"), {"sgd": optax.sgd(0.05)}, steps=3)
     assert (
         result.route.item() == "general" and "could not be analysed" in result.route_reason.item()
