@@ -15,6 +15,9 @@ ModelState: TypeAlias = PyTree
 # An array, or a pytree of arrays, with a leading example axis.
 Inputs: TypeAlias = PyTree
 
+# What `json` reads and writes.
+Json: TypeAlias = Any
+
 # Classes of jaxlib, which has no stubs.
 TreeDef: TypeAlias = Any
 Device: TypeAlias = Any

@@ -56,7 +56,7 @@ class Loss(abc.ABC):
         if self.quadratic:
             return vectors
         raise ValueError(
-            f"A Fisher matrix needs the loss's curvature: give {type(self).__name__} a "
+            "A Fisher matrix needs the loss's curvature: pass a Loss with a "
             "hessian_root method, or name the `squared`, `logistic` or `softmax` loss."
         )
 

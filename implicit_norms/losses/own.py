@@ -1,7 +1,8 @@
 """A user's own loss, as a function or a `Loss`, in a form that passes through jit."""
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias
 
 import jax
@@ -54,7 +55,7 @@ class OwnLoss(Node, Loss):
         self._methods: dict[str, UserFunction] = {
             "value": Live(functools.partial(_per_example, value, weighted))
         }
-        for name in ("gradient", "log_value"):
+        for name in ("gradient", "log_value", "hessian_root"):
             if isinstance(given, Loss) and getattr(type(given), name) is not getattr(Loss, name):
                 self._methods[name] = Live(getattr(given, name))
 
@@ -67,8 +68,15 @@ class OwnLoss(Node, Loss):
     def log_value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
         return self._methods.get("log_value", super().log_value)(predictions, targets)
 
-    def detached(self, batches: Iterable[_Batch]) -> Self:
+    def hessian_root(self, predictions: jax.Array, vectors: jax.Array) -> jax.Array:
+        return self._methods.get("hessian_root", super().hessian_root)(predictions, vectors)
+
+    def detached(self, batches: Sequence[_Batch]) -> Self:
         """The same loss, traced for batches of these shapes."""
-        batches = list(batches)
-        methods = {name: method.detached(batches) for name, method in self._methods.items()}
+        like = batches[0][0]
+        one = jax.ShapeDtypeStruct((1, math.prod(like.shape[1:])), like.dtype)
+        methods = {
+            name: method.detached([(one, one)] if name == "hessian_root" else batches)
+            for name, method in self._methods.items()
+        }
         return self._replace(given=None, _methods=methods)

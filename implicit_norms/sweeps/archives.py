@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from implicit_norms.core.types import PyTree
+from implicit_norms.core.types import Json
 from implicit_norms.sweeps.storage import written_atomically
 
 DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
@@ -18,13 +18,13 @@ def short_hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def write_archive(path: Path, header: PyTree, arrays: Mapping[str, np.ndarray]) -> None:
-    contents: PyTree = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
+def write_archive(path: Path, header: Json, arrays: Mapping[str, np.ndarray]) -> None:
+    contents: Json = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
     with written_atomically(path) as partial, partial.open("wb") as file:
         np.savez(file, **contents)
 
 
-def read_header(path: Path) -> PyTree:
+def read_header(path: Path) -> Json:
     """None if the file is damaged, or has no header."""
     try:
         with np.load(path, allow_pickle=False) as file:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from implicit_norms.core.types import Device, PyTree
+from implicit_norms.core.types import Device, Json
 from implicit_norms.sweeps import archives
 from implicit_norms.sweeps.folders import Folder
 from implicit_norms.sweeps.format_1 import released_chunks
@@ -47,12 +47,15 @@ class Found(NamedTuple):
 
 
 class _Identity(NamedTuple):
-    """Fingerprints compare only within one `context`: the software, device and traced axes."""
+    """Fingerprints compare only within one `context`: the software, device and traced axes.
+
+    Each lane has a key and a label, and each label a program.
+    """
 
     context: str
     keys: list[str]
-    programs: list[str]
     labels: list[str]
+    programs: dict[str, str]
 
 
 class Checkpoint:
@@ -60,26 +63,26 @@ class Checkpoint:
         self.folder, self._same_seeds = folder, same_seeds
         self._environment = archives.short_hash(provenance(device), source_code())
         self._identities: dict[TracedRun, _Identity] = {}
-        self._files: dict[str, list[tuple[Path, PyTree]]] = collections.defaultdict(list)
-        self._programs: dict[tuple[str, str], str] = {}
+        self._files: dict[str, list[tuple[Path, Json]]] = collections.defaultdict(list)
+        self._programs: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._shared_data: dict[str, str] = {}
         self.proven: set[str] = set()
         for path in sorted(folder.path.glob("*.npz")):
             if header := archives.read_header(path):
                 self._index(path, header)
 
-    def _index(self, path: Path, header: PyTree) -> None:
+    def _index(self, path: Path, header: Json) -> None:
         for key in header["instances"]:
             self._files[key].append((path, header))
-        for label, program in zip(header["labels"], header["programs"], strict=True):
-            self._programs[header["context"], label] = program
+        self._programs[header["context"]] |= header["programs"]
         if header["shared"]:
             self._shared_data[header["environment"]] = header["data"][0]
 
     def _instance_keys(self, instances: Instances) -> list[str]:
         keys = []
         for row in range(instances.size):
-            values = {name: as_text(value) for name, value in instances.values(row).items()}
+            point = {**instances.static, **instances.values(row)}
+            values = {name: as_text(value) for name, value in point.items()}
             keys.append("any" if self._same_seeds else json.dumps(values, sort_keys=True))
         return keys
 
@@ -100,24 +103,30 @@ class Checkpoint:
         shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(portion.shapes)]
         traced = sorted({*run.inputs[1], *parts[0].inputs[2]})
         context = archives.short_hash(self._environment, shapes, traced)
-        fingerprints, part_of = [part.fingerprint() for part in parts], run.job.part_of_each_lane()
         labels = [part.label for part in run.job.split(run.job.by_value)]
-        self._identities[run] = _Identity(
-            *(context, run.job.lane_keys()),
-            *([each[part] for part in part_of] for each in (fingerprints, labels)),
-        )
+        programs = {label: part.fingerprint() for label, part in zip(labels, parts, strict=True)}
+        of_lanes = [labels[part] for part in run.job.part_of_each_lane()]
+        self._identities[run] = _Identity(context, run.job.lane_keys(), of_lanes, programs)
         stored = self._shared_data.get(self._environment)
         if portion.shared and stored not in (None, portion.hashes()[0]):
             self.folder.refuse("the data differ")
-        for label, program in zip(labels, fingerprints, strict=True):
-            if self._programs.get((context, label), program) != program:
+        # Problems that are made in Python may each have a program of their own.
+        if portion.shared or portion.recipe is not None:
+            self._require_same_programs(run, self._programs.get(context, {}))
+        list(self._candidates(run, portion))
+
+    def _require_same_programs(self, run: TracedRun, stored: Mapping[str, str]) -> None:
+        for label, program in self._identities[run].programs.items():
+            if stored.get(label, program) != program:
                 self.folder.refuse(
                     f"the optimizer {label}, the loss or a metric computes something else"
                 )
 
-    def _header(self, run: TracedRun, portion: Portion, rows: PyTree, lanes: PyTree) -> PyTree:
+    def _header(
+        self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray
+    ) -> Json:
         identity, hashes = self._identities[run], portion.hashes()
-        programs = {identity.labels[lane]: identity.programs[lane] for lane in lanes}
+        labels = dict.fromkeys(identity.labels[lane] for lane in lanes)
         return {
             "environment": self._environment,
             "context": identity.context,
@@ -126,8 +135,7 @@ class Checkpoint:
             "recipe": portion.recipe,
             "shared": portion.shared,
             "lanes": [identity.keys[lane] for lane in lanes],
-            "labels": list(programs),
-            "programs": list(programs.values()),
+            "programs": {label: identity.programs[label] for label in labels},
         }
 
     def save(
@@ -148,7 +156,7 @@ class Checkpoint:
         archives.write_archive(self.folder.path / f"{name}.npz", header, arrays)
 
     def state_file(
-        self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray, how: PyTree
+        self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray, how: Json
     ) -> StateFile:
         """`how` says in what program the runs are carried out, so that they can go on in it."""
         keys = [self._identities[run].keys[lane] for lane in lanes]
@@ -161,18 +169,20 @@ class Checkpoint:
 
     def _candidates(
         self, run: TracedRun, portion: Portion
-    ) -> Iterator[tuple[Path, PyTree, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[Path, Json, np.ndarray, np.ndarray]]:
         """Files with some of these runs. The arrays pair places here with places in the file."""
         keys = self._instance_keys(portion.instances)
         files = {path: header for key in keys for path, header in self._files.get(key, ())}
         places = {key: lane for lane, key in enumerate(self._identities[run].keys)} if files else {}
         for path, header in files.items():
             rows = _pairs({key: row for row, key in enumerate(keys)}, header["instances"])
+            self._require_same_data(portion, header, rows)
+            if header["context"] == self._identities[run].context:
+                self._require_same_programs(run, header["programs"])
             if len(lanes := _pairs(places, header["lanes"])):
-                self._require_same_data(portion, header, rows)
                 yield path, header, rows, lanes
 
-    def _require_same_data(self, portion: Portion, header: PyTree, rows: np.ndarray) -> None:
+    def _require_same_data(self, portion: Portion, header: Json, rows: np.ndarray) -> None:
         if header["environment"] != self._environment:
             return
         if portion.recipe is not None and portion.recipe == header["recipe"]:
@@ -197,7 +207,7 @@ class Checkpoint:
 
     def unfinished(
         self, run: TracedRun, portion: Portion
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, PyTree]]:
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Json]]:
         """The rows, lanes and program of each saved state that lies wholly within these runs."""
         for _, header, rows, lanes in self._candidates(run, portion):
             whole = (len(rows), len(lanes)) == (len(header["instances"]), len(header["lanes"]))

@@ -15,7 +15,7 @@ from concurrent import futures
 import jax
 import numpy as np
 
-from implicit_norms.core.types import Device, PyTree
+from implicit_norms.core.types import Device, Json
 from implicit_norms.routes.choice import Attempt
 from implicit_norms.sweeps.batching import Widths
 from implicit_norms.sweeps.checkpoints import Checkpoint, Found
@@ -214,7 +214,7 @@ class Execution:
         variants, portion, state_file = assignment.variants, assignment.portion, None
         kernel = variants.kernel(attempt, widths, device)
         if self._checkpoint is not None and assignment.counts:
-            how: PyTree = {"route": kernel.run.choice.route.name, "careful": attempt.careful}
+            how: Json = {"route": kernel.run.choice.route.name, "careful": attempt.careful}
             how |= {"widths": list(widths), "fell_back": fell_back}
             state_file = self._checkpoint.state_file(variants.first, portion, rows, lanes, how)
         task = Task(kernel, portion, rows, lanes, assignment.deliver, state_file, fell_back)

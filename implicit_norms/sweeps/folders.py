@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from implicit_norms.core.types import Device, PyTree
+from implicit_norms.core.types import Device, Json
 from implicit_norms.sweeps.storage import (
     as_netcdf,
     load_results,
@@ -40,7 +40,7 @@ class Folder:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        settings: Mapping[str, PyTree],
+        settings: Mapping[str, Json],
         exact_record: bool,
         device: Device,
     ) -> None:
@@ -50,7 +50,7 @@ class Folder:
         self._settings = json.loads(json.dumps(settings))
         self._lock, self._claimed = threading.Lock(), False
         self.recorded: list[int] = self._settings["record"]
-        self.format_1: PyTree = None
+        self.format_1: Json = None
         self._lengths: list[dict[str, list[int]]] = []
         stored = self._stored_record()
         self._require_own_result(stored)
@@ -69,7 +69,7 @@ class Folder:
             "folder, or delete it. If that sweep finished, its results.nc still opens."
         )
 
-    def _stored_record(self) -> PyTree:
+    def _stored_record(self) -> Json:
         """What `sweep.json` says, unless the folder holds no runs for it to describe."""
         path = self.path / "sweep.json"
         if not (path.exists() and any(self.path.glob("*.npz"))):
@@ -85,7 +85,7 @@ class Folder:
     def _receipt(self, content: bytes) -> Path:
         return self.path / f"results-{hashlib.sha256(content).hexdigest()[:20]}.json"
 
-    def _require_own_result(self, stored: PyTree) -> None:
+    def _require_own_result(self, stored: Json) -> None:
         path = self.path / "results.nc"
         if not path.exists():
             return
@@ -97,7 +97,7 @@ class Folder:
                 return
         self.refuse("it holds a results.nc that is not of its own runs")
 
-    def _accept(self, stored: PyTree, exact_record: bool) -> None:
+    def _accept(self, stored: Json, exact_record: bool) -> None:
         before, now = stored["settings"], self._settings
         for name in _FIXED:
             if before.get(name) != now[name]:
@@ -119,7 +119,7 @@ class Folder:
         if not exact_record and not {s for s in self.recorded if s <= past[-1]} <= set(past):
             self.recorded = past + [step for step in self.recorded if step > past[-1]]
 
-    def _refuse_setting(self, name: str, before: PyTree, hint: str = "") -> NoReturn:
+    def _refuse_setting(self, name: str, before: Json, hint: str = "") -> NoReturn:
         self.refuse(
             f"the setting '{name}' differs (it was {json.dumps(before.get(name))[:200]}){hint}"
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from implicit_norms.core.types import PyTree
+from implicit_norms.core.types import Json
 from implicit_norms.sweeps import archives
 from implicit_norms.sweeps.folders import Folder
 from implicit_norms.sweeps.grid import Axis, make_axis, padded_chunks, positions
@@ -18,7 +18,7 @@ _ROUTES = ("spectral", "reduced", "deferred", "general")
 
 def released_chunks(
     folder: Folder, block: Block, same_seeds: bool
-) -> Iterator[tuple[Path, PyTree, Instances]]:
+) -> Iterator[tuple[Path, Json, Instances]]:
     """Each of the block's stored chunks, with a header like those of format 2."""
     settings = folder.format_1
     flags = _validity(folder)
@@ -35,7 +35,7 @@ def released_chunks(
         # The cells were laid out with the problem's axes in the order of its arguments.
         for order in itertools.permutations(names):
             axes = [seeds, *(stored[name] for name in order)]
-            instances = Instances(axes, positions(axes))
+            instances = Instances(axes, positions(axes), block.instances.static)
             chunks = (padded_chunks(instances.size, shape[0]), padded_chunks(len(keys), shape[1]))
             for rows, lanes, route in itertools.product(*chunks, _ROUTES):
                 cells = {name: at[rows].tolist() for name, at in instances.positions.items()}
@@ -60,7 +60,7 @@ def _validity(folder: Folder) -> dict[Path, np.ndarray]:
     return flags
 
 
-def _header(settings: PyTree, route: str, lanes: list[str]) -> PyTree:
+def _header(settings: Json, route: str, lanes: list[str]) -> Json:
     origin = dict.fromkeys(("environment", "context"), "format 1")
     known = {"steps": settings["record"], "route": route, "fell_back": False, "lanes": lanes}
-    return {**origin, **known, "shared": False, "labels": [], "programs": []}
+    return {**origin, **known, "shared": False, "programs": {}}

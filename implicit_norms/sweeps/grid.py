@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from implicit_norms.core.checks import require, require_choice
-from implicit_norms.core.types import GridValue, PyTree
+from implicit_norms.core.types import GridValue, Json, PyTree
 
 # xarray's `.sel` takes the first four for its own; the rest name parts of the result.
 RESERVED = (
@@ -51,7 +51,7 @@ class Axis:
         with np.errstate(over="ignore"):
             return np.asarray(self.values, float).astype(jax.dtypes.canonicalize_dtype(float))
 
-    def describe(self) -> PyTree:
+    def describe(self) -> Json:
         """The values as they were given, in a form that JSON holds."""
         values = [v if isinstance(v, int | float | str | None) else str(v) for v in self.values]
         if self.own is None:

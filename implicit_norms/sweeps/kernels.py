@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -86,7 +86,7 @@ class Kernel(abc.ABC):
 
     def _compile(
         self,
-        name: PyTree,
+        name: Hashable,
         function: Callable[[Arrays], Arrays],
         shapes: Sequence[jax.ShapeDtypeStruct],
         inputs: Sequence[Varies],
@@ -215,7 +215,7 @@ class BlockKernel(Kernel):
 
     def _compile_part(
         self,
-        name: PyTree,
+        name: Hashable,
         function: Callable[..., PyTree],
         places: PyTree,
         extra: PyTree,

@@ -17,13 +17,14 @@ class Instances(NamedTuple):
 
     axes: Sequence[Axis]
     positions: dict[str, np.ndarray]
+    static: Mapping[str, GridValue]
 
     @property
     def size(self) -> int:
         return len(self.positions["seed"])
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "Instances":
-        return Instances(self.axes, {name: at[rows] for name, at in self.positions.items()})
+        return self._replace(positions={name: at[rows] for name, at in self.positions.items()})
 
     def values(self, row: int) -> dict[str, GridValue]:
         """The seed and the axes' values, as they were given."""
@@ -109,7 +110,6 @@ class Block:
     An instance is one problem: a seed at one point of the problem's traced axes.
     """
 
-    static: Mapping[str, GridValue]
     instances: Instances
     jobs: list[Job]
 
@@ -129,7 +129,7 @@ def plan_blocks(
 
     of_problem = [axis for axis in axes.values() if axis.of_problem]
     traced = [Axis("seed", tuple(seeds.tolist())), *(a for a in of_problem if not a.static)]
-    instances, blocks = Instances(traced, positions(traced)), []
+    blocks = []
     for outer in points([axis for axis in of_problem if axis.static]):
         jobs = []
         for name, factory in optimizers.items():
@@ -137,5 +137,5 @@ def plan_blocks(
             own = [axis for axis in taken if not axis.of_problem]
             whole = Job(name, factory, values_at(outer), outer, own)
             jobs += whole.split([axis.name for axis in own if axis.static])
-        blocks.append(Block(values_at(outer), instances, jobs))
+        blocks.append(Block(Instances(traced, positions(traced), values_at(outer)), jobs))
     return blocks

@@ -12,7 +12,7 @@ import numpy as np
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import named_leaves
 from implicit_norms.core.memory import require_memory
-from implicit_norms.core.types import DType, GridValue, PyTree
+from implicit_norms.core.types import DType, GridValue, Json, PyTree
 from implicit_norms.routes.choice import ROUTES, Choice, explanation
 from implicit_norms.sweeps.grid import RESERVED, Axis
 from implicit_norms.sweeps.hosts import from_all_hosts
@@ -124,7 +124,7 @@ class Results:
             reasons.append(" ".join(dict.fromkeys(texts)))
         return {"route": ("optimizer", routes), "route_reason": ("optimizer", reasons)}
 
-    def dataset(self, settings: Settings, description: Mapping[str, PyTree]) -> "xarray.Dataset":
+    def dataset(self, settings: Settings, description: Json) -> "xarray.Dataset":
         import xarray
 
         dims = ("optimizer", "seed", *self._axes)

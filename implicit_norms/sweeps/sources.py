@@ -17,20 +17,24 @@ import numpy as np
 from implicit_norms.core.checks import require_finite, with_verdicts
 from implicit_norms.core.types import GridValue, PyTree
 from implicit_norms.problems.base import Problem, require_problem
-from implicit_norms.sweeps.batching import instance_shapes, padded, raise_failures, stacked_flags
+from implicit_norms.sweeps.batching import (
+    Arrays,
+    instance_shapes,
+    padded,
+    raise_failures,
+    stacked_flags,
+)
 from implicit_norms.sweeps.grid import Factory, unpadded_chunks
 from implicit_norms.sweeps.placement import Placement, mesh_of, off_mesh
 from implicit_norms.sweeps.plan import Block, Instances
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.numbers import Comparison
-from implicit_norms.tracing.programs import compiled
+from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
 from implicit_norms.tracing.summaries import summarise
 from implicit_norms.training.schedule import check_batch_size
 
 Problems: TypeAlias = Problem | Sequence[Problem] | Factory
-# A problem's arrays. For several instances they are stacked, unless the problem is shared.
-Leaves: TypeAlias = list[jax.Array]
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +43,7 @@ class Portion:
 
     Attributes:
         width: how many instances its arrays have room for; the last one repeats to fill.
+        make: its problems' leaves, stacked over the instances unless they are `shared`.
         shapes: one instance's problem, with shapes for leaves.
         recipe: a hash of the program that makes the data, if there is one.
     """
@@ -46,20 +51,20 @@ class Portion:
     instances: Instances
     width: int
     shapes: Problem
-    make: Callable[[], Leaves]
+    make: Callable[[], Arrays]
     shared: bool = False
     recipe: str | None = None
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._leaves: Leaves | None = None
+        self._leaves: Arrays | None = None
         self._hashes: list[str] = []
 
     @functools.cached_property
     def structure(self) -> Hashable:
         return structure_of(self.shapes)
 
-    def leaves(self) -> Leaves:
+    def leaves(self) -> Arrays:
         with self._lock:
             if self._leaves is None:
                 self._leaves = self.make()
@@ -130,7 +135,7 @@ class _SharedPortion(Portion):
         instances: Instances,
         width: int,
         shapes: Problem,
-        leaves: Leaves,
+        leaves: Arrays,
         hashed: Callable[[], str],
     ) -> None:
         super().__init__(instances, width, shapes, lambda: leaves, shared=True)
@@ -150,7 +155,7 @@ class CompiledSource(Source):
         chunks = self._chunks(max(summarise(jaxpr).largest_array, _bytes(shapes)), order)
         width, count = len(chunks[0]), len(jax.tree.leaves(shapes))
 
-        def one(constants: Leaves, instance: Mapping[str, jax.Array]) -> PyTree:
+        def one(constants: Arrays, instance: Mapping[str, jax.Array]) -> PyTree:
             outputs = evaluate(jaxpr, *constants, *jax.tree.leaves(instance))
             return outputs[:count], stacked_flags(outputs[count:])
 
@@ -160,7 +165,7 @@ class CompiledSource(Source):
         recipe = content_hash([digest(jaxpr), constants]) if order is not None else None
         warned: set[str] = set()
 
-        def make(instances: Instances, program: PyTree, constants: Leaves) -> Leaves:
+        def make(instances: Instances, program: Program, constants: Arrays) -> Arrays:
             arrays = {name: padded(array, width) for name, array in instances.arrays().items()}
             leaves, flags = program(constants, arrays)
             flags = np.asarray(flags).reshape(width, -1)
@@ -248,7 +253,7 @@ def make_source(
     def make(values: Mapping[str, GridValue]) -> Problem:
         seed = values["seed"]
         key = jax.random.key(jnp.asarray(seed, jnp.uint32)) if problems.takes_subject else None
-        made = problems(key, {**block.static, **values})
+        made = problems(key, {**block.instances.static, **values})
         require_problem(made)
         # The constructor's own checks are silent inside a function that the user has jitted.
         require_finite(made.X, "X")

@@ -8,13 +8,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from implicit_norms.core.types import PyTree
-from implicit_norms.sweeps.archives import in_order, read_arrays, read_header, write_archive
-from implicit_norms.sweeps.archives import numbered as as_numbered
+from implicit_norms.core.types import Json, PyTree
+from implicit_norms.sweeps.archives import (
+    in_order,
+    numbered,
+    read_arrays,
+    read_header,
+    write_archive,
+)
 from implicit_norms.training.trajectory import Trajectory
 
 
-class Progress(NamedTuple):
+class SavedRun(NamedTuple):
     """The step reached, what was recorded at each step so far, and the loop's state."""
 
     step: int
@@ -35,13 +40,13 @@ class StateFile:
     """`header` says which runs these are and what computed them. `claim` readies the folder."""
 
     path: Path
-    header: Callable[[], PyTree]
+    header: Callable[[], Json]
     claim: Callable[[], None]
 
-    def save(self, trajectory: Trajectory, progress: Progress) -> None:
+    def save(self, trajectory: Trajectory, progress: SavedRun) -> None:
         steps = sorted(progress.records)
         columns = zip(*(progress.records[step] for step in steps), strict=True)
-        arrays = as_numbered("record", [np.stack(column) for column in columns])
+        arrays = numbered("record", [np.stack(column) for column in columns])
         for index, leaf in enumerate(progress.carry):  # as bytes, which serve for any type
             arrays[f"carry {index}"] = np.asarray(_plain(leaf)).ravel().view(np.uint8)
         if trajectory.anchor is not None:
@@ -49,7 +54,7 @@ class StateFile:
         self.claim()
         write_archive(self.path, {**self.header(), "step": progress.step, "steps": steps}, arrays)
 
-    def load(self, start: Trajectory, recorded: Sequence[int]) -> Progress | None:
+    def load(self, start: Trajectory, recorded: Sequence[int]) -> SavedRun | None:
         """None unless the file holds an earlier part of exactly this run."""
         header, arrays = read_header(self.path), read_arrays(self.path)
         if header is None or arrays is None:
@@ -70,7 +75,7 @@ class StateFile:
                 leaf = jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
             carry.append(leaf)
         columns = in_order("record", arrays)
-        return Progress(step, {s: [c[i] for c in columns] for i, s in enumerate(steps)}, carry)
+        return SavedRun(step, {s: [c[i] for c in columns] for i, s in enumerate(steps)}, carry)
 
     def delete(self) -> None:
         self.path.unlink(missing_ok=True)

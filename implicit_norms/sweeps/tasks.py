@@ -14,7 +14,7 @@ from implicit_norms.sweeps.batching import Arrays, padded, raise_failures
 from implicit_norms.sweeps.kernels import BlockKernel, Checked, Ending, Kernel, WholeKernel
 from implicit_norms.sweeps.outcomes import Outcome
 from implicit_norms.sweeps.sources import Portion
-from implicit_norms.sweeps.states import Progress, StateFile
+from implicit_norms.sweeps.states import SavedRun, StateFile
 from implicit_norms.training.trajectory import has_diverged
 
 _SECONDS_BETWEEN_SAVES = 8.0
@@ -110,7 +110,7 @@ class Task:
         blocks, file, steps = kernel.blocks, self.state_file, kernel.blocks.recorded[-1]
         progress = file.load(now, blocks.recorded) if file else None
         if progress is None or progress.step not in blocks.ends:
-            progress = Progress(0, {0: kernel.read(now, 0)})
+            progress = SavedRun(0, {0: kernel.read(now, 0)})
         else:
             now = now._replace(start=jax.device_put(progress.carry, kernel.device))
         step, records, _ = progress
@@ -123,7 +123,7 @@ class Task:
                 records[step] = kernel.read(now, step)
             due = stop.is_set() or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
             if file and (kernel.run.settings.keep_state if step == steps else due):
-                file.save(now, Progress(step, records, now.start))
+                file.save(now, SavedRun(step, records, now.start))
                 saved_at = time.monotonic()
             if stop.is_set() and step < steps:
                 raise Stopped

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from implicit_norms.core.checks import Verdicts, with_verdicts
-from implicit_norms.core.types import GridValue, PyTree
+from implicit_norms.core.types import GridValue
 from implicit_norms.problems.base import Problem
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, Speeds
 from implicit_norms.routes.choice import Attempt, Choice, choose_route
@@ -79,7 +79,9 @@ class TracedRun:
         self.verdicts: Verdicts = shapes[1]
         self.warned: set[str] = set()
 
-    def _optimizer(self, job: Job, problem: Problem, values: PyTree) -> Transformation:
+    def _optimizer(
+        self, job: Job, problem: Problem, values: Mapping[str, GridValue]
+    ) -> Transformation:
         made = job.factory(problem, {**values, **job.static})
         return as_transformation(made, f"What the factory {job.name!r} returns")
 

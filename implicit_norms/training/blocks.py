@@ -36,7 +36,11 @@ class Blocks:
     @functools.cached_property
     def ends(self) -> np.ndarray:
         pairs = zip(self.recorded, self.recorded[1:], strict=False)
-        inner = [np.arange(start + self.length, end, self.length) for start, end in pairs]
+        inner = [
+            np.arange(start + self.length, end, self.length)
+            for start, end in pairs
+            if end - start > self.length
+        ]
         ends = np.unique(np.concatenate([self.recorded, [self.resumed_at], *inner]))[1:]
         # A run of one step or none begins with idle blocks, so that its loop stays a loop.
         return np.pad(ends, (max(0, 2 - len(ends)), 0)).astype(np.int32)

@@ -163,3 +163,22 @@ def test_after_ctrl_c_or_a_kill_the_same_call_gives_an_identical_result(tmp_path
     assert [start(tmp_path / name).wait() for name in ("cut", "whole")] == [0, 0]
     results = (inorm.load_results(tmp_path / name / "results.nc") for name in ("cut", "whole"))
     xarray.testing.assert_identical(*results)
+
+
+def test_problems_with_programs_of_their_own_resume(tmp_path, computed):
+    def problems():
+        pulls = [np.float32(gaussian(seed, 10)) for seed in (0, 1)]
+        options = [{"penalty": lambda w, pull=pull: w @ pull} for pull in pulls]
+        return [inorm.LinearProblem(gaussian(2, 6, 10), Y, **each) for each in options]
+
+    first = run(tmp_path, problem=problems())
+    computed.clear()
+    xarray.testing.assert_identical(run(tmp_path, problem=problems()), first)
+    assert not computed
+
+
+def test_a_static_axis_of_the_problem_grows(tmp_path, computed):
+    options = {"static": "scale", "optimizers": {"sgd": optax.sgd}}
+    run(tmp_path, grid={"scale": [1, 2]}, **options)
+    computed.clear()
+    assert run(tmp_path, grid={"scale": [3, 1, 2]}, **options).ran.all() and sum(computed) == 4

@@ -123,3 +123,30 @@ def test_several_devices_or_hosts_with_uneven_shares(processes, devices, tmp_pat
         for rank in range(processes):
             result = inorm.load_results(f"{tmp_path}/{rank}{name}")
             xarray.testing.assert_allclose(result, run(problem), rtol=1e-4, atol=1e-6)
+
+
+MEMORY = """
+import resource, sys, jax.numpy as jnp, numpy as np, optax, implicit_norms as inorm
+draw = lambda *shape: np.random.default_rng(0).standard_normal(shape, np.float32)
+network = lambda w, x: jnp.tanh(x @ w[0]) @ w[1]
+def sweep(n, d):
+    X, y = jnp.asarray(draw(n, d)), np.sign(draw(n))
+    problem = inorm.LinearProblem(X, y, "logistic")
+    if sys.argv[1] == "network":
+        problem = inorm.ModelProblem(network, [draw(d, 500), draw(500)], X, y)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    grid = {"learning_rate": np.geomspace(1e-5, 1e-3, 200)}
+    inorm.sweep(problem, {"adam": optax.adam}, grid, steps=2, memory_budget=2e8)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+sweep(5, 5)
+shapes = {"wide": (10, 200_000), "tall": (400_000, 5), "network": (300, 300)}
+print(1024 * sweep(*shapes[sys.argv[1]]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="The unit of peak memory is Linux's.")
+@pytest.mark.parametrize("kind", ["wide", "tall", "network"])
+def test_the_memory_budget_holds(kind):
+    added = subprocess.run([sys.executable, "-c", MEMORY, kind], check=True, capture_output=True)
+    assert int(added.stdout) < 1.25 * 2e8
