@@ -15,7 +15,7 @@ from implicit_norms.models.detached import ExampleWise
 from implicit_norms.models.network import Leaves, Model, count_entries, count_examples, map_blocks
 from implicit_norms.tracing.functions import Staged
 
-Outputs = Callable[[Leaves, Inputs], jax.Array]
+OutputFn = Callable[[Leaves, Inputs], jax.Array]
 # The built-in losses that have a Fisher matrix.
 HESSIAN_ROOTS = tuple(
     name
@@ -28,7 +28,7 @@ def _as_batch(example: Inputs) -> Inputs:
     return jax.tree.map(lambda leaf: leaf[None], example)
 
 
-def dense_jacobian(outputs: Outputs, leaves: Leaves, x: Inputs, size: int) -> jax.Array:
+def dense_jacobian(outputs: OutputFn, leaves: Leaves, x: Inputs, size: int) -> jax.Array:
     """Returns the (examples * outputs, parameters) Jacobian, `size` examples at a time."""
 
     def gradients(example: Inputs) -> jax.Array:

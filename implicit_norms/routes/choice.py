@@ -5,14 +5,21 @@ from typing import NamedTuple
 
 from implicit_norms.core.checks import require_choice
 from implicit_norms.routes.base import Request, Route
-from implicit_norms.routes.compressed import Compressed
-from implicit_norms.routes.deferred import Deferred
-from implicit_norms.routes.general import General
-from implicit_norms.routes.reduced import Reduced
-from implicit_norms.routes.spectral import Spectral
+from implicit_norms.routes.compressed import CompressedRoute
+from implicit_norms.routes.deferred import DeferredRoute
+from implicit_norms.routes.general import GeneralRoute
+from implicit_norms.routes.reduced import ReducedRoute
+from implicit_norms.routes.spectral import SpectralRoute
 
 ROUTES: dict[str, Route] = {
-    route.name: route for route in (Spectral(), Reduced(), Compressed(), Deferred(), General())
+    route.name: route
+    for route in (
+        SpectralRoute(),
+        ReducedRoute(),
+        CompressedRoute(),
+        DeferredRoute(),
+        GeneralRoute(),
+    )
 }
 
 

@@ -11,7 +11,7 @@ from implicit_norms.routes.coordinates import weighted_rows
 from implicit_norms.routes.views import Reading, View
 
 
-class Compressed(Route):
+class CompressedRoute(Route):
     name = "compressed"
     summary = "a triangular factor of the data has the same squared loss in fewer rows"
 

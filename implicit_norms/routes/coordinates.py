@@ -90,7 +90,7 @@ def _split_start(basis: jax.Array, w0: jax.Array) -> tuple[jax.Array, jax.Array]
     return jnp.vstack([inside, last_row]), safe_divide(outside, length)
 
 
-class Modes(Problem):
+class DiagonalProblem(Problem):
     """The squared loss on orthogonal features: (|X c - y|² + rest) / 2, for a diagonal X."""
 
     def __init__(self, lengths: jax.Array, y: jax.Array, rest: jax.Array, w0: jax.Array) -> None:
@@ -137,7 +137,7 @@ class ModeView(ReducedView):
         offset = self.offset(problem.training_split)
         residual = weighted_rows(problem, problem.y if offset is None else problem.y - offset)
         lengths, targets, rest = _along_modes(modes, singular, residual)
-        self.modes = Modes(self.padded(lengths), self.padded(targets), rest, self.start)
+        self.modes = DiagonalProblem(self.padded(lengths), self.padded(targets), rest, self.start)
 
     def loss(self, split: Split) -> Reading:
         if not self.is_training(split):

@@ -12,7 +12,7 @@ from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.transforms.base import InSpan, Transformation, description_of
 
 
-class Deferred(Route):
+class DeferredRoute(Route):
     name = "deferred"
     summary = "the projection changes no gradient, so it is applied only at recorded steps"
     premise = "a span that holds the training rows"

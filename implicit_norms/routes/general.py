@@ -6,7 +6,7 @@ from implicit_norms.routes.views import View
 from implicit_norms.transforms.base import Covariant, description_of
 
 
-class General(Route):
+class GeneralRoute(Route):
     name = "general"
     summary = "the plain loop serves any problem and optimizer"
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 
 from implicit_norms.tracing.functions import Recipe
-from implicit_norms.tracing.rotations import Invariant, Label, Labeller, Piece, Unknown
+from implicit_norms.tracing.rotations import Behaviour, Invariant, Labeller, Piece, Unknown
 from implicit_norms.tracing.staging import type_of
 from implicit_norms.tracing.terms import LINEAR, Term, inputs_of, reachable
 
@@ -121,31 +121,31 @@ class _Prover:
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self._labeller, self._count = Labeller(sizes), len(sizes)
 
-    def _scalar(self, name: Hashable, shape: tuple[int, ...]) -> Label:
+    def _scalar(self, name: Hashable, shape: tuple[int, ...]) -> Behaviour:
         term = self._labeller.terms.make("input", detail=name)
         return Invariant(term, None if shape else term)
 
-    def _piece(self, name: Hashable, leaves: tuple[int, ...]) -> Label:
+    def _piece(self, name: Hashable, leaves: tuple[int, ...]) -> Behaviour:
         term = self._labeller.terms.make("input", detail=name, is_vector=True)
         return Piece("vector", term, leaves)
 
-    def _pieces(self, name: str) -> list[Label]:
+    def _pieces(self, name: str) -> list[Behaviour]:
         return [self._piece(name, (leaf,)) for leaf in range(self._count)]
 
-    def _run(self, recipe: Recipe, prefix: str, inputs: list[Label]) -> list[Label]:
+    def _run(self, recipe: Recipe, prefix: str, inputs: list[Behaviour]) -> list[Behaviour]:
         constants = recipe.jaxpr.invars[: len(recipe.jaxpr.invars) - len(inputs)]
         labels = [self._scalar(f"{prefix} {i}", type_of(v).shape) for i, v in enumerate(constants)]
         return self._labeller.run(recipe.jaxpr, [], [*labels, *inputs])
 
-    def _whole(self, labels: Sequence[Label]) -> Term:
+    def _whole(self, labels: Sequence[Behaviour]) -> Term:
         term = self._labeller.whole(labels)
         if isinstance(term, Unknown):
             raise _Refusal(term.cause)
         return term
 
-    def _state(self, kinds: list[Label], shapes: list[tuple[int, ...]]) -> list[Label]:
+    def _state(self, kinds: list[Behaviour], shapes: list[tuple[int, ...]]) -> list[Behaviour]:
         """The state as inputs. Each leaf's first piece is of one vector, its second of another."""
-        labels: list[Label] = []
+        labels: list[Behaviour] = []
         seen: collections.Counter[int] = collections.Counter()
         for index, (kind, shape) in enumerate(zip(kinds, shapes, strict=True)):
             if isinstance(kind, Piece) and kind.kind == "vector":
@@ -177,9 +177,9 @@ class _Prover:
         update_term = self._whole(updates)
         return Proof(self._by_name(state, start), self._by_name(state, following), update_term)
 
-    def _by_name(self, state: list[Label], values: list[Label]) -> dict[Hashable, Term]:
+    def _by_name(self, state: list[Behaviour], values: list[Behaviour]) -> dict[Hashable, Term]:
         terms: dict[Hashable, Term] = {}
-        vectors: dict[Hashable, list[Label]] = collections.defaultdict(list)
+        vectors: dict[Hashable, list[Behaviour]] = collections.defaultdict(list)
         for slot, value in zip(state, values, strict=True):
             if isinstance(value, Unknown):
                 raise _Refusal(value.cause)
@@ -194,7 +194,7 @@ class _Prover:
         return terms | {name: self._whole(pieces) for name, pieces in vectors.items()}
 
 
-def _is_zero(label: Label) -> bool:
+def _is_zero(label: Behaviour) -> bool:
     return isinstance(label, Invariant) and label.is_zero
 
 

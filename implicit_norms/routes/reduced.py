@@ -19,7 +19,7 @@ from implicit_norms.routes.views import ProjectedView, View
 from implicit_norms.transforms.projections import same_point
 
 
-class Reduced(Route):
+class ReducedRoute(Route):
     name = "reduced"
     summary = "the optimizer commutes with rotations, so it runs in the span of the data"
     premise = (

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.routes.base import Plan, Request
-from implicit_norms.routes.coordinates import Modes
+from implicit_norms.routes.coordinates import DiagonalProblem
 from implicit_norms.routes.equivariance import Equivariant
-from implicit_norms.routes.reduced import Reduced
+from implicit_norms.routes.reduced import ReducedRoute
 from implicit_norms.routes.traits import Reduction
 from implicit_norms.solutions.least_squares import descent_filter
 
@@ -16,7 +16,7 @@ from implicit_norms.solutions.least_squares import descent_filter
 _MOST_VECTOR_STATES = 3
 
 
-class Spectral(Reduced):
+class SpectralRoute(ReducedRoute):
     name = "spectral"
     summary = "the optimizer is linear and constant in time, so the squared loss has a closed form"
 
@@ -43,7 +43,9 @@ class Spectral(Reduced):
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _solve(modes: Modes, optimizer: Equivariant, bits: int, steps: jax.Array) -> jax.Array:
+def _solve(
+    modes: DiagonalProblem, optimizer: Equivariant, bits: int, steps: jax.Array
+) -> jax.Array:
     """The coordinates after `steps` < 2 ** `bits` steps.
 
     In each mode a step maps z = (coordinate, vector states) to z + E z + u. So after t steps z has

@@ -21,6 +21,8 @@ from implicit_norms.core.types import Device, PyTree
 DevicesLike: TypeAlias = str | Device | Sequence[Device] | None
 
 _DEFAULT_BUDGET = 2 * 2**30
+# On a CPU, malloc keeps about as much freed memory for each thread as the arrays in use take.
+_LIVE_SHARE = 0.5
 _idle_pools: dict[tuple[int, int], list[Executor]] = {}
 
 
@@ -57,6 +59,8 @@ def choose_devices(devices: DevicesLike) -> tuple[Device, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """`budget` is the bytes that the arrays in use may take on each device."""
+
     devices: tuple[Device, ...]
     budget: float
 
@@ -70,7 +74,7 @@ class Placement:
             isinstance(memory_budget, numbers.Real) and float(memory_budget) > 0,
             f"memory_budget must be a positive number of bytes, not {memory_budget!r}.",
         )
-        return cls(chosen, memory_budget)
+        return cls(chosen, memory_budget * (_LIVE_SHARE if chosen[0].platform == "cpu" else 1))
 
     @property
     def on_cpu(self) -> bool:

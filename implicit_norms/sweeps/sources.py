@@ -28,7 +28,7 @@ from implicit_norms.sweeps.grid import Factory, unpadded_chunks
 from implicit_norms.sweeps.placement import Placement, mesh_of, off_mesh
 from implicit_norms.sweeps.plan import Block, Instances
 from implicit_norms.tracing.digests import content_hash, digest
-from implicit_norms.tracing.numbers import Comparison
+from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
 from implicit_norms.tracing.summaries import summarise
@@ -296,7 +296,7 @@ def _source_of_function(
 
 
 def _axes_trace_exactly(traced: Traced, instances: Instances) -> bool:
-    comparison = Comparison()
+    comparison = RoundingCheck()
     known = comparison.grid({axis.name: axis.values for axis in instances.axes[1:]})
     inputs = [known.get(name) for name in sorted(instances.positions)]
     comparison.run(traced.jaxpr, [None] * len(traced.constants) + inputs)

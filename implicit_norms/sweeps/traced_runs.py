@@ -17,7 +17,7 @@ from implicit_norms.sweeps.placement import Placement
 from implicit_norms.sweeps.plan import Instances, Job
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.numbers import Comparison
+from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.staging import trace
 from implicit_norms.training.metrics import MetricsLike, resolve
 from implicit_norms.training.schedule import check_batch_size
@@ -136,7 +136,7 @@ class TracedRun:
 
     def spoiled_axes(self) -> set[str]:
         """The traced axes whose arithmetic, in JAX's types, is not what Python's would be."""
-        job, comparison = self.job, Comparison()
+        job, comparison = self.job, RoundingCheck()
         axes = {axis.name: axis.values for axis in self.instances.axes[1:]}
         for axis in job.lane_axes:
             if axis.name not in job.by_value:

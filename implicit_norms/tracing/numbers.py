@@ -25,7 +25,7 @@ _JUMPING: dict[str, Callable[..., np.ndarray]] = {
 _UNCHANGED = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "stop_gradient"}
 
 
-class Number(NamedTuple):
+class GridNumber(NamedTuple):
     """A scalar at every grid point: as Python computes it, and as the program does."""
 
     exact: np.ndarray
@@ -33,22 +33,22 @@ class Number(NamedTuple):
     axes: frozenset[str]
 
 
-Known: TypeAlias = Number | None
+Known: TypeAlias = GridNumber | None
 
 
-class Comparison:
+class RoundingCheck:
     """Follows grid axes through programs. `spoiled` holds those that rounding changed."""
 
     def __init__(self) -> None:
         self.spoiled: set[str] = set()
 
-    def grid(self, axes: Mapping[str, Sequence[object]]) -> dict[str, Number]:
+    def grid(self, axes: Mapping[str, Sequence[object]]) -> dict[str, GridNumber]:
         """The axes as inputs, each along a dimension of its own."""
         numbers, dtype = {}, jax.dtypes.canonicalize_dtype(float)
         for index, (name, values) in enumerate(axes.items()):
             exact = np.asarray(values, float).reshape(-1, *[1] * index)
             with np.errstate(all="ignore"):
-                number = Number(exact, exact.astype(dtype), frozenset([name]))
+                number = GridNumber(exact, exact.astype(dtype), frozenset([name]))
                 numbers[name] = self._compared(number, exactly=False)
         return numbers
 
@@ -62,7 +62,7 @@ class Comparison:
             if np.ndim(atom.val) or not jnp.issubdtype(type_of(atom).dtype, np.number):
                 return None
             traced = np.asarray(atom.val, type_of(atom).dtype)
-            return Number(np.asarray(atom.val).real.astype(float), traced, frozenset())
+            return GridNumber(np.asarray(atom.val).real.astype(float), traced, frozenset())
 
         for eqn in jaxpr.eqns:
             if not any(isinstance(atom, core.Var) and atom in known for atom in eqn.invars):
@@ -104,9 +104,9 @@ class Comparison:
         else:
             return []
         axes = frozenset().union(*(number.axes for number in numbers))
-        return [self._compared(Number(exact, np.asarray(traced).astype(dtype), axes), jumps)]
+        return [self._compared(GridNumber(exact, np.asarray(traced).astype(dtype), axes), jumps)]
 
-    def _compared(self, number: Number, exactly: bool) -> Number:
+    def _compared(self, number: GridNumber, exactly: bool) -> GridNumber:
         exact, traced = np.asarray(number.exact, float), np.asarray(number.traced, float)
         # XLA flushes subnormal numbers to zero.
         if number.traced.dtype.kind == "f":

@@ -49,7 +49,7 @@ class Unknown:
     cause: str
 
 
-Label: TypeAlias = Invariant | Piece | Unknown
+Behaviour: TypeAlias = Invariant | Piece | Unknown
 _SAME_ENTRIES = {"copy", "copy_p", "stop_gradient", "real", "conj", "reshape", "squeeze"}
 _SAME_ENTRIES |= {"broadcast_in_dim", "convert_element_type", "transpose", "expand_dims"}
 _ENTRYWISE = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "sqrt", "square"}
@@ -68,7 +68,7 @@ class Labeller:
         term = self.terms.make("literal", detail=array, key=describe(array))
         return Invariant(term, None if array.ndim else term, not array.any())
 
-    def whole(self, labels: Sequence[Label]) -> Term | Unknown:
+    def whole(self, labels: Sequence[Behaviour]) -> Term | Unknown:
         """The vector whose pieces these are, if each leaf has one and all are computed alike."""
         pieces = [label for label in labels if not _is_zero(label)]
         if not pieces:
@@ -84,12 +84,14 @@ class Labeller:
             return Unknown("a different rule for each leaf")
         return vectors[0].term
 
-    def run(self, jaxpr: core.Jaxpr, constants: list, inputs: Sequence[Label]) -> list[Label]:
-        labels: dict[core.Var, Label] = dict(zip(jaxpr.invars, inputs, strict=True))
+    def run(
+        self, jaxpr: core.Jaxpr, constants: list, inputs: Sequence[Behaviour]
+    ) -> list[Behaviour]:
+        labels: dict[core.Var, Behaviour] = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, constants, strict=True):
             labels[var] = self.constant(value, type_of(var).dtype)
 
-        def read(atom: Atom) -> Label:
+        def read(atom: Atom) -> Behaviour:
             if isinstance(atom, core.Literal):
                 return self.constant(atom.val, type_of(atom).dtype)
             return labels[atom]
@@ -99,7 +101,7 @@ class Labeller:
             labels.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _equation(self, eqn: core.JaxprEqn, inputs: list[Label]) -> list[Label]:
+    def _equation(self, eqn: core.JaxprEqn, inputs: list[Behaviour]) -> list[Behaviour]:
         name = eqn.primitive.name
         if name == "jit" and eqn.params["name"].startswith(PREFIX):
             return self._marked(eqn, inputs)
@@ -118,7 +120,7 @@ class Labeller:
         label = self._with_pieces(eqn, inputs) if len(eqn.outvars) == 1 else None
         return [self._summed(label, eqn) if label else _refused(eqn, inputs)] * len(eqn.outvars)
 
-    def _marked(self, eqn: core.JaxprEqn, inputs: list[Label]) -> list[Label]:
+    def _marked(self, eqn: core.JaxprEqn, inputs: list[Behaviour]) -> list[Behaviour]:
         """A function of one whole vector, to a scalar or to pieces like its argument's."""
         name = eqn.params["name"].removeprefix(PREFIX)
         if name.endswith("vector"):  # what it closes over comes first
@@ -136,7 +138,7 @@ class Labeller:
         term = self.terms.make("marked", vector, detail=name, is_vector=True)
         return [dataclasses.replace(x, term=term) if isinstance(x, Piece) else x for x in inputs]
 
-    def _invariants(self, eqn: core.JaxprEqn, inputs: list[Invariant]) -> list[Label]:
+    def _invariants(self, eqn: core.JaxprEqn, inputs: list[Invariant]) -> list[Behaviour]:
         def bound(arguments: list[Term]) -> Term:
             return self.terms.make("bind", *arguments, detail=eqn, key=describe_operation(eqn))
 
@@ -165,7 +167,7 @@ class Labeller:
             is_zero = all(zeros)
         return [Invariant(term, entry if result.shape else term, is_zero)]
 
-    def _with_pieces(self, eqn: core.JaxprEqn, inputs: list[Label]) -> Label | None:
+    def _with_pieces(self, eqn: core.JaxprEqn, inputs: list[Behaviour]) -> Behaviour | None:
         name, first, result = eqn.primitive.name, inputs[0], type_of(eqn.outvars[0])
         if name == "select_n":
             return self._select(first, inputs[1:], eqn.outvars[0])
@@ -190,7 +192,9 @@ class Labeller:
             return None
         return self._arithmetic(eqn, inputs, pieces[0])
 
-    def _arithmetic(self, eqn: core.JaxprEqn, inputs: list[Label], piece: Piece) -> Label | None:
+    def _arithmetic(
+        self, eqn: core.JaxprEqn, inputs: list[Behaviour], piece: Piece
+    ) -> Behaviour | None:
         name = eqn.primitive.name
         if name == "dot_general" and not all(type_of(atom).shape for atom in eqn.invars):
             name = "mul"  # by a scalar, as in the derivative of an inner product
@@ -218,14 +222,14 @@ class Labeller:
         term = self.terms.make(operation, piece.term, *others, is_vector=piece.term.is_vector)
         return dataclasses.replace(piece, term=term)
 
-    def _product(self, a: Label, b: Label) -> Piece | None:
+    def _product(self, a: Behaviour, b: Behaviour) -> Piece | None:
         if not (isinstance(a, Piece) and isinstance(b, Piece) and a.leaves == b.leaves):
             return None
         if a.kind == b.kind == "vector" or (a.kind == "absolute" and a == b):
             return Piece("products", self.terms.make("inner", a.term, b.term), a.leaves)
         return None
 
-    def _sum_or_difference(self, operation: str, a: Label, b: Label) -> Label | None:
+    def _sum_or_difference(self, operation: str, a: Behaviour, b: Behaviour) -> Behaviour | None:
         if _is_zero(b):
             return a
         if _is_zero(a) and isinstance(b, Piece):
@@ -243,7 +247,7 @@ class Labeller:
         single = sum(self._sizes[leaf] for leaf in piece.leaves) == 1
         return piece.kind == "sum" or (piece.kind == "products" and single)
 
-    def _summed(self, label: Label, eqn: core.JaxprEqn) -> Label:
+    def _summed(self, label: Behaviour, eqn: core.JaxprEqn) -> Behaviour:
         """A sum that has reached every leaf is an inner product, which no rotation changes."""
         if not (isinstance(label, Piece) and label.kind == "sum"):
             return label
@@ -255,7 +259,9 @@ class Labeller:
         term = self.terms.make("cast", label.term, detail=result.dtype)
         return Invariant(term, term)
 
-    def _select(self, condition: Label, cases: Sequence[Label], result: core.Var) -> Label:
+    def _select(
+        self, condition: Behaviour, cases: Sequence[Behaviour], result: core.Var
+    ) -> Behaviour:
         if all(case == cases[0] for case in cases):
             return cases[0]
         if unknown := [label for label in (condition, *cases) if isinstance(label, Unknown)]:
@@ -275,7 +281,7 @@ class Labeller:
         term = self.terms.make("select", condition.entry, *terms, is_vector=True)
         return Piece("vector", term, pieces[0].leaves)
 
-    def _joined(self, eqn: core.JaxprEqn, inputs: list[Label]) -> Label | None:
+    def _joined(self, eqn: core.JaxprEqn, inputs: list[Behaviour]) -> Behaviour | None:
         pieces = [label for label in inputs if isinstance(label, Piece)]
         leaves = tuple(itertools.chain(*(piece.leaves for piece in pieces)))
         alike = len({(piece.kind, piece.term) for piece in pieces}) == 1
@@ -288,8 +294,8 @@ class Labeller:
             leaves = tuple(sorted(leaves))
         return Piece(kind, pieces[0].term, leaves)
 
-    def _split(self, eqn: core.JaxprEqn, piece: Piece) -> list[Label]:
-        parts: list[Label] = []
+    def _split(self, eqn: core.JaxprEqn, piece: Piece) -> list[Behaviour]:
+        parts: list[Behaviour] = []
         remaining = list(piece.leaves)
         for var in eqn.outvars:
             taken: list[int] = []
@@ -302,7 +308,7 @@ class Labeller:
         return parts
 
 
-def _is_zero(label: Label) -> bool:
+def _is_zero(label: Behaviour) -> bool:
     return isinstance(label, Invariant) and label.is_zero
 
 
@@ -321,7 +327,7 @@ def _is_inner_product(eqn: core.JaxprEqn) -> bool:
     return aligned and type_of(eqn.outvars[0]).size == 1
 
 
-def _refused(eqn: core.JaxprEqn, inputs: list[Label]) -> Unknown:
+def _refused(eqn: core.JaxprEqn, inputs: list[Behaviour]) -> Unknown:
     if any(isinstance(label, Piece) and label.kind == "sum" for label in inputs):
         return Unknown("a norm of each leaf alone")
     return Unknown(f"`{eqn.primitive.name}` on the entries of a vector")
