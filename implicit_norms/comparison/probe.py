@@ -31,7 +31,9 @@ def probe_path(X: np.ndarray, Y: np.ndarray, scales: np.ndarray, count: int) -> 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         for index, strength in enumerate(STRENGTHS[:count] if len(fitted) else ()):
-            model.set_params(C=strength / d).fit(rows, labels)
+            # scikit-learn 1.10 replaces C by its inverse.
+            penalty = {"alpha": d / strength} if hasattr(model, "alpha") else {"C": strength / d}
+            model.set_params(**penalty).fit(rows, labels)
             W[index][:, fitted] = (model.coef_ * scales).T
             intercepts[index, fitted] = model.intercept_
     return Linear(W, intercepts) if k > 1 else Linear(np.diff(W), np.diff(intercepts))

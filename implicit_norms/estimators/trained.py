@@ -82,7 +82,7 @@ class _Trained(PicklesFunctions):
         if not callable(rate) and not rate > 0:
             raise ValueError(f"learning_rate must be positive, not {rate!r}.")
         # As an array, the rate is an input of the compiled program, and not a part of it.
-        return choice(rate if callable(rate) else jnp.full(1, rate))
+        return choice(rate if callable(rate) else jnp.asarray(rate, float))
 
     def _train(
         self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, loss: LossLike

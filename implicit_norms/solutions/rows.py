@@ -48,14 +48,14 @@ class Rows(Node, abc.ABC):
         return duals if self.intercepts is None else self.intercepts.balanced(duals)
 
 
-def _symmetric_product(left: Array, right: Array) -> Array:
+def symmetric_product(left: Array, right: Array) -> Array:
     """left right', known to be symmetric, with each block below the diagonal computed once."""
     half = len(left) // 2
     if half < _GRAM_BLOCK:
         return left @ right.T
     corner = left[half:] @ right[:half].T
-    top = _symmetric_product(left[:half], right[:half])
-    return jnp.block([[top, corner.T], [corner, _symmetric_product(left[half:], right[half:])]])
+    top = symmetric_product(left[:half], right[:half])
+    return jnp.block([[top, corner.T], [corner, symmetric_product(left[half:], right[half:])]])
 
 
 class DenseRows(Rows):
@@ -73,7 +73,7 @@ class DenseRows(Rows):
         return duals @ self.matrix
 
     def row_gram(self, weights: Array) -> Array:
-        return _symmetric_product(self.matrix * weights[None, :], self.matrix)
+        return symmetric_product(self.matrix * weights[None, :], self.matrix)
 
     def column_gram(self, weights: Array) -> Array:
         return (self.matrix * weights[:, None]).T @ self.matrix

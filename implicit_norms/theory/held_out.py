@@ -29,6 +29,7 @@ from implicit_norms.linalg.lanes import where_needed
 from implicit_norms.linalg.rank import warn_if_ill_conditioned
 from implicit_norms.linalg.svd import svd
 from implicit_norms.solutions.intercepts import with_constant, without_constant
+from implicit_norms.solutions.rows import symmetric_product
 from implicit_norms.theory.folds import Modes, descent_residuals, modes_of, ridge_residuals
 
 # U, the eigenvalues of X P X', and the condition number to warn of.
@@ -155,7 +156,7 @@ def _decompose(rows: Array, P: Preconditioner) -> _Factors:
     """From the smaller Gram matrix, which is several times quicker, unless that loses digits."""
     (n, d), factor = rows.shape, P.factor()
     if n <= d:
-        gram = rows @ P.matmul(rows.T)
+        gram = symmetric_product(rows, P.matmul(rows.T).T)
         eigenvalues, U = jnp.linalg.eigh(gram)
         least_spare = jnp.ones((), rows.dtype)
     elif factor is not None:

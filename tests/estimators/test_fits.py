@@ -107,7 +107,7 @@ def test_weight_decay_spares_the_intercept(classes, batch_size, tolerance):
         return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(rate))
 
     model = OptaxClassifier(decayed, learning_rate=0.1, batch_size=batch_size, random_state=0)
-    expected = LogisticRegression(C=1 / 9, tol=1e-10).fit(TALL, y)
+    expected = LogisticRegression(tol=1e-10).fit(TALL, y, np.full(90, 1 / 9))
     model.fit(TALL, y)
     assert relative_error(model.predict_proba(TALL), expected.predict_proba(TALL)) < tolerance
 
@@ -158,3 +158,11 @@ def test_features_reproduce_a_users_kernel():
 def test_bad_arguments(model, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X, Y[:, 0])
+
+
+def test_a_function_of_the_learning_rate_gets_a_number():
+    P, y = np.linspace(2, 0.5, 30), Y[:, 0]
+    build = functools.partial(inorm.pgd, preconditioner=P)
+    model = OptaxRegressor(build, learning_rate=0.1, steps=5).fit(X, y)
+    expected = descend(X - X.mean(0), y - y.mean(), 0.1, 5, P=np.diag(P))[-1]
+    assert relative_error(model.coef_, expected) < 1e-9
