@@ -18,10 +18,12 @@ from implicit_norms.experiments.building.preconditioners import (
 from implicit_norms.experiments.building.predictions import PREDICTED
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import SIGNATURE
+from implicit_norms.experiments.profile_figure import draw_profile
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.figures import (
     FigureKeys,
     Panels,
+    Profile,
     is_predicted,
 )
 from implicit_norms.experiments.schema.tables import (
@@ -41,7 +43,7 @@ def figure_names(config: Config) -> list[str]:
     stems = [
         f"{figure.metric[0]}-{figure.against or 'step'}"
         if isinstance(figure, Panels)
-        else "boundaries"
+        else figure.kind
         for figure in config.figures
     ]
     for index, stem in enumerate(stems):
@@ -138,6 +140,8 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
 
 
 def _usual_title(config: Config, settings: FigureKeys) -> str:
+    if isinstance(settings, Profile):
+        return "Which norm each optimizer chose"
     if not isinstance(settings, Panels):
         return "Decision boundaries for the first seed"
     axis = settings.against or "step"
@@ -170,7 +174,9 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure
 
 
 def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
-    if not isinstance(settings, Panels):
+    if isinstance(settings, Profile):
+        figure = draw_profile(config, result, settings)
+    elif not isinstance(settings, Panels):
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
         with precision(config):
             _boundaries(config, result, figure.add_subplot())

@@ -1,6 +1,7 @@
 """The metrics that a config can name, beyond those of `sweep`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 from implicit_norms import ntk
 from implicit_norms.core.types import Params
 from implicit_norms.experiments.building import predictions
+from implicit_norms.experiments.building.norms import USUAL_NORMS, named_norm
 from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, limit
 from implicit_norms.experiments.building.preconditioners import (
     Equivalent,
     as_linear,
     build_preconditioner,
 )
+from implicit_norms.experiments.schema.errors import not_a_choice
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.views import Reading, View
@@ -62,11 +65,25 @@ OWN = ("solution_distance", "solution_angle")
 NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *predictions.NAMES]))
 
 
+def norm_in(metric: str) -> str | None:
+    """The norm of a metric such as `l1_5_optimality`. Claims need names without a full stop."""
+    found = re.fullmatch(r"(\w+)_optimality", metric)
+    name = re.sub(r"(?<=\d)_(?=\d)", ".", found[1]) if found else ""
+    return name if named_norm(name) else None
+
+
+def check_name(value: object) -> str:
+    if not isinstance(value, str) or not (value in NAMES or norm_in(value)):
+        shares = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
+        raise ValueError(not_a_choice(value, [*NAMES, *shares]))
+    return value
+
+
 def _own(optimizer: OptimizerKeys) -> dict[str, object]:
     def solution(problem: Problem) -> jax.Array:
         if isinstance(optimizer, Equivalent):
             return problem.extras["weights"]
-        return limit(as_linear(problem), build_preconditioner(problem, optimizer))
+        return limit(as_linear(problem), optimizer, build_preconditioner(problem, optimizer))
 
     def distance(view: View) -> Reading:
         target = solution(view.problem)
@@ -75,9 +92,10 @@ def _own(optimizer: OptimizerKeys) -> dict[str, object]:
     return dict(zip(OWN, (Metric(distance), metrics.angle(solution)), strict=True))
 
 
-def for_sweep(names: Iterable[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
+def for_sweep(names: Collection[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
     """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
     known = _SHARED | _own(optimizer)
+    known |= {name: metrics.optimality(named_norm(n)) for name in names if (n := norm_in(name))}
     if softmax:  # only the margin of two signed classes is solved with the data
         del known["max_margin_angle"]
     return {name: known.get(name, name) for name in names if name not in predictions.NAMES}

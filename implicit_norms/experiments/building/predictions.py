@@ -28,7 +28,10 @@ NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for 
 # The population risk for the seed's own teacher, which a figure can draw over the measured one.
 PREDICTED = "predicted"
 _Point = dict[str, float]
-_CHANGES_THE_PATH = ("momentum", "project", "switch_at", "schedule", "weight_decay")
+_CHANGES_THE_PATH = (
+    *("momentum", "project", "switch_at", "schedule", "weight_decay"),
+    *("norm", "potential"),
+)
 
 
 def is_predictable(optimizer: OptimizerKeys) -> bool:

@@ -108,6 +108,9 @@ def problem_factory(config: Config, weights: xr.DataArray | None = None) -> Call
         if weights is not None:
             row = jnp.argmax(jax.random.key_data(key)[-1] == weights["seed"].values)
             carried["weights"] = jnp.asarray(weights.values)[row]
+        if training.start:
+            shape = (x.shape[1], *y.shape[1:])
+            extras["w0"] = carried["start"] = jnp.full(shape, training.start, x.dtype)
         if shares_margin:
             carried["max_margin"] = max_margin_solution(x, y)
         return LinearProblem(x, y, loss, **splits, **extras)._replace(extras=carried)

@@ -1,7 +1,7 @@
 """Sources that draw fresh rows: Gaussians, and the generators of `problems.synthetic`."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Key, PyTree
 from implicit_norms.data import datasets
 from implicit_norms.experiments.building.sampling import DataSource, Sample
+from implicit_norms.experiments.schema.errors import fail
 from implicit_norms.experiments.schema.keys import Tunable
 from implicit_norms.experiments.schema.values import (
     AboveOne,
@@ -44,6 +45,12 @@ class Gaussian(DataSource):
     dimension: Count
     condition_number: AtLeastOne = 1.0
     noise: Tunable[NonNegative] = 0.0
+    nonzeros: Count | None = None
+
+    def resolve(self, softmax: bool) -> Self:
+        if (self.nonzeros or 0) > self.dimension:
+            fail("data.nonzeros", f"exceeds data.dimension, which is {self.dimension}")
+        return self
 
     def draw(self, key: Key) -> Sample:
         _require_room(self.rows, self.dimension)
@@ -53,7 +60,9 @@ class Gaussian(DataSource):
         inputs = (
             jax.random.normal(input_key, (self.rows, self.dimension)) * jnp.sqrt(variances)[None]
         )
-        teacher = jax.random.normal(teacher_key, variances.shape) / self.dimension**0.5
+        used = self.nonzeros or self.dimension
+        teacher = jax.random.normal(teacher_key, (used,)) / used**0.5
+        teacher = jnp.pad(teacher, (0, self.dimension - used))
         clean = jnp.matmul(inputs, teacher, precision="highest")
         noisy = clean + self.noise * jax.random.normal(noise_key, clean.shape)
         known = {"teacher": teacher, "covariance": variances, "noise_variance": self.noise**2}

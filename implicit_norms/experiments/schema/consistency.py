@@ -1,6 +1,7 @@
 """Checks the tables of a config against each other."""
 
 from implicit_norms.experiments.building import metrics, predictions
+from implicit_norms.experiments.building.norms import PotentialKeys
 from implicit_norms.experiments.building.optimizers.assembly import BallKeys
 from implicit_norms.experiments.building.optimizers.base import OptimizerKeys
 from implicit_norms.experiments.building.optimizers.kinds import NaturalGradient, Solution
@@ -38,8 +39,11 @@ def _check_training(config: Config) -> None:
             fail(key, f"{metric} needs {split} rows; set data.{split} above 0")
         if metric.endswith("_accuracy") and not config.has_classes:
             fail(key, f"{metric} needs two classes; use a classification loss or source")
-        if metric in _LINEAR_METRICS and config.features.kind == "network":
+        linear_only = metric in _LINEAR_METRICS or metrics.norm_in(metric)
+        if linear_only and config.features.kind == "network":
             fail(key, f"{metric} {_NONLINEAR}")
+        if metrics.norm_in(metric) and training.signed and config.has_offset:
+            fail(key, f"{metric} compares margins, which needs no features.offset")
         if metric in _MARGINS and not config.has_margin:
             fail(key, f"{metric} needs two classes, and no features.offset")
         if metric in _POPULATION_METRICS and not config.has_population:
@@ -57,6 +61,33 @@ def _check_training(config: Config) -> None:
             fail(key, "teacher_angle needs raw synthetic data with no intercept")
         if metric == "misspecification" and config.features.kind != "network":
             fail(key, 'misspecification needs features.kind = "network"')
+
+
+def _check_start(config: Config) -> None:
+    if config.features.kind == "network":
+        fail("training.start", _NONLINEAR)
+    tables = config.optimizers.values()
+    from_zero = {
+        "predicted risks": set(predictions.NAMES) & set(config.training.metrics)
+        or any(map(is_predicted, config.figures)),
+        '"equivalent"': any(isinstance(table, Equivalent) for table in tables),
+        '"max_margin"': any(getattr(table, "radius", None) == "max_margin" for table in tables),
+    }
+    for what, used in from_zero.items():
+        if used:
+            fail("training.start", f"must be 0 for {what}")
+
+
+def _check_potential(config: Config, optimizer: PotentialKeys, key: str) -> None:
+    training = config.training
+    if getattr(optimizer, "potential", None) == "entropy" and training.start <= 0:
+        fail(f"{key}.potential", '"entropy" needs positive weights; set training.start above 0')
+    distances = [metric for metric in training.metrics if metric in metrics.OWN]
+    if (distances or isinstance(optimizer, Solution)) and training.loss != "squared":
+        fail(key, f"the solution for a potential needs the squared loss, not {training.loss}")
+    for metric in distances:
+        for axis in {"beta", "initial_scale"} & set(optimizer.axes):
+            fail(f"{key}.{axis}", f"{metric} needs one potential; give one value")
 
 
 def _require_limit(config: Config, key: str, what: str) -> None:
@@ -122,8 +153,12 @@ def _check_preconditioner(config: Config, optimizer: OptimizerKeys, name: str, k
 def check_config(config: Config) -> None:
     """Checks one case."""
     _check_training(config)
+    if config.training.start:
+        _check_start(config)
     for index, optimizer in enumerate(config.optimizers.values(), 1):
         _check_optimizer(config, optimizer, f"optimizers[{index}]")
+        if isinstance(optimizer, PotentialKeys):
+            _check_potential(config, optimizer, f"optimizers[{index}]")
         if name := getattr(optimizer, "preconditioner", None):
             _check_preconditioner(config, optimizer, name, f"optimizers[{index}]")
     for index, figure in enumerate(config.figures, 1):
@@ -164,6 +199,7 @@ def check_figures(config: Config) -> None:
     for index, figure in enumerate(config.figures, 1):
         if isinstance(figure, Panels):
             _check_selections(config, figure, f"figures[{index}]")
+        if figure.kind != "boundaries":
             continue
         plane = getattr(config.data, "dimension", None) == 2 and config.features.kind == "raw"
         if not (plane and config.has_classes) or config.untuned or config.training.softmax:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from implicit_norms.experiments.building.metrics import norm_in
 from implicit_norms.experiments.schema.errors import fail, require_among, show, shown_key, suggest
 from implicit_norms.experiments.schema.keys import Keys, read_selector
 from implicit_norms.experiments.schema.tables import MetricName
@@ -21,6 +22,12 @@ class FigureKeys(Keys):
 
     kind: Text
     title: Text | None = None
+
+
+class Profile(FigureKeys):
+    """Each optimizer's share of the optimum in several norms, and other metrics beside them."""
+
+    metric: OneOrSeveral[MetricName]
 
 
 class Panels(FigureKeys):
@@ -57,6 +64,7 @@ class Sensitivity(Panels):
 _KINDS: dict[str, type[FigureKeys]] = {
     "curves": Curves,
     "sensitivity": Sensitivity,
+    "profile": Profile,
     "boundaries": FigureKeys,
 }
 
@@ -84,9 +92,6 @@ def _check_names(
             fail(f"{key}.{name}.{shown_key(word)}", f"unknown key; {suggest(word, known)}")
     if figure.against:
         require_among(figure.against, axes, f"{key}.axis")
-    for name in ("metric", "overlay"):
-        for metric in set(getattr(figure, name)) - set(metrics):
-            fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
 
 
 def read_figure(
@@ -98,6 +103,11 @@ def read_figure(
             fail(f"{key}.kind", "a sensitivity figure needs an axis; add one to [grid]")
         given = {"axis": "learning_rate" if "learning_rate" in axes else axes[0], **given}
     figure = _KINDS[kind].read(given, key)
+    for name in ("metric", "overlay"):
+        for metric in set(getattr(figure, name, ())) - set(metrics):
+            fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
+    if isinstance(figure, Profile) and not any(map(norm_in, figure.metric)):
+        fail(f"{key}.metric", 'a profile needs a share of an optimum, such as "l2_optimality"')
     if not isinstance(figure, Panels):
         return figure
     _check_names(figure, key, metrics, axes, optimizers)

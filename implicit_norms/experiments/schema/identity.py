@@ -13,7 +13,10 @@ from implicit_norms.experiments.schema.keys import (
 )
 
 # These keys came after the first release, and count only where a config sets them.
-_LATER = ("classes", "transpose", "weight_decay", "schedule")
+_LATER = (
+    *("classes", "transpose", "nonzeros", "start"),
+    *("weight_decay", "schedule", "norm", "potential", "ball_norm"),
+)
 
 
 def _plain(keys: Keys | None) -> dict[str, object]:

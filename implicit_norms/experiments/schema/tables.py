@@ -2,12 +2,15 @@
 
 from typing import Annotated
 
-from implicit_norms.experiments.building.metrics import NAMES
+from pydantic import PlainValidator
+
+from implicit_norms.experiments.building.metrics import check_name
 from implicit_norms.experiments.schema.keys import Keys
 from implicit_norms.experiments.schema.values import (
     AboveOne,
     Boolean,
     Count,
+    Number,
     Several,
     Subtable,
     Subtables,
@@ -21,7 +24,7 @@ from implicit_norms.experiments.schema.values import (
 from implicit_norms.losses.named import LOSSES
 
 CASE = "case"
-MetricName = Annotated[str, choice(NAMES)]
+MetricName = Annotated[str, PlainValidator(check_name)]
 _MOST_SEEDS = 10**6
 
 
@@ -64,6 +67,7 @@ FEATURES: dict[str, type[Features]] = {
 class Training(Keys):
     loss: Annotated[str, choice(LOSSES)] = "squared"
     steps: Count
+    start: Number = 0.0
     batch_size: Count | None = None
     seeds: Annotated[
         int | tuple[int, ...], by_type(list, Several[Whole], Annotated[Count, at_most(_MOST_SEEDS)])

@@ -1,7 +1,7 @@
 """Reads an [[optimizers]] table, and wraps its optimizer in projections, a switch and decay."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.experiments.building.norms import POTENTIALS, NormName, named_norm
 from implicit_norms.experiments.building.optimizers.base import (
     Descent,
     OptimizerKeys,
@@ -16,6 +17,7 @@ from implicit_norms.experiments.building.optimizers.base import (
     Projections,
     Rated,
     max_margin,
+    own_norm,
 )
 from implicit_norms.experiments.building.optimizers.from_optax import optax_factories, optax_keys
 from implicit_norms.experiments.building.optimizers.kinds import KINDS
@@ -50,11 +52,19 @@ class BallKeys(Keys):
         Annotated[float | str, by_type(str, Annotated[str, choice(("max_margin",))], Positive)]
     ]
     mend: Boolean = True
+    ball_norm: NormName | None = None
 
 
 class _SwitchKeys(Keys):
     switch_learning_rate: Tunable[Positive]
     switch_projects: Boolean = False
+
+
+# Keys whose value brings further keys into the table.
+_SELECTORS: dict[str, Mapping[str, type[Keys]]] = {
+    "preconditioner": PRECONDITIONERS,
+    "potential": POTENTIALS,
+}
 
 
 def _kind(name: object) -> type[OptimizerKeys] | None:
@@ -67,7 +77,8 @@ def _kind(name: object) -> type[OptimizerKeys] | None:
 
 def _tables(given: Iterable[Toml]) -> list[type[Keys]]:
     named = filter(None, (_kind(entry.get("kind")) for entry in given))
-    return [*KINDS.values(), *PRECONDITIONERS.values(), BallKeys, _SwitchKeys, *named]
+    selected = [keys for choices in _SELECTORS.values() for keys in choices.values()]
+    return [*KINDS.values(), *selected, BallKeys, _SwitchKeys, *named]
 
 
 def optimizer_axes(given: Iterable[Toml]) -> list[str]:
@@ -84,13 +95,12 @@ def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKe
     # Keys that mean something only beside another, and what that other one is.
     needs = dict.fromkeys(BallKeys.model_fields, 'project = ["ball"]')
     needs |= dict.fromkeys(_SwitchKeys.model_fields, "switch_at")
-    if field := kind.model_fields.get("preconditioner"):
-        for keys in PRECONDITIONERS.values():
-            needs |= dict.fromkeys(keys.model_fields, "a preconditioner that takes it")
-        if "preconditioner" in given or field.is_required():
-            more.append(
-                PRECONDITIONERS[read_selector(given, key, "preconditioner", PRECONDITIONERS, known)]
-            )
+    for selector, choices in _SELECTORS.items():
+        if field := kind.model_fields.get(selector):
+            for keys in choices.values():
+                needs |= dict.fromkeys(keys.model_fields, f"a {selector} that takes it")
+            if selector in given or field.is_required():
+                more.append(choices[read_selector(given, key, selector, choices, known)])
     if "ball" in _Projections.read({"project": given.get("project", [])}, key).project:
         more.append(BallKeys)
     if "switch_at" in given or ("switch_at" in grid and _SwitchKeys.model_fields.keys() & given):
@@ -145,13 +155,12 @@ def _build(problem: Problem, keys: OptimizerKeys) -> optax.GradientTransformatio
         parts.sets.append(parts.span())
     if isinstance(keys, BallKeys):
         radius = keys.radius
+        norm = named_norm(keys.ball_norm or "") or own_norm(keys, parts.preconditioner)
         size = (
-            1 / max_margin(as_linear(problem), parts.preconditioner).margin
-            if isinstance(radius, str)
-            else radius
+            1 / max_margin(as_linear(problem), norm).margin if isinstance(radius, str) else radius
         )
-        origin = None if isinstance(problem, LinearProblem) else problem.w0
-        parts.sets.append(norm_ball(size, parts.preconditioner, origin=origin))
+        origin = problem.extras.get("start") if isinstance(problem, LinearProblem) else problem.w0
+        parts.sets.append(norm_ball(size, norm=norm, origin=origin))
     optimizer = keys.build(parts)
     if parts.sets and not keys.projects_itself:
         plainly = isinstance(keys, BallKeys) and not keys.mend

@@ -10,6 +10,7 @@ from pydantic import InstanceOf
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.types import ScalarOrSchedule
+from implicit_norms.experiments.building.norms import PotentialKeys, named_norm
 from implicit_norms.experiments.building.schedules import Schedule
 from implicit_norms.experiments.schema.keys import (
     Keys,
@@ -24,6 +25,7 @@ from implicit_norms.experiments.schema.values import (
     choice,
 )
 from implicit_norms.geometry.jacobian_span import jacobian_span
+from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span, data_span
 from implicit_norms.problems.base import Problem
@@ -89,10 +91,15 @@ class Rated(Descent):
         return lambda count: self.learning_rate * jnp.asarray(factor(count))
 
 
-def max_margin(problem: LinearProblem, preconditioner: Preconditioner | None) -> MaxMargin:
+def own_norm(keys: OptimizerKeys, preconditioner: Preconditioner | None = None) -> Norm | None:
+    """The norm that the table names, or else its preconditioner's. None is the Euclidean one."""
+    return named_norm(getattr(keys, "norm", None) or "") or preconditioner
+
+
+def max_margin(problem: LinearProblem, norm: Norm | None) -> MaxMargin:
     solution = problem.extras.get("max_margin")
-    if solution is None or preconditioner is not None:
-        solution = max_margin_solution(problem.X, problem.y, preconditioner)
+    if solution is None or norm is not None:
+        solution = max_margin_solution(problem.X, problem.y, norm=norm)
     require(
         solution.separable,
         "The maximum margin needs separable training data, and these are not. Use more features, "
@@ -101,9 +108,13 @@ def max_margin(problem: LinearProblem, preconditioner: Preconditioner | None) ->
     return solution
 
 
-def limit(problem: LinearProblem, preconditioner: Preconditioner | None) -> jax.Array:
-    """Where PGD ends: the smallest least-squares solution, or the maximum margin."""
+def limit(
+    problem: LinearProblem, keys: OptimizerKeys, preconditioner: Preconditioner | None
+) -> jax.Array:
+    """The smallest least-squares solution, or the maximum margin, in the table's own geometry."""
+    norm = own_norm(keys, preconditioner)
     if problem.loss == "squared":
         targets = problem.y if problem.offset is None else problem.y - problem.offset
-        return min_norm_solution(problem.X, targets, preconditioner)
-    return max_margin(problem, preconditioner).weights
+        geometry = keys.psi() if isinstance(keys, PotentialKeys) else norm
+        return min_norm_solution(problem.X, targets, norm=geometry, w0=problem.extras.get("start"))
+    return max_margin(problem, norm).weights

@@ -4,12 +4,19 @@ from typing import Annotated, ClassVar
 
 import optax
 
+from implicit_norms.experiments.building.norms import NormName
 from implicit_norms.experiments.building.optimizers.base import (
     Descent,
     OptimizerKeys,
     Parts,
     Rated,
     limit,
+)
+from implicit_norms.experiments.building.optimizers.other_norms import (
+    DiagonalNetwork,
+    MirrorDescent,
+    PotentialName,
+    SteepestDescent,
 )
 from implicit_norms.experiments.building.preconditioners import PRECONDITIONERS, as_linear, rows
 from implicit_norms.experiments.schema.errors import fail
@@ -157,9 +164,16 @@ class Solution(OptimizerKeys):
     needs_linear_problem = True
 
     preconditioner: _Named | None = None
+    norm: NormName | None = None
+    potential: PotentialName | None = None
+
+    def check(self, key: str) -> None:
+        given = [name for name in ("preconditioner", "norm", "potential") if getattr(self, name)]
+        if len(given) > 1:
+            fail(f"{key}.{given[1]}", f"cannot go with {given[0]}; keep one of them")
 
     def build(self, parts: Parts) -> optax.GradientTransformation:
-        weights = limit(as_linear(parts.problem), parts.preconditioner)
+        weights = limit(as_linear(parts.problem), self, parts.preconditioner)
         return optax.stateless(lambda _, params: optax.tree.sub(weights, params))
 
 
@@ -170,6 +184,9 @@ KINDS: dict[str, type[OptimizerKeys]] = {
     "accelerated_pgd": _AcceleratedPgd,
     "normalized_pgd": _NormalizedPgd,
     "armijo_pgd": _ArmijoPgd,
+    "steepest_descent": SteepestDescent,
+    "mirror_descent": MirrorDescent,
+    "diagonal_network": DiagonalNetwork,
     "natural_gradient": NaturalGradient,
     "newton": _Newton,
     "full_matrix_adagrad": _FullMatrixAdagrad,
