@@ -1,7 +1,7 @@
 """The metrics that a config can name, beyond those of `sweep`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from implicit_norms.experiments.schema.errors import not_a_choice
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.views import Reading, View
+from implicit_norms.solutions.profile import Share, share_of_optimum
 from implicit_norms.training import metrics
 from implicit_norms.training.metrics import Metric
 
@@ -72,6 +73,20 @@ def norm_in(metric: str) -> str | None:
     return name if named_norm(name) else None
 
 
+def solved_shares(names: Collection[str], problem: LinearProblem) -> dict[str, Share]:
+    """What `metrics.optimality` would solve in each optimizer's program, for the data to carry."""
+    y = problem.y if problem.offset is None else problem.y - problem.offset
+    return {
+        name: share_of_optimum(problem.X, y, named_norm(norm), problem.criterion, w0=problem.w0)
+        for name in names
+        if (norm := norm_in(name))
+    }
+
+
+def _share(name: str) -> Callable[[Problem, Params], jax.Array]:
+    return lambda problem, params: problem.extras[name](params)
+
+
 def check_name(value: object) -> str:
     if not isinstance(value, str) or not (value in NAMES or norm_in(value)):
         shares = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
@@ -95,7 +110,7 @@ def _own(optimizer: OptimizerKeys) -> dict[str, object]:
 def for_sweep(names: Collection[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
     """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
     known = _SHARED | _own(optimizer)
-    known |= {name: metrics.optimality(named_norm(n)) for name in names if (n := norm_in(name))}
+    known |= {name: _share(name) for name in names if norm_in(name)}
     if softmax:  # only the margin of two signed classes is solved with the data
         del known["max_margin_angle"]
     return {name: known.get(name, name) for name in names if name not in predictions.NAMES}

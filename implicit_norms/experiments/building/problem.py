@@ -11,6 +11,7 @@ import xarray as xr
 from implicit_norms import ntk
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Key, Params, PyTree
+from implicit_norms.experiments.building.metrics import solved_shares
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, StaxNetwork, build_network
 from implicit_norms.experiments.building.sampling import DataSource, Sample
 from implicit_norms.experiments.building.teachers import TeacherKeys
@@ -113,6 +114,7 @@ def problem_factory(config: Config, weights: xr.DataArray | None = None) -> Call
             extras["w0"] = carried["start"] = jnp.full(shape, training.start, x.dtype)
         if shares_margin:
             carried["max_margin"] = max_margin_solution(x, y)
-        return LinearProblem(x, y, loss, **splits, **extras)._replace(extras=carried)
+        problem = LinearProblem(x, y, loss, **splits, **extras)
+        return problem._replace(extras=carried | solved_shares(metrics, problem))
 
     return with_axes(build, config.data)
