@@ -43,7 +43,8 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
     """Run CONFIG, a TOML file or a name from `list`.
 
     Writes results.nc, PNG figures and report.html. They replace an earlier result in the same
-    folder; other files there are left alone. An interrupted run resumes where it stopped.
+    folder; other files there are left alone. An interrupted run resumes where it stopped, and
+    more seeds, grid values or optimizers compute only the new runs.
     """
     from implicit_norms.experiments.loading import load_config
     from implicit_norms.experiments.running import check_output, compute, publish
@@ -61,6 +62,8 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
         _, verdicts = publish(checked, result, out, device)
     summary = summarize(checked, result)
     click.echo(f"\n{checked.title}\n\n{summary}\n\n{textwrap.fill(summary.caption, 100)}\n")
+    if summary.edge_warning:
+        click.echo(f"{textwrap.fill(summary.edge_warning, 100)}\n")
     for row in verdicts:
         click.echo(f"{row.verdict:<9}  {row.claim}\n{'':<9}  {row.measured}")
     if verdicts:

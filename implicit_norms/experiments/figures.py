@@ -65,7 +65,8 @@ def _lines(config: Config, result: xr.Dataset, settings: Panels) -> xr.Dataset:
     for name in (name for group in groups for name in group):
         own = result.sel(optimizer=name, drop=True)
         if name in settings.tuned or axis not in config.optimizers[name].axes:
-            lines[name] = select_best(own, config.training.select_by, over=axis).drop_vars(axis)
+            best = select_best(own, config.training.select_by, over=axis)
+            lines[name] = best.drop_vars([axis, "at_edge"])
             styles.append((-1, whole))
             whole += 1
             continue

@@ -45,6 +45,8 @@ def render_report(
         header=table.header,
         rows=[list(map(_with_quartiles, row)) for row in table.rows],
         caption=table.caption,
+        edge_warning=table.edge_warning,
+        routes=table.routes,
         images=images,
         verdicts=verdicts,
     )

@@ -1,13 +1,14 @@
 """Runs a config from end to end."""
 
-import contextlib
 import os
-import shutil
 from pathlib import Path
 
 import jax
 import xarray as xr
 
+from implicit_norms.core.checks import warn
+from implicit_norms.core.types import Device
+from implicit_norms.experiments.checkpoints import Checkpoints
 from implicit_norms.experiments.claims.verdicts import Verdict, claims_csv, judge
 from implicit_norms.experiments.figures import figure_names, render_figures
 from implicit_norms.experiments.loading import load_config
@@ -27,9 +28,11 @@ from implicit_norms.sweeps.placement import choose_devices
 from implicit_norms.sweeps.storage import load_results, provenance, save_results
 
 
-def _checkpoint(config: Config, out: Path) -> Path:
-    # Named after the settings, so that editing them starts afresh and leaves the old run resumable.
-    return out / f".checkpoint-{settings_key(config)}"
+def _devices(config: Config, device: str | None) -> tuple[Device, ...]:
+    """A TPU only emulates float64, so a config that asks for it runs on the CPU."""
+    devices = choose_devices(device)
+    float64 = any(case.training.float64 for case in config.cases.values() or [config])
+    return choose_devices("cpu") if float64 and devices[0].platform == "tpu" else devices
 
 
 def _stored(out: Path) -> xr.Dataset | None:
@@ -58,7 +61,7 @@ def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None
     wanted = {
         "settings_key": settings_key(config),
         "source_key": source_code(),
-        **provenance(choose_devices(device)[0]),
+        **provenance(_devices(config, device)[0]),
     }
     return stored if stored is not None and wanted.items() <= stored.attrs.items() else None
 
@@ -67,17 +70,15 @@ def compute(
     config: Config, out: Path, progress: Progress = None, device: str | None = None
 ) -> xr.Dataset:
     """Sweeps a checked config, with a checkpoint in `out`."""
-    devices, checkpoint = choose_devices(device), _checkpoint(config, out)
-    try:
-        # A quick run is over sooner than a checkpoint would repay.
-        with jax.default_device(devices[0]):
-            return sweep_config(config, progress, None if config.quick else checkpoint, devices)
-    except (ValueError, MemoryError):
-        if not any(checkpoint.rglob("*.npz")):  # a refused run leaves nothing behind
-            shutil.rmtree(checkpoint, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                out.rmdir()
-        raise
+    devices = _devices(config, device)
+    if devices != choose_devices(device):
+        warn(f"{config.name} runs on the CPU: it sets training.float64, which a TPU lacks.")
+    with jax.default_device(devices[0]):
+        if config.quick:  # it is over sooner than a checkpoint would repay
+            return sweep_config(config, progress, None, devices)
+        checkpoints = Checkpoints(config, out)
+        with checkpoints.tidied():
+            return sweep_config(config, progress, checkpoints, devices)
 
 
 def publish(
@@ -85,7 +86,7 @@ def publish(
 ) -> tuple[list[Image], list[Verdict]]:
     """Stamps the result with its config, and writes it with its figures, claims and report."""
     # A figure of boundaries draws its seed's rows again.
-    with jax.default_device(choose_devices(device)[0]):
+    with jax.default_device(_devices(config, device)[0]):
         images, verdicts = render_figures(config, result), judge(config, result)
     result.attrs.update(
         title=config.title,
@@ -105,7 +106,6 @@ def publish(
             (folder / CLAIMS).write_text(rows, encoding="utf-8")
         for name, image in images.items():
             (folder / name).write_bytes(image.content)
-    shutil.rmtree(_checkpoint(config, out), ignore_errors=True)
     return list(images.values()), verdicts
 
 
@@ -122,7 +122,8 @@ def run(
 
     Args:
       config: the path of a TOML file, or the name of a bundled config.
-      out: the folder for results.nc, the PNG figures and report.html.
+      out: the folder for results.nc, the PNG figures and report.html. It keeps the runs, so a
+        config with more seeds, grid values or optimizers computes only the new ones.
       progress: as in `sweep`.
       device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
       quick: apply the config's [quick] table.

@@ -20,6 +20,8 @@ class FinalTable(NamedTuple):
     caption: str
     header: list[str]
     rows: list[list[str]]
+    edge_warning: str
+    routes: list[str]
 
     def __str__(self) -> str:
         return text_table(self.rows, self.header, rule=True)
@@ -56,15 +58,20 @@ def _typical(values: np.ndarray) -> str:
 def summarize(config: Config, result: xr.Dataset) -> FinalTable:
     """Tabulates each optimizer's final metrics at the grid point that is best for each seed."""
     data_axes, tuned, training = config.untuned, config.tuned, config.training
-    rows = []
+    rows, edges = [], []
+    reasons: dict[str, dict[str, None]] = {}
     for label, part in conditions(result, data_axes, config.case_label):
-        best = select_best(part, by=training.select_by) if tuned else part
+        best = select_best(part, by=training.select_by, over=tuned) if tuned else part
         for name, optimizer in config.optimizers.items():
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
             finals = own[list(training.metrics)].isel(step=-1).where(~own["diverged"])
             # An axis that an optimizer lacks repeats its runs; count each once.
             flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
             ran = flags["ran"]
+            if tuned and (count := int(own["at_edge"].sum())):
+                where = f"{name}, {label}" if label else name
+                edges.append(f"{where} ({count} of {own.sizes['seed']} seeds)")
+            reasons.setdefault(str(runs["route_reason"].values.flat[0]), {})[name] = None
             rows.append(
                 ([label, name] if data_axes else [name])
                 + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
@@ -79,4 +86,11 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
             f" Each seed uses its best grid point by {training.select_by}; the median choice"
             " is shown. Diverged runs are counted over the whole grid."
         )
-    return FinalTable(caption, [*header, "diverged", "route"], rows)
+    warning = (
+        f"The best value is on the edge of the grid for {'; '.join(edges)}. A wider grid might do "
+        "better."
+    )
+    routes = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
+    return FinalTable(
+        caption, [*header, "diverged", "route"], rows, warning if edges else "", routes
+    )

@@ -1,8 +1,8 @@
 """Turns a config into sweeps, and their results into one dataset."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import jax
 import xarray as xr
@@ -14,10 +14,12 @@ from implicit_norms.experiments.building.preconditioners import (
     Equivalent,
 )
 from implicit_norms.experiments.building.problem import precision, problem_factory
+from implicit_norms.experiments.checkpoints import Checkpoints
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.figures import (
     is_predicted,
 )
+from implicit_norms.experiments.schema.identity import growth_key
 from implicit_norms.experiments.schema.tables import (
     CASE,
 )
@@ -27,6 +29,10 @@ from implicit_norms.sweeps.sweep import sweep
 Progress = bool | Callable[[int, int], None] | None
 _Devices = Sequence[jax.Device] | None
 _PASSED = ("steps", "seeds", "batch_size", "record", "spacing", "route")
+
+
+# Runs a sweep in its checkpoint, given its stage's number and the optimizer that has it alone.
+_Keeper = Callable[[Callable[..., xr.Dataset], int, str | None], xr.Dataset]
 
 
 def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
@@ -61,9 +67,7 @@ def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
     return best["params"].transpose("seed", "parameter")
 
 
-def _sweep_case(
-    config: Config, checkpoint: Path | None, progress: Progress, devices: _Devices
-) -> xr.Dataset:
+def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Devices) -> xr.Dataset:
     stages, training = _stages(config), config.training
     draws_weights = any(figure.kind == "boundaries" for figure in config.figures)
     followed = any(isinstance(table, Equivalent) for table in config.optimizers.values())
@@ -74,17 +78,21 @@ def _sweep_case(
         weights = None
         if isinstance(leader, Equivalent):
             weights = _weights(config, leader.equivalent_to, done)
-        part = sweep(
+        schedule_free = any("schedule_free" in table.kind for table in stage.optimizers.values())
+        run = functools.partial(
+            sweep,
             problem_factory(config, weights),
             {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
             grid=stage.grid or None,
             metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
             keep_params=draws_weights or followed,
-            checkpoint=checkpoint and checkpoint / f"stage-{index}",
+            evaluate="schedule_free" if schedule_free else None,
             **{name: getattr(training, name) for name in _PASSED},
             progress=progress,
             devices=devices,
         )
+        alone = index > 0 or not set(metrics.OWN).isdisjoint(training.metrics)
+        part = keep(run, index, names[0] if alone else None)
         if training.diverges_above:
             ceiling = training.diverges_above * part["train_loss"].sel(step=0, drop=True)
             part["diverged"] |= part["train_loss"].max("step") > ceiling
@@ -118,14 +126,22 @@ def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.
 def sweep_config(
     config: Config,
     progress: Progress = None,
-    checkpoint: Path | None = None,
+    checkpoints: Checkpoints | None = None,
     devices: _Devices = None,
 ) -> xr.Dataset:
     """Returns the sweep that a config describes, with a dimension `case` if it has cases."""
 
     def run(index: int, case: Config) -> xr.Dataset:
-        folder = checkpoint and checkpoint / f"case-{index}"
+        def keep(call: Callable[..., xr.Dataset], stage: int, owner: str | None) -> xr.Dataset:
+            if checkpoints is None:
+                return call()
+            return checkpoints.sweep(
+                lambda folder: call(checkpoint=folder, keep_state=case.training.keep_state),
+                growth_key(case, [*config.cases, None][index], owner),
+                f"case-{index}/stage-{stage}",
+            )
+
         with precision(case):
-            return _sweep_case(case, folder, progress, devices)
+            return _sweep_case(case, keep, progress, devices)
 
     return over_cases(config, run)

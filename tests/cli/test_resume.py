@@ -1,8 +1,10 @@
 """The command line's checkpoint, device flag and compilation cache."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import pytest
@@ -10,7 +12,9 @@ from click.testing import CliRunner
 
 from implicit_norms import experiments
 from implicit_norms.cli import main
+from implicit_norms.experiments import running
 from implicit_norms.experiments.building import predictions
+from implicit_norms.experiments.loading import parse_config
 from implicit_norms.sweeps.tasks import Task
 
 CONFIG = """
@@ -28,7 +32,7 @@ def config(tmp_path):
     return path
 
 
-def test_an_interrupted_run_resumes_and_then_drops_its_checkpoint(config, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes(config, tmp_path, monkeypatch):
     def interrupt(done, total):
         if done == total:
             raise KeyboardInterrupt
@@ -38,6 +42,7 @@ def test_an_interrupted_run_resumes_and_then_drops_its_checkpoint(config, tmp_pa
     monkeypatch.setattr(Task, "__call__", lambda *_: pytest.fail("a chunk was recomputed"))
     assert experiments.run(config, tmp_path / "out").ran.all()
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        ".checkpoint",
         "report.html",
         "results.nc",
     ]
@@ -49,6 +54,17 @@ def test_a_missing_device_fails_before_any_work(config, tmp_path):
     outcome = CliRunner().invoke(main, arguments)
     assert outcome.exit_code == 1 and f"no {absent.upper()} here" in outcome.output
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("float64", [True, False])
+def test_float64_leaves_a_tpu_for_the_cpu_and_says_so(tmp_path, monkeypatch, recwarn, float64):
+    tpu, cpu = (mock.Mock(platform="tpu"),), tuple(jax.devices("cpu"))
+    monkeypatch.setattr(running, "choose_devices", lambda name: cpu if name == "cpu" else tpu)
+    monkeypatch.setattr(running, "sweep_config", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(jax, "default_device", contextlib.nullcontext)
+    text = CONFIG.replace("seeds = 3", f"float64 = {str(float64).lower()}")
+    assert running.compute(parse_config(text, "mine"), tmp_path) == (cpu if float64 else tpu)
+    assert any("mine runs on the CPU" in str(each.message) for each in recwarn) == float64
 
 
 def test_compiled_programs_are_kept_between_processes(config, tmp_path):

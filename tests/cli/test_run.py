@@ -58,6 +58,9 @@ def test_run_from_config_to_report_and_again(tmp_path, monkeypatch):
     page = Page((out / "report.html").read_text(encoding="utf-8"))
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
     assert NAME in page.texts and text in page.texts
+    assert f"{NAME}: {result['route_reason'].item()}" in page.texts
+    for shown in (" ".join(page.texts), " ".join(done.stdout.split())):
+        assert f"on the edge of the grid for {NAME} (2 of 2 seeds)" in shown
     (source,) = [attrs["src"] for _, attrs in page.tags if "src" in attrs]
     png = (out / "test_loss-learning_rate.png").read_bytes()
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == png
@@ -65,7 +68,7 @@ def test_run_from_config_to_report_and_again(tmp_path, monkeypatch):
     (out / "notes.txt").write_text("mine")
     assert run(tmp_path, edited('"sensitivity"', '"curves"'), "--out", str(out)).exit_code == 0
     names = {path.name for path in out.iterdir()}
-    assert names == {"results.nc", "report.html", "test_loss-step.png", "notes.txt"}
+    assert names == {"results.nc", "report.html", "test_loss-step.png", "notes.txt", ".checkpoint"}
 
 
 def test_a_data_axis_is_reported_and_never_tuned_even_if_every_run_diverges(tmp_path):

@@ -32,6 +32,8 @@ def _check_training(config: Config) -> None:
         fail("training.batch_size", f"exceeds data.train, which is {data.train}")
     if isinstance(training.record, tuple) and max(training.record) > training.steps:
         fail("training.record", f"lists a step beyond training.steps, {training.steps}")
+    if training.select_by in predictions.NAMES:
+        fail("training.select_by", 'is predicted, not recorded; the nearest is "excess_risk"')
     for metric in training.metrics:
         key = "training.select_by" if metric == training.select_by else "training.metrics"
         split = "test" if metric == "function_distance" else metric.partition("_")[0]

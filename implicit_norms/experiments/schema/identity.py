@@ -14,9 +14,11 @@ from implicit_norms.experiments.schema.keys import (
 
 # These keys came after the first release, and count only where a config sets them.
 _LATER = (
-    *("classes", "transpose", "nonzeros", "start"),
+    *("classes", "transpose", "nonzeros", "start", "keep_state"),
     *("weight_decay", "schedule", "norm", "potential", "ball_norm"),
 )
+# These grow, or act only on finished runs.
+_MAY_CHANGE = ("seeds", "steps", "record", "keep_state", "select_by", "compare", "diverges_above")
 
 
 def _plain(keys: Keys | None) -> dict[str, object]:
@@ -36,6 +38,17 @@ class _WithAxes(NamedTuple):
         return f"Tunable(fixed={fixed}, axes={axes})"
 
 
+def _hashed(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def growth_key(case: Config, *place: object) -> str:
+    """Names a sweep without what may grow. `sweep` itself tells whether the optimizers changed."""
+    free = {*case.data.axes, *_MAY_CHANGE}
+    tables = map(_plain, (case.data, case.features, case.network, case.training))
+    return _hashed((place, [{n: v for n, v in table.items() if n not in free} for table in tables]))
+
+
 def settings_key(config: Config) -> str:
     """Texts, claims and the look of figures are no part of it."""
     parts = [
@@ -51,4 +64,4 @@ def settings_key(config: Config) -> str:
         any(figure.kind == "boundaries" for figure in config.figures),
         any(map(is_predicted, config.figures)),
     ]
-    return hashlib.sha256(repr((parts, extras)).encode()).hexdigest()[:12]
+    return _hashed((parts, extras))

@@ -77,11 +77,12 @@ class Training(Keys):
         int | tuple[int, ...], by_type(list, Several[Whole], Annotated[int, at_least(3)])
     ] = 50
     spacing: Annotated[str, choice(("log", "linear"))] = "log"
-    select_by: Annotated[str, choice(("train_loss", "validation_loss"))] = "train_loss"
+    select_by: MetricName = "train_loss"
     diverges_above: AboveOne | None = None
     compare: Several[Text] = ()
     route: Annotated[str, choice(("auto", "general"))] = "auto"
     float64: Boolean = False
+    keep_state: Boolean = False
 
     @property
     def signed(self) -> bool:

@@ -17,6 +17,16 @@ P = np.linalg.inv(UNLABELED.T @ UNLABELED / 9 + 0.5 * np.eye(6))
 FROM_UNLABELED = 'preconditioner = "unlabeled"\ndamping = 0.5'
 span = lambda: inorm.data_span(X)
 
+
+def factored_descent(rate, scale):
+    def update(gradient, factors, w):
+        weights, pull_back = jax.vjp(lambda uv: uv[0] ** 2 - uv[1] ** 2, factors)
+        factors = factors - rate * pull_back(gradient)[0]
+        return factors[0] ** 2 - factors[1] ** 2 - weights, factors
+
+    return optax.GradientTransformation(lambda w: jax.numpy.full((2, *w.shape), scale), update)
+
+
 # The keys of each kind, beside the call that they stand for.
 CASES = {
     "sgd": ("momentum = 0.5\nnesterov = true", lambda: optax.sgd(0.1, 0.5, True)),
@@ -30,6 +40,15 @@ CASES = {
         lambda: inorm.accelerated_pgd(0.1, P, inorm.norm_ball(0.2, P)),
     ),
     "normalized_pgd": (FROM_UNLABELED, lambda: inorm.normalized_pgd(0.1, P)),
+    "steepest_descent": (
+        'norm = "schatten3"\nmomentum = 0.5',
+        lambda: inorm.steepest_descent(0.1, inorm.schatten_norm(3), momentum=0.5),
+    ),
+    "mirror_descent": (
+        'potential = "diagonal_network"\ninitial_scale = 2\nnormalize = true',
+        lambda: inorm.mirror_descent(0.1, inorm.potentials.hyperbolic(8.0), normalize=True),
+    ),
+    "diagonal_network": ("initial_scale = 0.3", lambda: factored_descent(0.1, 0.3)),
     "armijo_pgd": ("", lambda: inorm.armijo_pgd(0.1)),
     "natural_gradient": ('fisher = "unlabeled"\ndamping = 0.5', lambda: inorm.pgd(0.1, P)),
     "newton": ("damping = 2", lambda: inorm.newton(0.1, damping=2.0)),
@@ -81,3 +100,16 @@ def test_a_network_is_kept_in_a_span_and_a_ball_around_its_start():
     np.testing.assert_allclose(result["parameter_distance"].isel(step=-1), 0.05, rtol=1e-4)
     assert (result["function_distance"].isel(step=0) < 1e-6).all()
     assert (result["function_distance"].isel(step=-1) > 1e-3).all()
+
+
+def test_a_schedule_free_optimizer_is_measured_at_its_evaluation_point():
+    text = """
+        data = { source = "points", inputs = [[1]], targets = [1], train = 1 }
+        training = { steps = 3, seeds = 1, metrics = ["norm"] }
+        optimizers = [{ kind = "schedule_free_sgd", learning_rate = 0.5, b1 = 0.5 }]"""
+    fast, iterates = 0.0, []
+    for _ in range(3):
+        fast -= 0.5 * ((fast + np.mean(iterates or [0])) / 2 - 1)
+        iterates.append(fast)
+    found = sweep_config(parse_config(text, "name"))["norm"].isel(step=-1)
+    np.testing.assert_allclose(found.item(), np.mean(iterates), rtol=1e-5)

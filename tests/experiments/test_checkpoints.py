@@ -1,0 +1,127 @@
+"""A config that is run again into the same folder."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from implicit_norms import experiments
+from implicit_norms.experiments.loading import parse_config
+from implicit_norms.experiments.schema.identity import settings_key
+from implicit_norms.experiments.sweeping import sweep_config
+from implicit_norms.sweeps.kernels import BlockKernel
+from implicit_norms.sweeps.tasks import Task
+
+CONFIG = """
+data = { source = "gaussian", dimension = 8, train = 4, test = 4 }
+training = { steps = 10, seeds = 2, record = [0, 5, 10] }
+grid = { learning_rate = [0.01, 0.1] }
+optimizers = [{ kind = "adam", b1 = 0.9 }]
+figures = []
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(text, **options):
+        (tmp_path / "mine.toml").write_text(text)
+        return experiments.run(tmp_path / "mine.toml", tmp_path / "out", **options)
+
+    return run
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How many runs each task has computed."""
+    counts, original = [], Task.__call__
+
+    def counting(task, stop):
+        counts.append(len(task.rows) * len(task.lanes))
+        return original(task, stop)
+
+    monkeypatch.setattr(Task, "__call__", counting)
+    return counts
+
+
+def assert_as_one_run(found, text):
+    expected = sweep_config(parse_config(text, "mine"))
+    xr.testing.assert_allclose(found["test_loss"], expected["test_loss"], rtol=1e-5)
+
+
+def interrupt(done, total):
+    if done == total:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.slow
+def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, computed):
+    text = CONFIG
+    run(text)
+    for old, new, runs in [
+        ("seeds = 2", "seeds = 3", 2),
+        ("[0.01, 0.1]", "[0.01, 0.03, 0.1]", 3),
+        ('[{ kind = "adam"', '[{ kind = "sgd" }, { kind = "adam"', 9),
+    ]:
+        computed.clear()
+        found = run(text := text.replace(old, new))
+        assert sum(computed) == runs
+    assert_as_one_run(found, text)
+
+
+@pytest.mark.slow
+def test_more_steps_go_on_from_kept_states(run, monkeypatch):
+    def advance(kernel, now, shuffles, end, count):
+        taken.append(count)
+        return original(kernel, now, shuffles, end, count)
+
+    text = CONFIG.replace("seeds = 2", "seeds = 1, keep_state = true")
+    run(text)
+    taken, original = [], BlockKernel.advance
+    monkeypatch.setattr(BlockKernel, "advance", advance)
+    found = run(text := text.replace("steps = 10", "steps = 17").replace("10]", "10, 17]"))
+    assert sum(taken) == 7
+    assert_as_one_run(found, text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("b1 = 0.9", "b1 = 0.5"),
+        ("test = 4", "test = 4, noise = 1"),
+        ("steps = 10", "steps = 12"),
+        ("[0, 5, 10]", "[0, 10]"),
+    ],
+)
+def test_any_other_edit_runs_again_and_replaces_the_old_runs(run, tmp_path, old, new):
+    run(CONFIG)
+    assert_as_one_run(run(CONFIG.replace(old, new)), CONFIG.replace(old, new))
+    assert len(list((tmp_path / "out" / ".checkpoint").iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_a_schedule_that_stretches_with_the_steps_starts_again(run):
+    text = CONFIG.replace("b1 = 0.9", 'schedule = "cosine"')
+    run(text := text.replace("seeds = 2", "seeds = 1, keep_state = true"))
+    text = text.replace("steps = 10", "steps = 17").replace("10]", "10, 17]")
+    assert_as_one_run(run(text), text)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_outlives_another_config(run, computed):
+    with pytest.raises(KeyboardInterrupt):
+        run(CONFIG, progress=interrupt)
+    run(CONFIG.replace("b1 = 0.9", "b1 = 0.5"))
+    computed.clear()
+    assert run(CONFIG)["ran"].all() and not computed
+
+
+def test_a_checkpoint_under_its_released_name_resumes(run, tmp_path, computed):
+    with pytest.raises(KeyboardInterrupt):
+        run(CONFIG, progress=interrupt)
+    released = tmp_path / "out" / f".checkpoint-{settings_key(parse_config(CONFIG, ''))}"
+    (released / "case-0").mkdir(parents=True)
+    (folder,) = (tmp_path / "out" / ".checkpoint").iterdir()
+    folder.rename(released / "case-0" / "stage-0")
+    computed.clear()
+    assert np.isfinite(run(CONFIG)["test_loss"]).all()
+    assert not computed and not released.exists()
