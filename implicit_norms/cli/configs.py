@@ -65,7 +65,7 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
     if summary.edge_warning:
         click.echo(f"{textwrap.fill(summary.edge_warning, 100)}\n")
     for row in verdicts:
-        click.echo(f"{row.verdict:<9}  {row.claim}\n{'':<9}  {row.measured}")
+        click.echo(f"{row.verdict:<12}  {row.claim}\n{'':<12}  {row.measured}")
     if verdicts:
         click.echo()
     click.echo(f"Report: {out / REPORT}")
@@ -104,7 +104,7 @@ def reproduce(
         )
     for name, row in rows:
         if row.verdict != "holds":
-            click.echo(f"{row.verdict:<9}  {name}: {row.claim}")
+            click.echo(f"{row.verdict:<12}  {name}: {row.claim}")
     click.echo(f"\nIn all, {tally(row for _, row in rows)}.")
     if quick:
         click.echo(QUICK_CAVEAT)

@@ -12,7 +12,7 @@ from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.summary import FinalTable
 from implicit_norms.reports.pages import REPORT, Image, render_page
 
-QUICK_CAVEAT = "This quick run has fewer seeds and steps. Verdicts may differ at full size."
+QUICK_CAVEAT = "This quick run has fewer seeds and steps. No claim can fail in it."
 _QUARTILES = re.compile(r"(.*) (\[[-+.e\d]+, [-+.e\d]+\])")
 
 

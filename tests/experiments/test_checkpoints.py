@@ -77,8 +77,8 @@ def test_more_steps_go_on_from_kept_states(run, monkeypatch):
     run(text)
     taken, original = [], BlockKernel.advance
     monkeypatch.setattr(BlockKernel, "advance", advance)
-    found = run(text := text.replace("steps = 10", "steps = 17").replace("10]", "10, 17]"))
-    assert sum(taken) == 7
+    found = run(text := text.replace("steps = 10", "steps = 20").replace("10]", "10, 20]"))
+    assert sum(taken) == 10
     assert_as_one_run(found, text)
 
 
@@ -102,7 +102,7 @@ def test_any_other_edit_runs_again_and_replaces_the_old_runs(run, tmp_path, old,
 def test_a_schedule_that_stretches_with_the_steps_starts_again(run):
     text = CONFIG.replace("b1 = 0.9", 'schedule = "cosine"')
     run(text := text.replace("seeds = 2", "seeds = 1, keep_state = true"))
-    text = text.replace("steps = 10", "steps = 17").replace("10]", "10, 17]")
+    text = text.replace("steps = 10", "steps = 20").replace("10]", "10, 20]")
     assert_as_one_run(run(text), text)
 
 

@@ -85,7 +85,7 @@ def test_reproduce_judges_each_case_and_resumes(bundled, tmp_path, monkeypatch):
         assert running.finished(parse_config(CASES, "tiny"), out / "tiny", None) is None
     assert "holds a full-size result" in reproduce(out, "--quick")
     quick = reproduce(tmp_path / "quick", "--quick")
-    assert [row["verdict"] for row in quick] == ["fails", "skipped"]
+    assert [row["verdict"] for row in quick] == ["inconclusive", "skipped"]
     assert quick[0]["measured"] == f"length {descent([[1, 0], [2, 2]], 1):.3g}"
 
 

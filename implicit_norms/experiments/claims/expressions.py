@@ -5,6 +5,7 @@ An expression is parsed as Python but never executed; only what is listed here i
 
 import ast
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
@@ -61,13 +62,35 @@ _ALONG: dict[str, Callable[[xr.DataArray, str], xr.DataArray]] = {
 }
 
 
+# What these estimate from a sample of seeds.
+_ESTIMATES: dict[str, Callable[..., np.ndarray]] = {
+    "median": np.median,
+    "mean": np.mean,
+    "lower": np.mean,
+}
+RESAMPLE = "resample"
+
+
+def _resampled(x: xr.DataArray, estimate: Callable[..., np.ndarray], count: int) -> xr.DataArray:
+    """The bootstrap. Every statistic gets the same draws of seeds, so comparisons stay paired."""
+    x = x.transpose("seed", ...)
+    values, generator = x.values, np.random.default_rng(0)
+    draws = (generator.integers(len(values), size=len(values)) for _ in range(count))
+    estimates = np.stack([estimate(values[draw], axis=0) for draw in draws])
+    like = x.isel(seed=0, drop=True).expand_dims({RESAMPLE: count})
+    return like.copy(data=estimates).where(x.notnull().all("seed"))
+
+
 class AbsentCase(Exception):
     """An expression names a case whose data is not there."""
 
 
 @dataclasses.dataclass
 class Scope:
-    """A result, the axes that each optimizer has, how `tuned` ones are chosen, and named values."""
+    """A result, the axes that each optimizer has, how `tuned` ones are chosen, and named values.
+
+    With `resamples`, each mean or median over seeds is taken of so many bootstrap samples.
+    """
 
     result: xr.Dataset
     own_axes: Mapping[str, Collection[str]]
@@ -75,6 +98,9 @@ class Scope:
     by: str
     absent: Mapping[str | float, str]
     values: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
+    resamples: int = 0
+    # Metrics that were looked up, by the text of the call.
+    known: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, text: str) -> xr.DataArray:
         """Raises ValueError, with one line, for an expression that cannot be understood."""
@@ -104,9 +130,9 @@ class Scope:
             case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
                 sides = [self._value(side) for side in (left, *rest)]
                 pairs = zip(ops, sides, sides[1:], strict=False)
-                return _all_hold([_OPERATORS[type(op)](a, b) for op, a, b in pairs])
+                return all_hold([_OPERATORS[type(op)](a, b) for op, a, b in pairs])
             case ast.BoolOp(ast.And(), parts):
-                return _all_hold([self._value(part) for part in parts])
+                return all_hold([self._value(part) for part in parts])
             case ast.Call(ast.Name(id=name), arguments, keywords):
                 return self._call(name, arguments, keywords)
         raise ValueError(f"{show(ast.unparse(node))} is not allowed in an expression")
@@ -121,13 +147,20 @@ class Scope:
         metrics = [str(name) for name in self.result.data_vars if "step" in self.result[name].dims]
         match arguments, keywords:
             case [ast.Constant(value=str() as optimizer)], _ if name in metrics:
-                return self._metric(name, optimizer, keywords)
+                call = ast.unparse(ast.Call(ast.Name(name), arguments, keywords))
+                if call not in self.known:
+                    self.known[call] = self._metric(name, optimizer, keywords)
+                return self.known[call]
             case [argument], [] if name in _ELEMENTWISE:
                 return _ELEMENTWISE[name](self._value(argument))
             case (([argument] | [argument, ast.Name()]), []) if name in _ALONG:
                 x, dim = self._value(argument), ast.unparse([*arguments, ast.Name("seed")][1])
                 if dim not in x.dims:
                     raise ValueError(f"{name} is taken along {dim}, but its argument has {x.dims}")
+                if self.resamples and dim == "seed" and name in _ESTIMATES:
+                    if RESAMPLE in x.dims:
+                        return x.reduce(_ESTIMATES[name], dim)
+                    return _resampled(x, _ESTIMATES[name], self.resamples)
                 return _ALONG[name](x, dim)
         known = [*metrics, *_ELEMENTWISE, *_ALONG]
         if name not in known:
@@ -180,7 +213,9 @@ def _selection(node: ast.expr) -> _Selection | None:
     return value
 
 
-def _all_hold(parts: list[xr.DataArray]) -> xr.DataArray:
+def all_hold(parts: list[xr.DataArray]) -> xr.DataArray:
+    """Whether the comparisons hold everywhere, for each resample if there are any."""
     if any(part.dtype != bool for part in parts):
         raise ValueError('"and" joins comparisons, not numbers')
-    return xr.DataArray(all(part.size > 0 and bool(part.all()) for part in parts))
+    each = (part.all([d for d in part.dims if d != RESAMPLE]) & (part.size > 0) for part in parts)
+    return functools.reduce(operator.and_, (part.reset_coords(drop=True) for part in each))

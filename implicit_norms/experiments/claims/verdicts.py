@@ -1,12 +1,13 @@
 """Claims: statements with a check on the result, and the verdict that the check gives."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.claims.expressions import AbsentCase, Scope
+from implicit_norms.experiments.claims.expressions import AbsentCase, Scope, all_hold
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.errors import (
     ConfigError,
@@ -30,7 +31,9 @@ from implicit_norms.reports.text import as_csv
 from implicit_norms.sweeps.grid import as_seeds
 from implicit_norms.training.schedule import recorded_steps
 
-VERDICTS = ("holds", "corrected", "fails", "skipped")
+VERDICTS = ("holds", "corrected", "fails", "inconclusive", "skipped")
+# The tails are those of a 95% interval.
+_RESAMPLES, _TAIL = 1000, 0.025
 _LISTED_VALUES = 8
 
 
@@ -67,7 +70,15 @@ def _described(name: str, value: xr.DataArray) -> str:
     return f"{name} {shown}{along}{lost}".replace("_", " ")
 
 
-def _judge(claim: _Claim, key: str, scope: Scope) -> tuple[str, str]:
+def _support(claim: _Claim, scope: Scope, resamples: int) -> float:
+    """The share of bootstrap samples of the seeds in which the claim is true."""
+    scope = dataclasses.replace(scope, values={}, resamples=resamples)
+    for name, expression in claim.values.items():
+        scope.values[name] = scope.evaluate(expression)
+    return float(all_hold([scope.evaluate(claim.check)]).mean())
+
+
+def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
     def evaluate(expression: str, place: str) -> xr.DataArray:
         try:
             return scope.evaluate(expression)
@@ -86,15 +97,21 @@ def _judge(claim: _Claim, key: str, scope: Scope) -> tuple[str, str]:
     measured = "; ".join(_described(name, value) for name, value in shown.items())
     correction = claim.corrected
     mended = correction is not None and holds(correction.check, "corrected.check")
-    if holds(claim.check, "check"):
+    passed = holds(claim.check, "check")
+    support = _support(claim, scope, resamples) if resamples else float(passed)
+    if passed and support >= 1 - _TAIL:
         return measured, "holds"
+    if passed or support > _TAIL:
+        return measured, "inconclusive"
     # A diverged run refutes nothing, so it cannot support a correction.
     if correction and mended and all(np.isfinite(value).all() for value in scope.values.values()):
         return f"{measured}. Corrected: {correction.claim}", "corrected"
     return measured, "fails"
 
 
-def _rows(config: Config, claim: _Claim, key: str, result: xr.Dataset) -> Iterator[Verdict]:
+def _rows(
+    config: Config, claim: _Claim, key: str, result: xr.Dataset, resamples: int
+) -> Iterator[Verdict]:
     for case in claim.cases or [None]:
         if case in config.dropped:
             continue
@@ -108,7 +125,9 @@ def _rows(config: Config, claim: _Claim, key: str, result: xr.Dataset) -> Iterat
             axes = {name: optimizer.axes for name, optimizer in config.optimizers.items()}
             missing = config.absent | dict.fromkeys(config.dropped, "")
             scope = Scope(part, axes, config.tuned, config.training.select_by, missing)
-            outcome = _judge(claim, key, scope)
+            outcome = _judge(claim, key, scope, resamples)
+            if config.quick and outcome[1] != "holds":  # too small a run to refute anything
+                outcome = outcome[0], "inconclusive"
         except AbsentCase as reason:
             if not str(reason):  # the case is not part of a quick run
                 continue
@@ -118,14 +137,14 @@ def _rows(config: Config, claim: _Claim, key: str, result: xr.Dataset) -> Iterat
         )
 
 
-def judge(config: Config, result: xr.Dataset) -> list[Verdict]:
+def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> list[Verdict]:
     """One verdict for each claim, or for each of the cases that it lists."""
     verdicts: list[Verdict] = []
     # So that `diff` runs upwards, however the config lists an axis.
     result = result.sortby([axis for axis in config.grid if config.claims])
     for index, given in enumerate(config.claims, 1):
         key = f"claims[{index}]"
-        verdicts += _rows(config, _Claim.read(given, key), key, result)
+        verdicts += _rows(config, _Claim.read(given, key), key, result, resamples)
     return verdicts
 
 
@@ -154,7 +173,7 @@ def check_claims(config: Config) -> None:
     """Raises ConfigError for a claim that could not be judged, before any work."""
     if config.claims:
         try:
-            judge(config, over_cases(config, _rehearsal))
+            judge(config, over_cases(config, _rehearsal), resamples=0)
         except RecursionError:
             raise ConfigError("claims: an expression is nested too deeply") from None
 

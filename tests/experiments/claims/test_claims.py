@@ -81,6 +81,28 @@ def test_the_verdict_follows_from_the_result(result, check, correction, verdict)
     assert ("less so" in row.measured) == (verdict == "corrected")
 
 
+@pytest.mark.parametrize(
+    "check, verdict",
+    [
+        ("lower(a) > 0", "holds"),
+        ("lower(a) > 1.9", "inconclusive"),
+        ("mean(a) > 1.9", "inconclusive"),
+        ("mean(a) > 2.1 and 1 > 0", "inconclusive"),
+        ("median(a) > 3", "fails"),
+        ("mean(a) > 2.1 and 1 < 0", "fails"),
+        ("mean(a + 0.01) > mean(a)", "holds"),
+        ("mean(a - mean(a)) > 1.5", "fails"),
+        ("a > 1.5", "fails"),
+    ],
+)
+def test_a_claim_that_the_seeds_leave_open_is_inconclusive(result, check, verdict):
+    result = result.copy(deep=True)
+    result["test_loss"][0, :, 0, 1, -1] = [1, 2, 3]
+    assert judge(parse_config(claim(check), "name"), result)[0].verdict == verdict
+    (quick,) = judge(parse_config(claim(check), "name", quick=True), result)
+    assert quick.verdict == verdict.replace("fails", "inconclusive")
+
+
 def test_a_diverged_run_is_counted_and_earns_no_correction(result):
     value = 'test_loss("adam", learning_rate=9, noise=1)'
     text = claim(value=value, more="corrected = { claim = 'less so', check = '1 > 0' }")
