@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-slow lint docs reproduce benchmark install
+.PHONY: run test test-slow lint docs figures reproduce benchmark install
 
 run: $(INSTALLED)
 	$(BIN)/implicit-norms run $(CONFIG) --out $(OUT)
@@ -29,6 +29,9 @@ lint: $(VENV)/.extra-lint
 
 docs: $(VENV)/.extra-docs
 	$(BIN)/mkdocs build --strict
+
+figures: $(INSTALLED) $(VENV)/.frameworks
+	$(BIN)/python docs/figures.py
 
 reproduce: $(INSTALLED)
 	$(BIN)/implicit-norms reproduce $(OPTIONS)

@@ -15,6 +15,7 @@ if not os.environ.get("OPTIMISED_TESTS"):
         flags += " --xla_llvm_disable_expensive_passes=true"
     os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Test processes share the cores, and waiting BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -38,6 +38,7 @@ plugins:
 
 nav:
   - Overview: index.md
+  - Tutorials: [tutorial-sweep.md, tutorial-norms.md, tutorial-network.md, tutorial-table.md]
   - geometry.md
   - optax.md
   - margins.md

@@ -109,9 +109,13 @@ def test_accelerators_get_the_highest_matmul_precision(platform):
     assert [line for line in products if "HIGHEST" not in line] == []
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+PAGES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if "tutorial" in page.name else [])
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run_and_the_links_resolve(page, tmp_path, monkeypatch):
     text, names = page.read_text(), {}
     for target in re.findall(r"\]\((?!http|#)([\w./-]+)", text):

@@ -82,7 +82,9 @@ class Execution:
 
     def _schedule_block(self, block: Block) -> None:
         settings, checkpoint = self._settings, self._checkpoint
-        source = make_source(self._problems, block, self._placement, settings.batch_size)
+        source = make_source(
+            self._problems, block, self._placement, settings.batch_size, settings.metrics or {}
+        )
         order = checkpoint.open_block(block) if checkpoint else None
         traced: dict[Hashable, list[Variants]] = {}
         for index, portion in enumerate(source.portions(order, self._compilers)):

@@ -32,6 +32,7 @@ from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
 from implicit_norms.tracing.summaries import summarise
+from implicit_norms.training.measuring import Metric, with_solutions
 from implicit_norms.training.schedule import check_batch_size
 
 Problems: TypeAlias = Problem | Sequence[Problem] | Factory
@@ -119,7 +120,7 @@ class Source(abc.ABC):
 class FixedSource(Source):
     def __init__(self, problem: Problem, block: Block, placement: Placement) -> None:
         super().__init__(block, placement)
-        self._problem = jax.device_put(off_mesh(problem), placement.devices[0])
+        self._problem = jax.device_put(problem, placement.devices[0])
 
     def portions(self, order: np.ndarray | None, pool: Executor) -> Iterator[Portion]:
         shapes, leaves = shapes_of(self._problem), jax.tree.leaves(self._problem)
@@ -243,12 +244,19 @@ def restore_random_state(state: PyTree) -> None:
 
 
 def make_source(
-    problems: Problems, block: Block, placement: Placement, batch_size: int | None
+    problems: Problems,
+    block: Block,
+    placement: Placement,
+    batch_size: int | None,
+    metrics: Mapping[str, Metric],
 ) -> Source:
+    def ready(problem: Problem) -> Problem:
+        return with_solutions(off_mesh(problem), metrics)
+
     if isinstance(problems, Problem):
-        return FixedSource(problems, block, placement)
+        return FixedSource(ready(problems), block, placement)
     if not isinstance(problems, Factory):
-        return EagerSource(lambda _, row: problems[row], block, placement, same_shapes=False)
+        return EagerSource(lambda _, row: ready(problems[row]), block, placement, same_shapes=False)
 
     def make(values: Mapping[str, GridValue]) -> Problem:
         seed = values["seed"]
@@ -258,7 +266,7 @@ def make_source(
         # The constructor's own checks are silent inside a function that the user has jitted.
         require_finite(made.X, "X")
         require_finite(made.y, "y")
-        return made.detached(check_batch_size(batch_size, len(made.y)))
+        return with_solutions(made.detached(check_batch_size(batch_size, len(made.y))), metrics)
 
     return _source_of_function(make, block, placement)
 

@@ -19,7 +19,7 @@ from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.staging import trace
-from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.training.metrics import Metric, resolve
 from implicit_norms.training.schedule import check_batch_size
 from implicit_norms.training.trajectory import Evaluate, Outputs, Trajectory, trajectory_of
 from implicit_norms.transforms.base import Transformation, as_transformation
@@ -35,7 +35,7 @@ class Settings:
 
     recorded: tuple[int, ...]
     batch_size: int | None
-    metrics: MetricsLike
+    metrics: Mapping[str, Metric] | None
     evaluate: Evaluate | None
     keep_params: bool
     keep_state: bool

@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.types import PyTree
+from implicit_norms.problems.base import Problem
 from implicit_norms.routes.views import Reading, Snapshot, View
 
 # What a function may ask for by name, beside the grid's axes.
@@ -18,15 +19,29 @@ _OF_THE_RUN = ("params", "opt_state", "step")
 class Metric:
     """`prepare` does the work that all steps share, and returns the reading for one step.
 
-    `arguments` names what it needs to know of the run and the grid.
+    `arguments` names what it needs to know of the run and the grid. `solve` is costly work on the
+    problem alone, which a sweep does once for all optimizers; `prepare` then gets its result too.
     """
 
-    prepare: Callable[[View], Reading]
+    prepare: Callable[..., Reading]
     arguments: tuple[str, ...] = ()
+    solve: Callable[[Problem], PyTree] | None = None
+
+    def reading(self, name: str, view: View) -> Reading:
+        if self.solve is None:
+            return self.prepare(view)
+        solved = view.problem.extras.get(f"metric {name}")
+        return self.prepare(view, self.solve(view.problem) if solved is None else solved)
 
     @property
     def axes(self) -> tuple[str, ...]:
         return tuple(name for name in self.arguments if name not in _OF_THE_RUN)
+
+
+def with_solutions(problem: Problem, metrics: Mapping[str, Metric]) -> Problem:
+    """The problem, carrying what its metrics solve."""
+    solved = {f"metric {name}": m.solve(problem) for name, m in metrics.items() if m.solve}
+    return problem._replace(extras={**problem.extras, **solved}) if solved else problem
 
 
 def named_arguments(function: Callable[..., PyTree], skipped: int) -> tuple[str, ...]:

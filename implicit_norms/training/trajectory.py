@@ -123,7 +123,7 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
         return Snapshot(variables, step, state, opt_state, outputs.grid)
 
     with jax.default_matmul_precision("highest"):
-        readings = [metric.prepare(view) for metric in outputs.metrics.values()]
+        readings = [metric.reading(name, view) for name, metric in outputs.metrics.items()]
         loss = view.loss(view.problem.training_split)
 
     @precise

@@ -24,7 +24,7 @@ from implicit_norms.routes.coordinates import weighted_rows
 from implicit_norms.routes.views import Reading, Snapshot, View
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import max_margin_solution
-from implicit_norms.solutions.profile import share_of_optimum
+from implicit_norms.solutions.profile import Share, share_of_optimum
 from implicit_norms.training.measuring import Metric
 
 
@@ -197,8 +197,8 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
     0.83
     """
 
-    def prepare(view: View) -> Reading:
-        problem, weights = linear_weights(view, "optimality")
+    def solve(given: Problem) -> Share:
+        problem, _ = linear_weights(View(given), "optimality")
         X, y, loss = problem.X, problem.y, problem.criterion
         if len(X) != len(y):
             raise ValueError("optimality needs one row of X for each example.")
@@ -214,7 +214,10 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
                 "optimality counts every example, so leave out those whose weight is zero.",
             )
         start = problem.weight_matrix(problem.w0).reshape(-1, *problem.output_shape)
-        share = share_of_optimum(X, y, _for_problem(norm, problem), loss, w0=start)
-        return lambda at: share(weights(at).reshape(start.shape))
+        return share_of_optimum(X, y, _for_problem(norm, problem), loss, w0=start)
 
-    return Metric(prepare)
+    def prepare(view: View, share: Share) -> Reading:
+        problem, weights = linear_weights(view, "optimality")
+        return lambda at: share(weights(at).reshape(-1, *problem.output_shape))
+
+    return Metric(prepare, solve=solve)
