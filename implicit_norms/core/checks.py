@@ -178,8 +178,9 @@ def require_finite(tree: PyTree, name: str) -> None:
 
 
 def require_nonnegative(value: ArrayLike, name: str) -> None:
-    shown = f", not {value!s}" if is_concrete(value) else ""
-    require(namespace(value).asarray(value) >= 0, f"{name} must be zero or more{shown}.")
+    ok = namespace(value).asarray(value) >= 0
+    shown = f", not {value!s}" if is_concrete(ok) and not np.all(ok) else ""
+    require(ok, f"{name} must be zero or more{shown}.")
 
 
 def require_count(value: object, name: str, minimum: int = 0) -> int:

@@ -101,6 +101,7 @@ class DiagonalProblem(Problem):
     def predict(self, params: Params, X: Inputs) -> jax.Array:
         return X * params
 
+    @jax.jit  # as one cached call, it costs a sweep less to trace
     def loss_at(self, params: jax.Array) -> jax.Array:
         return (jnp.sum((self.X * params - self.y) ** 2) + self._rest) / 2
 

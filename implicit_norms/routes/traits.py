@@ -65,12 +65,13 @@ def _described(problem: LinearProblem, method: Covariant) -> Reduction | str:
             return _OTHER_COLUMNS
     if ball is not None and (not ball.preconditioner or same_norm(P, ball.preconditioner) is False):
         return "its ball is in another norm than its steps"
-    proof = None
+    proof, whitened = None, method.whitened
     if method.linear:
         found = prove(method.whitened(None), problem.w0, None, has_exponential_tail=False)
-        proof = None if isinstance(found, str) else found
+        if not isinstance(found, str):
+            proof, whitened = found, lambda _: found.transformation()
     return Reduction(
-        *(P, method.whitened, proof, False, method.curvature, method.coordinates, method.span, ball)
+        *(P, whitened, proof, False, method.curvature, method.coordinates, method.span, ball)
     )
 
 
