@@ -130,6 +130,8 @@ def test_every_optax_optimizer_sweeps_as_its_own_loop_runs(name):
     w, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))
     for _ in range(3):
         w, state = step(w, state)
+    if name.startswith("schedule_free"):
+        w = optax.contrib.schedule_free_eval_params(state, w)
     np.testing.assert_allclose(found.item(), np.linalg.norm(w), rtol=1e-3)
 
 
