@@ -8,6 +8,7 @@ from typing import Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.checks import require
 from implicit_norms.core.pytrees import Node
 from implicit_norms.losses.base import Loss
 from implicit_norms.tracing.functions import Live, UserFunction
@@ -70,6 +71,22 @@ class OwnLoss(Node, Loss):
 
     def hessian_root(self, predictions: jax.Array, vectors: jax.Array) -> jax.Array:
         return self._methods.get("hessian_root", super().hessian_root)(predictions, vectors)
+
+    def require_mean_of_examples(self, predictions: jax.Array, targets: jax.Array) -> None:
+        """Weights need each example's own loss, which only a mean over the batch reveals."""
+        given = None if self.given is None else self.given.function
+        if (
+            given is None
+            or isinstance(given, Loss)
+            or jnp.ndim(whole := given(predictions, targets))
+        ):
+            return
+        apart = self.value(predictions, targets)
+        require(
+            ~(jnp.abs(jnp.mean(apart) - whole) > 1e-3 * jnp.mean(jnp.abs(apart))),
+            "With sample_weight, the loss must return a value for each example, or their plain "
+            "mean. This one returns a sum, or lets the examples interact.",
+        )
 
     def detached(self, batches: Sequence[_Batch]) -> Self:
         """The same loss, traced for batches of these shapes."""

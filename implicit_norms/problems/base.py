@@ -56,7 +56,7 @@ class Problem(Node, abc.ABC):
     validation: Split | None = None
     test: Split | None = None
     sample_weight: jax.Array | None = None
-    penalty: UserFunction | None = None
+    penalty_fn: UserFunction | None = None
     state: ModelState = None
     # Whatever else the maker of a problem hands to optimizer factories and metrics.
     extras: Mapping[str, PyTree] = types.MappingProxyType({})
@@ -71,8 +71,9 @@ class Problem(Node, abc.ABC):
     def _set_loss(self, loss: LossLike, weighted: bool) -> None:
         if isinstance(loss, str):
             require_choice(loss, LOSSES, "loss")
-            self._loss_name = loss
+            self._loss_name, self._own_loss = loss, None
         else:
+            self._loss_name = None
             self._own_loss = loss if isinstance(loss, OwnLoss) else OwnLoss(loss, weighted)
 
     def _set_weights_and_penalty(self, weights: ArrayLike | None, penalty: Penalty | None) -> None:
@@ -96,7 +97,7 @@ class Problem(Node, abc.ABC):
             value = jax.eval_shape(lambda w: jnp.asarray(penalty(w)), self.w0)
             if value.shape:
                 raise ValueError(f"penalty must return a scalar, not shape {value.shape}.")
-            self.penalty = penalty if isinstance(penalty, UserFunction) else Live(penalty)
+            self.penalty_fn = penalty if isinstance(penalty, UserFunction) else Live(penalty)
 
     @abc.abstractmethod
     def predict(self, params: Params, X: Inputs) -> jax.Array:
@@ -109,6 +110,10 @@ class Problem(Node, abc.ABC):
         if own is None:
             return str(self._loss_name)
         return own if own.given is None else own.given.function
+
+    @loss.setter
+    def loss(self, loss: LossLike) -> None:
+        self._set_loss(loss, weighted=self.sample_weight is not None)
 
     @property
     def criterion(self) -> Loss:
@@ -161,7 +166,7 @@ class Problem(Node, abc.ABC):
         return self.outputs(params, batch), state
 
     def penalised(self, value: jax.Array, params: Params) -> jax.Array:
-        return value if self.penalty is None else value + self.penalty(params)
+        return value if self.penalty_fn is None else value + self.penalty_fn(params)
 
     def train_loss(self, params: Params) -> jax.Array:
         """The objective on the training examples, in evaluation mode, for use in your own loop."""
@@ -191,8 +196,8 @@ class Problem(Node, abc.ABC):
         outputs, pull_back, state = self._linearised(params, batch, state, key)
         value = mean_value(self.criterion, outputs, batch.y, batch.weight)
         (gradient,) = pull_back(mean_gradient(self.criterion, outputs, batch.y, batch.weight))
-        if self.penalty is not None:
-            gradient = jax.tree.map(jnp.add, gradient, jax.grad(self.penalty)(params))
+        if self.penalty_fn is not None:
+            gradient = jax.tree.map(jnp.add, gradient, jax.grad(self.penalty_fn)(params))
         return self.penalised(value, params), gradient, state
 
     def _linearised(
@@ -210,8 +215,8 @@ class Problem(Node, abc.ABC):
         What they close over then moves with the problem, out of a trace or into a stack of seeds.
         """
         problem = self
-        if self.penalty is not None:
-            problem = problem._replace(penalty=self.penalty.detached([(self.w0,)]))
+        if self.penalty_fn is not None:
+            problem = problem._replace(penalty_fn=self.penalty_fn.detached([(self.w0,)]))
         if self._own_loss is not None:
             outputs = jax.eval_shape(lambda: self.outputs(self.w0, self.training_split))
             splits = [s for s in (self.training_split, self.validation, self.test) if s]
@@ -234,6 +239,9 @@ class Problem(Node, abc.ABC):
                     f"targets of shape {self.y.shape}. {mend}"
                 )
                 raise
+            if self.sample_weight is not None:
+                start = self.outputs(self.w0, self.training_split)
+                self._own_loss.require_mean_of_examples(start, self.y)
 
 
 def _with_rows(array: jax.Array | jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
@@ -245,7 +253,7 @@ class BatchObjective:
 
     def __init__(self, problem: Problem, batch: Batch, state: ModelState, key: Key) -> None:
         self._problem, self._context = problem, (batch, state, key)
-        plain = problem.penalty is None and not problem.has_own_objective
+        plain = problem.penalty_fn is None and not problem.has_own_objective
         self.has_exponential_tail = plain and problem.criterion.has_exponential_tail
 
     def __call__(self, params: Params) -> jax.Array:

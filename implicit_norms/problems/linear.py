@@ -50,8 +50,8 @@ _LARGEST_TRANSPOSED_BYTES = 2**24
 class LinearProblem(Problem):
     """Predictions X w + offset, under the objective sum(weight * loss) / sum(weight) + penalty(w).
 
-    Every argument becomes an attribute. X is stored as a matrix, two-class labels as ±1, and class
-    numbers as one-hot rows.
+    Every argument but the penalty becomes an attribute. X is stored as a matrix, two-class labels
+    as ±1, and class numbers as one-hot rows.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
@@ -165,7 +165,9 @@ class LinearProblem(Problem):
             from_start = shapes[0][1:]
         if loss.targets == "classes":
             return from_start if from_start and y.ndim == 1 else (count_classes(targets),)
-        if leaves_targets_alone(loss) and w0 is not None and from_start != (1,):
+        # One column beside a vector would broadcast to (n, n), so there the targets decide.
+        would_broadcast = {from_start or (), y.shape[1:]} == {(), (1,)}
+        if leaves_targets_alone(loss) and w0 is not None and not would_broadcast:
             return from_start or ()
         return y.shape[1:2]
 

@@ -58,7 +58,7 @@ def linear_problem(
 
 
 def _penalty_of_step(model: Problem, divisor: int) -> Penalty | None:
-    if (penalty := model.penalty) is None:
+    if (penalty := model.penalty_fn) is None:
         return None
     start, restore = ravel(model.w0)
     return lambda step: penalty(restore(start + step)) / divisor

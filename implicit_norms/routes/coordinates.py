@@ -48,7 +48,7 @@ class ReducedView(View):
     def reduced_problem(self) -> LinearProblem:
         X = self.padded(self._features, axis=1)
         offset = self.offset(self.problem.training_split)
-        parts = {"w0": self.start, "columns": Columns(X.shape[1]), "penalty": None}
+        parts = {"w0": self.start, "columns": Columns(X.shape[1]), "penalty_fn": None}
         return self.problem._replace(X=X, offset=offset, **parts)
 
     def _combined(self, basis: jax.Array, outside: jax.Array | None, c: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ class DeferredRoute(Route):
             return "derivatives, or the optimizer's state, would not be those of the plain loop"
         if not acts_on_columns(method.span.columns, request.linear_problem):
             return "its span does not act on exactly the columns of X"
-        if problem.penalty is not None:
+        if problem.penalty_fn is not None:
             return "the penalty sees the projection"
         if isinstance(method, InSpan) and _reads_parameters(method.unprojected, problem):
             return "the optimizer inside the projection reads its parameters"

@@ -56,10 +56,13 @@ def _solve(
     update, following = optimizer.update(modes.gradient_at(start), state, start)
     moves = [update, *(following[i] - state[i] for i in vectors)]
     change = _change_in_a_step(optimizer, state, modes.X**2)
-    if not vectors:
-        return start + descent_filter(-change[0][0], 1, steps.astype(start.dtype)) * update
-    gains = _summed_powers(change, steps, bits)
-    return start + sum(gain * move for gain, move in zip(gains, moves, strict=True))
+    if vectors:
+        gains = _summed_powers(change, steps, bits)
+    else:
+        gains = [descent_filter(-change[0][0], 1, steps.astype(start.dtype))]
+    # An unstable mode that nothing excites stays where it is, although its gain overflows.
+    pairs = zip(gains, moves, strict=True)
+    return start + sum(jnp.where(move == 0, 0, gain * move) for gain, move in pairs)
 
 
 _Matrix = list[list[jax.Array]]

@@ -42,16 +42,16 @@ def reduction_of(problem: LinearProblem, optimizer: Transformation) -> Reduction
     method = description_of(optimizer)
     if method and method.span and not acts_on_columns(method.span.columns, problem):
         return _OTHER_COLUMNS
-    if isinstance(method, Covariant) and problem.penalty is None:
+    if isinstance(method, Covariant) and problem.penalty_fn is None:
         return _described(problem, method)
     if problem.columns.frozen:
         return "X leaves some of the parameters out"
     span = None
     if isinstance(method, Covariant | InSpan) and method.unprojected is not None:
         optimizer, span = method.unprojected, method.span
-    proof = prove(optimizer, problem.w0, problem.penalty, problem.criterion.has_exponential_tail)
+    proof = prove(optimizer, problem.w0, problem.penalty_fn, problem.criterion.has_exponential_tail)
     if isinstance(proof, str):
-        return proof if problem.penalty is None else f"with the penalty, {proof}"
+        return proof if problem.penalty_fn is None else f"with the penalty, {proof}"
     P = proof.preconditioner or Scalar(1.0)
     if not acts_on_columns(P.columns, problem):
         return _OTHER_COLUMNS

@@ -58,7 +58,7 @@ class View:
         )
 
     def penalised(self, value: jax.Array, at: Snapshot) -> jax.Array:
-        penalty = self.problem.penalty
+        penalty = self.problem.penalty_fn
         return value if penalty is None else value + penalty(self.params(at))
 
 

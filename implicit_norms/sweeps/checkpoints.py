@@ -2,7 +2,8 @@
 
 Runs are known by their seed and grid values, never by how they were batched. With the same software
 and device, exact fingerprints of the data and the traced program decide whether a stored run is the
-one that is asked for. They change with any upgrade, so then one batch of each job is recomputed.
+one that is asked for. They change with any upgrade, so then one batch of each job is recomputed,
+and one of each seed whose data no longer hash the same.
 """
 
 import collections
@@ -38,12 +39,12 @@ def source_code() -> str:
 
 
 class Found(NamedTuple):
-    """Stored runs. `unproven` names their origin, if only recomputing can vouch for it."""
+    """Stored runs. `unproven` names what only recomputing them can vouch for."""
 
     rows: np.ndarray
     lanes: np.ndarray
     outcome: Outcome
-    unproven: str | None
+    unproven: set[str]
 
 
 class _Identity(NamedTuple):
@@ -182,13 +183,15 @@ class Checkpoint:
             if len(lanes := _pairs(places, header["lanes"])):
                 yield path, header, rows, lanes
 
-    def _require_same_data(self, portion: Portion, header: Json, rows: np.ndarray) -> None:
-        if header["environment"] != self._environment:
-            return
+    def _other_data(self, portion: Portion, header: Json, rows: np.ndarray) -> list[np.ndarray]:
+        """Those of the pairs of rows whose data are not known to be the same."""
         if portion.recipe is not None and portion.recipe == header["recipe"]:
-            return
-        for here, there in rows:
-            if portion.hashes()[here] != header["data"][there]:
+            return []
+        return [pair for pair in rows if portion.hashes()[pair[0]] != header["data"][pair[1]]]
+
+    def _require_same_data(self, portion: Portion, header: Json, rows: np.ndarray) -> None:
+        if header["environment"] == self._environment:
+            for here, _ in self._other_data(portion, header, rows):
                 self.folder.refuse(f"the data differ ({portion.instances.describe(here).lower()})")
 
     def finished(self, run: TracedRun, portion: Portion) -> Iterator[Found]:
@@ -200,10 +203,24 @@ class Checkpoint:
             metrics, params = (archives.in_order(prefix, arrays) for prefix in ("metric", "leaf"))
             how = header["route"], header["fell_back"]
             outcome = Outcome(metrics, params, arrays["diverged"], *how)
-            origin = archives.short_hash(run.job.label, header["context"], header["programs"])
-            known = header["context"] == self._identities[run].context or origin in self.proven
             taken = outcome.take(rows[:, 1], lanes[:, 1])
-            yield Found(rows[:, 0], lanes[:, 0], taken, None if known else origin)
+            doubts = self._doubts(run, portion, path, header, rows) - self.proven
+            yield Found(rows[:, 0], lanes[:, 0], taken, doubts)
+
+    def _doubts(
+        self, run: TracedRun, portion: Portion, path: Path, header: Json, rows: np.ndarray
+    ) -> set[str]:
+        if header["context"] == self._identities[run].context:
+            return set()
+        if header["environment"] == self._environment:
+            return {path.name}  # the optimizer is traced in another way, so it may have changed
+        # One batch vouches for an optimizer under new software, but not for other seeds' data.
+        others = self._other_data(portion, header, rows)
+        program = archives.short_hash(run.job.label, header["context"], header["programs"])
+        return {
+            program,
+            *(header["instances"][there] + str(header["data"][there]) for _, there in others),
+        }
 
     def unfinished(
         self, run: TracedRun, portion: Portion

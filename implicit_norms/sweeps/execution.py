@@ -147,7 +147,7 @@ class Execution:
         for found in checkpoint.finished(run, portion):
             cells = np.ix_(found.rows, found.lanes)
             if runs := int(missing[cells].sum()):
-                if found.unproven is not None:
+                if found.unproven:
                     self._prove(checkpoint, assignment, found, device)
                 instances = portion.instances.take(found.rows)
                 self._results.store(run, instances, found.lanes, found.outcome)
@@ -170,15 +170,19 @@ class Execution:
             pairs = ((found.rows.tolist(), rows), (found.lanes.tolist(), lanes))
             places = (np.array([stored.index(i) for i in given]) for stored, given in pairs)
             if not found.outcome.take(*places).agrees_with(fresh):
+                where = assignment.portion.instances.describe(rows[0]).lower()
                 checkpoint.folder.refuse(
-                    "it was written with other software or hardware, and the optimizer "
-                    f"{run.job.label} does not reproduce it on these data"
+                    f"the optimizer {run.job.label} does not reproduce it on these data ({where}). "
+                    "One of them has changed, or other software or hardware rounds differently"
                 )
 
+        # On the stored route, since an optimizer such as Adam amplifies another's rounding.
+        routes = dict.fromkeys([found.outcome.route, "general"])
+        attempt = Attempt(tuple(routes)) if len(run.attempt.allowed) > 1 else run.attempt
         check = dataclasses.replace(assignment, deliver=compare, counts=False)
-        self._submit(check, run.attempt, found.rows, found.lanes, device, (False, False))
+        self._submit(check, attempt, found.rows, found.lanes, device, (False, False))
         self._wait_until(0)
-        checkpoint.proven.add(str(found.unproven))
+        checkpoint.proven |= found.unproven
 
     def _submit(
         self,

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -41,7 +41,7 @@ class Folder:
         self,
         path: str | os.PathLike[str],
         settings: Mapping[str, Json],
-        exact_record: bool,
+        listed: Collection[int],
         device: Device,
     ) -> None:
         self.path, self._device = Path(path), device
@@ -55,7 +55,7 @@ class Folder:
         stored = self._stored_record()
         self._require_own_result(stored)
         if stored is not None:
-            self._accept(stored, exact_record)
+            self._accept(stored, listed)
 
     @property
     def resumed_at(self) -> int:
@@ -97,7 +97,7 @@ class Folder:
                 return
         self.refuse("it holds a results.nc that is not of its own runs")
 
-    def _accept(self, stored: Json, exact_record: bool) -> None:
+    def _accept(self, stored: Json, listed: Collection[int]) -> None:
         before, now = stored["settings"], self._settings
         for name in _FIXED:
             if before.get(name) != now[name]:
@@ -115,8 +115,10 @@ class Folder:
             self._refuse_setting("record" if now["steps"] == past[-1] else "steps", before)
         if not before.get("keep_state"):
             self._refuse_setting("steps", before, ", and only keep_state=True lets a run go on")
-        # The past cannot be recorded anew, so its own steps stand in for those that it lacks.
-        if not exact_record and not {s for s in self.recorded if s <= past[-1]} <= set(past):
+        # The past cannot be recorded anew, so its own steps stand in for those that it lacks,
+        # unless the caller has listed one of those.
+        lacking = {step for step in self.recorded if step <= past[-1]} - set(past)
+        if lacking and lacking.isdisjoint(listed):
             self.recorded = past + [step for step in self.recorded if step > past[-1]]
 
     def _refuse_setting(self, name: str, before: Json, hint: str = "") -> NoReturn:

@@ -46,6 +46,7 @@ def released_chunks(
                 )
                 if path in flags and flags[path].shape == shape and flags[path].all():
                     header = _header(settings, route, [keys[lane] for lane in np.unique(lanes)])
+                    header["data"] = [_data_hash(path)] * len(np.unique(rows))
                     yield path, header, instances.take(np.unique(rows))
 
 
@@ -60,7 +61,12 @@ def _validity(folder: Folder) -> dict[Path, np.ndarray]:
     return flags
 
 
+def _data_hash(path: Path) -> str:
+    arrays = archives.read_arrays(path)
+    return "" if arrays is None else str(arrays["origin"][2])
+
+
 def _header(settings: Json, route: str, lanes: list[str]) -> Json:
     origin = dict.fromkeys(("environment", "context"), "format 1")
     known = {"steps": settings["record"], "route": route, "fell_back": False, "lanes": lanes}
-    return {**origin, **known, "shared": False, "programs": {}}
+    return {**origin, **known, "shared": False, "recipe": None, "programs": {}}

@@ -94,6 +94,7 @@ class Kernel(abc.ABC):
     ) -> Program:
         examples = [self.widths.shape(*pair) for pair in zip(shapes, inputs, strict=True)]
         optimise = self.device.platform != "cpu" or _entries(self.run) > _FEW_ENTRIES
+        optimise |= self.run.settings.always_optimise
         mapped = self.widths.mapped(function, inputs, outputs)
         return compiled(
             (name, self._identity), mapped, (examples,), self._place, self._pool, optimise

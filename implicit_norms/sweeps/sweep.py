@@ -117,7 +117,8 @@ def sweep(
     axes = make_axes(grid, static, problem_axes, factories, metric_axes)
     chosen = _seeds_for(problems, seeds)
     placement = Placement.of(devices, memory_budget)
-    recorded = recorded_steps(steps, record, spacing).tolist()
+    listed = list(record) if isinstance(record, Iterable) else None
+    recorded = recorded_steps(steps, record if listed is None else listed, spacing).tolist()
     require_room(len(factories) * len(chosen) * count_points(axes), 4 * len(recorded))
     description = {
         "optimizers": list(factories),
@@ -134,11 +135,12 @@ def sweep(
     folder = None
     if checkpoint is not None:
         stored = {**description, "keep_state": bool(keep_state)}
-        folder = Folder(checkpoint, stored, isinstance(record, Iterable), placement.devices[0])
+        folder = Folder(checkpoint, stored, list(map(int, listed or ())), placement.devices[0])
         description["record"] = recorded = folder.recorded
     settings = Settings(
         *(tuple(recorded), batch_size, named, as_evaluate(evaluate), keep_params, keep_state),
         *(attempt, placement, folder.resumed_at if folder else 0),
+        always_optimise=bool(folder and folder.format_1),
     )
     # With fixed data, full batches and no dropout, nothing is random: one seed stands for all.
     same_seeds = isinstance(problems, Problem) and not problems.draws_randomness

@@ -31,7 +31,12 @@ _MOST_MERGED = 256
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What every run of a sweep shares. `resumed_at` is where a shorter sweep ended, or 0."""
+    """What every run of a sweep shares.
+
+    Attributes:
+        resumed_at: where a shorter sweep ended, or 0.
+        always_optimise: to round as the runs in a checkpoint of format 1 did.
+    """
 
     recorded: tuple[int, ...]
     batch_size: int | None
@@ -42,6 +47,7 @@ class Settings:
     attempt: Attempt
     placement: Placement
     resumed_at: int
+    always_optimise: bool
 
     @property
     def speeds(self) -> Speeds:

@@ -84,6 +84,11 @@ class RoundingCheck:
                 self.run(opened(branch)[0], inputs[1:])
         numbers = [number for number in inputs if number is not None]
         if len(numbers) < len(inputs):
+            # Beside a step count or an index, the last bit decides a comparison.
+            for number in numbers if name in _JUMPING else ():
+                self._compared(
+                    number._replace(exact=number.exact.astype(number.traced.dtype)), True
+                )
             return []
         dtype = type_of(eqn.outvars[0]).dtype
         jumps = name in _JUMPING or not jnp.issubdtype(dtype, jnp.floating)

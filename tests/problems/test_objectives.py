@@ -197,8 +197,12 @@ def test_normalised_descent_on_softmax_goes_on_to_the_maximum_margin_in_float32(
 
 
 class Pulled(inorm.LinearProblem):
+    def __init__(self, X, y):
+        super().__init__(X, y)
+        self.penalty = 0.5
+
     def train_loss(self, params):
-        return super().train_loss(params) + jnp.sum((params - 1) ** 4)
+        return super().train_loss(params) + self.penalty * jnp.sum((params - 1) ** 4)
 
 
 class Squashed(inorm.LinearProblem):
@@ -218,6 +222,12 @@ def test_a_subclass_is_honoured(kind):
     assert relative_error(inorm.train(problem, inorm.pgd(0.01), steps=9).params, expected) < 1e-5
 
 
+def test_the_loss_can_be_assigned():
+    problem = inorm.LinearProblem(X, np.sign(Y), optax.huber_loss)
+    problem.loss = "logistic"
+    assert float(problem.train_loss(problem.w0)) == pytest.approx(np.log(2))
+
+
 def test_an_overridden_objective_is_refused_with_mini_batches():
     with pytest.raises(ValueError, match="Pulled overrides train_loss"):
         inorm.sweep(Pulled(X, Y), {"gd": inorm.pgd(0.01)}, steps=9, batch_size=2)
@@ -233,6 +243,13 @@ def test_an_overridden_objective_is_refused_with_mini_batches():
         ({"sample_weight": -WEIGHT}, ValueError, "negative"),
         ({"sample_weight": 0 * WEIGHT}, ValueError, "zero for every"),
         ({"sample_weight": WEIGHT[:3]}, ValueError, "one entry for each"),
+        (
+            {"loss": lambda f, y: jnp.sum((f - y) ** 2), "sample_weight": WEIGHT},
+            ValueError,
+            "a sum",
+        ),
+        ({"loss": lambda f, y: jnp.var(f - y), "sample_weight": WEIGHT}, ValueError, "interact"),
+        ({"loss": FORMS["the batch's mean"], "y": Y[:, None], "w0": W0}, ValueError, "w0 must"),
         ({"penalty": 0.1}, TypeError, "function of the parameters"),
         ({"penalty": jnp.square}, ValueError, "scalar"),
         ({"y": Y * np.inf, "loss": optax.huber_loss}, ValueError, "infinite"),

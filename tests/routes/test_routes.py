@@ -250,3 +250,11 @@ def test_a_route_can_be_forced_or_is_refused():
     for optimizer in (optax.adam(0.1), inorm.projected(optax.adam(0.1), SPAN(OTHER))):
         with pytest.raises(ValueError, match="'adam' cannot take the deferred route"):
             inorm.sweep(problem, {"adam": optimizer}, steps=9, route="deferred")
+
+
+@pytest.mark.parametrize("momentum", [None, 0.1])
+def test_an_unstable_mode_that_nothing_excites_does_not_diverge(momentum):
+    problem = inorm.LinearProblem(np.diag([1.0, 10.0]), [1.0, 0.0])
+    result = inorm.sweep(problem, {"sgd": optax.sgd(0.5, momentum)}, steps=200, keep_params=True)
+    assert result.route.item() == "spectral" and not result.diverged.item()
+    np.testing.assert_allclose(result.params[0, 0], [1, 0], atol=1e-5)

@@ -23,6 +23,7 @@ RATES = {
     "a cancellation": (lambda b: 1e7 * (1 - b), [1 - 1e-8, 1 - 3e-9]),
     "an underflow": (lambda t: t * t * 1e30 * 1e29, [1e-30, 5e-31]),
     "a floor": (lambda x: (x * 100 // 1 - 25) / 100, [0.29, 0.3]),
+    "a threshold": (lambda f: jnp.sum(jnp.arange(100) < f * 100) / 500, [0.15, 0.3]),
     "a Python test": (lambda k: 0.1 if k > 1 else 0.01, [1, 2]),
     "the math module": (lambda k: math.exp(-k), [2, 3.5]),
     "an index": (lambda k: [0.1, 0.03, 0.01][k], [0, 2]),
@@ -32,7 +33,7 @@ RATES = {
 
 def assert_rates(result, rates):
     for found, rate in zip(result.params[0, 0], rates, strict=True):
-        assert relative_error(found, descend(X, Y, rate, 5)[-1]) < 1e-4
+        assert relative_error(found, descend(X, Y, float(rate), 5)[-1]) < 1e-4
 
 
 @pytest.mark.parametrize("name", RATES)

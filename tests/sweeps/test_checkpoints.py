@@ -154,3 +154,5 @@ def test_a_folder_of_format_1_resumes_under_other_software(tmp_path, computed, m
     monkeypatch.setattr(checkpoints, "source_code", lambda: "another release")
     with pytest.raises(ValueError, match="'switch' does not reproduce it"):
         run(folder, at=6)
+    with pytest.raises(ValueError, match=r"on these data \(seed 2\)"):
+        run(folder, shift=1.0)

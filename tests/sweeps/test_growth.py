@@ -14,7 +14,8 @@ import pytest
 import xarray
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import kernels, tasks
+from implicit_norms.routes.compressed import CompressedRoute
+from implicit_norms.sweeps import checkpoints, kernels, tasks
 from implicit_norms.sweeps.placement import Placement
 from tests.oracles import descend, gaussian, relative_error
 
@@ -182,3 +183,40 @@ def test_a_static_axis_of_the_problem_grows(tmp_path, computed):
     run(tmp_path, grid={"scale": [1, 2]}, **options)
     computed.clear()
     assert run(tmp_path, grid={"scale": [3, 1, 2]}, **options).ran.all() and sum(computed) == 4
+
+
+def folds(last_scale=1.0):
+    scales = [1.0, 1.0, last_scale]
+    return [inorm.LinearProblem(gaussian(i, 6, 10), scale * Y) for i, scale in enumerate(scales)]
+
+
+def test_after_an_upgrade_one_seed_does_not_vouch_for_anothers_data(tmp_path, monkeypatch):
+    run(tmp_path, problem=folds(), seeds=3)
+    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    with pytest.raises(ValueError, match=r"does not reproduce it on these data \(seed 2\)"):
+        run(tmp_path, problem=folds(10.0), seeds=3)
+
+
+def test_an_optimizer_that_is_traced_differently_is_checked_on_every_seed(tmp_path):
+    options = {"problem": folds(100.0), "seeds": 3, "rates": (0.01, 0.03)}
+    run(tmp_path, optimizers={"sgd": optax.sgd}, **options)
+    clipped = lambda learning_rate: optax.chain(
+        optax.clip_by_global_norm(10.0), optax.sgd(float(learning_rate))
+    )
+    with pytest.raises(ValueError, match=r"'sgd' does not reproduce it on these data \(seed 2\)"):
+        run(tmp_path, optimizers={"sgd": clipped}, **options)
+
+
+def test_stored_runs_are_checked_on_their_own_route(tmp_path, monkeypatch):
+    tall = inorm.LinearProblem(gaussian(0, 40, 8), gaussian(1, 40))
+    options = {
+        "problem": tall,
+        "optimizers": {"adam": optax.adam},
+        "rates": (0.1, 1),
+        "steps": 1000,
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(CompressedRoute, "obstacle", lambda *_: "it did not exist")
+        first = run(tmp_path, **options)
+    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    xarray.testing.assert_equal(run(tmp_path, **options).train_loss, first.train_loss)
