@@ -109,9 +109,9 @@ def test_accelerators_get_the_highest_matmul_precision(platform):
     assert [line for line in products if "HIGHEST" not in line] == []
 
 
-PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if "tutorial" in page.name else [])
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [pytest.param(ROOT / "README.md", id="README.md")] + [
+    pytest.param(page, id=page.name, marks=pytest.mark.slow)
+    for page in sorted(ROOT.glob("docs/*.md"))
 ]
 
 

@@ -67,6 +67,7 @@ def test_float64_leaves_a_tpu_for_the_cpu_and_says_so(tmp_path, monkeypatch, rec
     assert any("mine runs on the CPU" in str(each.message) for each in recwarn) == float64
 
 
+@pytest.mark.slow
 def test_compiled_programs_are_kept_between_processes(config, tmp_path):
     command = [sys.executable, "-c", "from implicit_norms.cli import main; main()", "run", config]
     environment = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k}

@@ -36,6 +36,7 @@ def points(rows, seed=0):
     return pd.DataFrame(np.random.default_rng(seed).normal(size=(rows, 3)), columns=list("abc"))
 
 
+@pytest.mark.slow
 def test_regression_is_recovered_and_applied_by_name():
     points(40).eval("y = 2 * a - b + 7").to_csv("t.csv")
     (new := points(5, 1))[["c", "b", "a"]].rename(columns=str.upper).to_csv("new.csv", sep=";")

@@ -55,7 +55,9 @@ def test_schatten_norms_of_full_and_deficient_rank(p):
     for W in gaussian(0, 6, 4), with_spectrum(0, 6, 4, [2, 2]):
         results = operations(inorm.schatten_norm(p), W, 1.0)
         assert_norm_operations(length, p, W, results, 1.0)
-    assert np.linalg.matrix_rank(results[2], tol=1e-5) == 2
+    # No step goes where W is zero. In the nuclear norm, either of the tied directions will do.
+    assert np.linalg.matrix_rank(np.hstack([W, results[2]]), tol=1e-5) == 2
+    assert p == 1 or np.linalg.matrix_rank(results[2], tol=1e-5) == 2
 
 
 def test_a_pytree_is_a_block_diagonal_matrix():

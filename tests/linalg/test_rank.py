@@ -37,6 +37,7 @@ def test_the_rank_is_right(kind, seed, rank):
 
 
 @pytest.mark.slow
+@pytest.mark.accuracy
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("n, d", [(2000, 2000), (500, 2000), (2000, 500)])
 def test_the_rank_is_right_at_large_sizes(kind, n, d):

@@ -54,11 +54,11 @@ def factories(P):
     "loss, batch_size, outputs",
     [
         ("squared", None, ()),
-        ("squared", None, (2,)),
+        pytest.param("squared", None, (2,), marks=pytest.mark.slow),
         ("squared", 2, ()),
         ("logistic", None, (2,)),
-        ("exponential", 4, ()),
-        ("squared_hinge", None, ()),
+        pytest.param("exponential", 4, (), marks=pytest.mark.slow),
+        pytest.param("squared_hinge", None, (), marks=pytest.mark.slow),
     ],
 )
 def test_routes_follow_the_numpy_loop(loss, batch_size, outputs, x64):

@@ -74,6 +74,7 @@ def test_tied_support_vectors_get_non_negative_weights(x64):
     assert degrees(oracle(X, y, dense(margin_preconditioner(w, X, y))), w) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_million_dimensions():
     rng = np.random.default_rng(0)
     X = rng.standard_normal((4, 10**6), np.float32)

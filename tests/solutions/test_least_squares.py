@@ -100,6 +100,7 @@ def test_the_flow_equals_the_matrix_exponential(x64):
     ],
     ids=["solution", "iterate", "flow"],
 )
+@pytest.mark.slow
 def test_derivatives_hold_at_repeated_singular_values(solve, x64):
     def weights(X, y, t, A):
         return solve(X, y, t, A @ A.T)

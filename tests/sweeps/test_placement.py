@@ -100,6 +100,7 @@ for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
 
 
 @pytest.mark.parametrize("processes, devices", [(1, 3), (2, 1)])
+@pytest.mark.slow
 def test_several_devices_or_hosts_with_uneven_shares(processes, devices, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -57,6 +57,7 @@ def test_derivative_in_the_kernel_and_the_damping(x64):
     assert float(jax.jit(jax.grad(ours))(0.0)) == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_schedule_gives_the_minimax_rate_in_few_steps():
     def risks(n):
         schedule = theory.rkhs_schedule(n, smoothness=0.5, capacity=2.0)

@@ -9,7 +9,6 @@ from jax.sharding import PartitionSpec
 import implicit_norms as inorm
 from tests.oracles import descend, gaussian, projector, relative_error
 
-jax.config.update("jax_num_cpu_devices", 2)
 X, Y, SCALES = np.float32(gaussian(0, 8, 12)), np.float32(gaussian(1, 8)), np.linspace(1, 2, 12)
 EXPECTED = descend(X, Y, 0.1, 9)[-1]
 
@@ -26,7 +25,7 @@ def trained(problem, optimizer, **options):
     return inorm.train(problem, optimizer, steps=9, record=1, **options)
 
 
-with jax.set_mesh(jax.make_mesh((2,), ("rows",))):
+def check_training():
     problem = inorm.LinearProblem(by_rows(X), by_rows(Y), test=(by_rows(X), by_rows(Y)))
     run = trained(problem, optax.sgd(0.1), metrics=["test_loss", "outside_span"])
     check(run.params)
@@ -70,3 +69,9 @@ with jax.set_mesh(jax.make_mesh((2,), ("rows",))):
         check(result.params[1, 0, 0])
     result = inorm.sweep(problem, {"span": in_span}, steps=9, keep_params=True)
     check(result.params[0, 0], expected)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",))):
+        check_training()

@@ -3,7 +3,6 @@
 import re
 import sys
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,11 @@ from tests.oracles import definite, gaussian
 SPECS = {"a": PartitionSpec("x"), "b": PartitionSpec(None, "x"), "c": PartitionSpec()}
 SHAPES = {"a": (4,), "b": (2, 4), "c": ()}
 X, Y, MATRIX = np.float32(gaussian(0, 8, 13)), np.float32(gaussian(1, 8)), definite(2, 13)
+
+
+def assert_close(found, expected):
+    pair = jax.device_get((found, expected))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6, atol=1e-4), *pair)
 
 
 def tree(seed):
@@ -111,7 +115,7 @@ def check_transformations(cases, mesh):
                 assert updates[key].sharding.is_equivalent_to(like.sharding, like.ndim)
             moves = re.findall(r"all-gather|all-to-all|collective-permute", program())
         assert bool(moves) == (name not in LEAF_BY_LEAF)
-        chex.assert_trees_all_close(*jax.device_get((updates, expected)), atol=1e-4)
+        assert_close(updates, expected)
 
 
 def check_closed_forms(mesh):
@@ -121,7 +125,8 @@ def check_closed_forms(mesh):
             rows = jax.device_put((X, Y), PartitionSpec("x"))
             results = [solve(*rows), jax.jit(solve)(*rows)]
         results.append(solve(*rows))
-        chex.assert_trees_all_close(*jax.device_get((*results, solve(X, Y))), atol=1e-4)
+        for result in results:
+            assert_close(result, solve(X, Y))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ def margin_data(name):
 
 
 @pytest.mark.parametrize("name", ["one point", "wine 0", "wine 1", "wine 2", "gaussians"])
+@pytest.mark.slow
 def test_adam_in_a_ball_ends_near_the_maximum_margin(name):
     Z = margin_data(name)
     best = max_margin(Z)

@@ -92,6 +92,7 @@ def test_each_kind_is_the_call_that_it_stands_for(kind):
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_network_is_kept_in_a_span_and_a_ball_around_its_start():
     keys = 'kind = "adam"\nproject = ["span", "ball"]\nradius = 0.05'
     metrics = 'seeds = 1\nmetrics = ["test_loss", "parameter_distance", "function_distance"]'

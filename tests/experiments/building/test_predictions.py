@@ -27,6 +27,7 @@ figures = [{ kind = "curves", metric = "population_risk", predicted = true }]
 """
 
 
+@pytest.mark.slow
 def test_predictions_match_the_sweep_and_are_drawn_over_it():
     config = parse_config(CONFIG, "predicted")
     swept = sweep_config(config)
