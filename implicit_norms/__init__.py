@@ -1,4 +1,14 @@
-"""See, choose and predict the norm that an optimizer minimises."""
+"""See, choose and predict the norm that an optimizer minimises.
+
+In these docstrings X has n rows (examples) and d columns (features), w is the weights, w0 their
+starting value, g the gradient and η the step size. P is a preconditioner, and PGD is preconditioned
+gradient descent, w <- w - η P g. A prime transposes, and ⁺ is the pseudo-inverse. "Under a trace"
+means inside jit, vmap or another JAX transformation, where a bad value cannot raise an error.
+
+Two papers are cited by their authors alone: Vaswani et al. (2020), To Each Optimizer a Norm, To
+Each Norm its Generalization; and the slides of Amari et al. (2021), When Does Preconditioning Help
+or Hurt Generalization?
+"""
 
 import importlib
 from types import ModuleType

@@ -13,7 +13,7 @@ from implicit_norms.cli.messages import plain_messages, writing_into
 _device_option = click.option(
     "--device",
     type=click.Choice(["cpu", "gpu", "tpu"]),
-    help="Run there, or fail if there is none.  [default: JAX's own choice]",
+    help="Run on this kind of device, or fail if there is none.  [default: JAX's own choice]",
 )
 _quick_option = click.option("--quick", is_flag=True, help="Fewer seeds and steps, as a trial.")
 _data_option = click.option(
@@ -76,7 +76,12 @@ def run(config: str, out: Path | None, device: str | None, quick: bool, data: Pa
 @_device_option
 @_quick_option
 @_data_option
-@click.option("--only", multiple=True, metavar="PREFIX", help="Configs whose names start so.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="PREFIX",
+    help="Run only the configs whose names start with this.",
+)
 def reproduce(
     out: Path | None, device: str | None, quick: bool, data: Path | None, only: tuple[str, ...]
 ) -> None:

@@ -1,4 +1,4 @@
-"""Shows what a user can mend as one line each, without a traceback or a source line."""
+"""Shows each error that a user can fix in one line, without a traceback or a source line."""
 
 import contextlib
 import errno
@@ -31,13 +31,13 @@ def writing_into(out: Path, *, resumes: bool) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
             raise
-        mend = "Free some space, or name another folder with --out, and run it again."
+        advice = "Free some space, or name another folder with --out, and run it again."
         if resumes:
-            mend = (
+            advice = (
                 "Free some space, or move the folder and name its new place with --out: the run "
                 "then goes on from the work that it could keep."
             )
         raise click.ClickException(
             f"There is no room to write into {out} ({os.strerror(error.errno)}). Any earlier "
-            f"result there is whole. {mend}"
+            f"result there is intact. {advice}"
         ) from error

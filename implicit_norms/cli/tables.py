@@ -17,9 +17,9 @@ _DIALECT = ("header", "separator", "decimal", "encoding", "sheet", "transpose")
 def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
         click.option("--header/--no-header", default=None, help="Whether columns have names."),
-        click.option("--separator", metavar="CHAR", help="Between cells; 'tab' for a tab."),
+        click.option("--separator", metavar="CHAR", help="The cell separator, or 'tab'."),
         click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
-        click.option("--encoding", help="Of a text file, such as cp1251."),
+        click.option("--encoding", help="The text encoding, such as cp1251."),
         click.option("--sheet", help="The sheet of a workbook."),
         click.option("--transpose", is_flag=True, help="The file has an example in each column."),
     )
@@ -34,23 +34,46 @@ def _columns(name: str, text: str) -> Callable[[FC], FC]:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("table", type=_PATH)
-@click.option("--target", required=True, metavar="COLUMN", help="A name, or a number from 1.")
-@click.option("--out", type=_PATH, metavar="DIR", help="For the result.  [default: results/NAME]")
-@click.option("--unlabeled", type=_PATH, metavar="FILE", help="More rows, for the covariance.")
-@click.option("--task", type=click.Choice(["regression", "classification"]), help="Else detected.")
-@click.option("--features", type=click.Choice(["raw", "ntk"]), default="raw", help="To fit on.")
+@click.option(
+    "--target",
+    required=True,
+    metavar="COLUMN",
+    help="The column to predict: its name, or its number from 1.",
+)
+@click.option(
+    "--out", type=_PATH, metavar="DIR", help="Folder for the result.  [default: results/NAME]"
+)
+@click.option(
+    "--unlabeled",
+    type=_PATH,
+    metavar="FILE",
+    help="More rows, with no targets, to estimate the covariance from.",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["regression", "classification"]),
+    help="By default, detected from the target.",
+)
+@click.option(
+    "--features",
+    type=click.Choice(["raw", "ntk"]),
+    default="raw",
+    help="Fit the columns themselves, or a wide network's features of them.",
+)
 @click.option("--standardize/--no-standardize", default=True, help="Scale each column on its own.")
-@click.option("--folds", type=click.IntRange(2), default=5, help="Of cross-validation.")
-@click.option("--repeats", type=click.IntRange(1), default=3, help="Of cross-validation.")
+@click.option("--folds", type=click.IntRange(2), default=5, help="Cross-validation folds.")
+@click.option("--repeats", type=click.IntRange(1), default=3, help="Cross-validation repeats.")
 @click.option(
     "--max-rows",
     type=click.IntRange(1),
-    help="Subsample to so many.  [default: 1000, or 400 for ntk]",
+    help="Subsample a longer table to this many rows.  [default: 1000, or 400 for ntk]",
 )
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="For the splits.")
-@_columns("--categorical", "One-hot encode it.")
-@_columns("--numeric", "Keep it, though it looks like an identifier.")
-@_columns("--ignore", "Leave it out.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Random seed for the splits."
+)
+@_columns("--categorical", "A column to one-hot encode.")
+@_columns("--numeric", "A column to keep, though it looks like an identifier.")
+@_columns("--ignore", "A column to leave out.")
 @click.option(
     "--missing", type=click.Choice(["mean", "drop", "error"]), default="mean", help="For gaps."
 )
@@ -61,9 +84,8 @@ def compare(
 ) -> None:
     """Compare norms, optimizers and ridge on TABLE, by cross-validation.
 
-    TABLE is CSV, TSV, xlsx, Parquet, npy, npz, ARFF or svmlight; how it is written is told from
-    its content, unless an option says. Writes report.html, scores.csv, summary.csv and
-    model.json.
+    TABLE is CSV, TSV, xlsx, Parquet, npy, npz, ARFF or svmlight; its format is detected from its
+    content, unless you set an option. Writes report.html, scores.csv, summary.csv and model.json.
     """
     from implicit_norms.comparison.results import check_output
     from implicit_norms.comparison.workflow import compare_norms

@@ -59,12 +59,13 @@ def _tables(result: Comparison) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Compared:
-    """It prints as the command does.
+    """What `compare` returns. It prints the same summary as the command.
 
     Attributes:
-        best: the name of the method with the lowest error.
-        scores, settings: each method's error and tuned setting in every split, best first.
-        notes: what was done to the data.
+        best: the name of the method with the lowest mean error.
+        scores: for each method, best first, its error in every split: shape (repeats * folds,).
+        settings: for each method, the setting that was tuned in every split, as text.
+        notes: a sentence for each thing that was done to the data.
     """
 
     title: str
@@ -89,7 +90,11 @@ class Compared:
         return {name: self.result.settings[name] for name in self.scores}
 
     def predict(self, table: TableLike) -> np.ndarray:
-        """The best method's numbers or classes, for rows with the columns that it was fitted on."""
+        """Predicts new rows with the best method. They need the columns that it was fitted on.
+
+        Returns:
+            An array of shape (rows,), of numbers or of class labels.
+        """
         outputs = self.saved.model(parse_like(as_source(table), self.saved.columns).features)
         return self.labels[class_numbers(outputs)] if self.saved.classes else outputs[:, 0]
 

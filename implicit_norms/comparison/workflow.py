@@ -39,7 +39,7 @@ def _targets(table: Parsed, task: str | None, folds: int) -> tuple[np.ndarray, l
         raise ValueError(
             f"{name} has only {counts.min()} row(s) of the class {classes[counts.argmin()]!r}, "
             f"first in row {table.rows[np.argmax(index == counts.argmin())]}, and each of the "
-            f"{folds} folds needs one. Mend or merge the class, or lower --folds."
+            f"{folds} folds needs one. Correct or merge the class, or lower --folds."
         )
     Y = np.where(index[:, None] == np.arange(len(classes)), 1.0, -1.0)
     return (Y[:, 1:] if len(classes) == 2 else Y), classes
@@ -153,18 +153,22 @@ def compare(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> Compared:
-    """Scores norms, ridge, early stopping and optimizers by repeated cross-validation.
+    """Finds which norm, optimizer or ridge predicts a table best, by repeated cross-validation.
 
-    It is `implicit-norms compare`, whose options the keywords are. It runs on the CPU.
+    This is the command `implicit-norms compare`, with its options as keywords. It runs on the CPU.
 
     Args:
         table: a data frame, an (n, d) array, or the path of a file that `read_table` reads.
         target: a column's name, its number from 1, or the n targets themselves.
-        unlabeled: more rows, for the covariance norm.
+        unlabeled: more rows, with no targets. They improve the covariance that two of the methods
+            use as a preconditioner.
 
     Returns:
-        A result that prints its findings. It has `.best`, `.scores`, `.settings` and `.notes`;
-        `.predict(table)`, by the best method refitted on all rows; and `.save(folder)`.
+        A `Compared`, which prints its findings. It has `.best`, `.scores`, `.settings` and
+        `.notes`. `.predict(table)` uses the best method, refitted on all rows, and `.save(folder)`
+        writes the report.
+
+    Reference: Nadeau and Bengio (2003), Inference for the Generalization Error, for the intervals.
 
     >>> import numpy as np
     >>> from implicit_norms.comparison import compare

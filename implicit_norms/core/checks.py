@@ -25,7 +25,7 @@ LARGEST_COUNT = 2**31 - 1
 
 
 class PrecisionWarning(UserWarning):
-    """Rounding may dominate the result in the present floating-point type."""
+    """Warns that rounding may dominate a result. Standardising X, or float64, usually helps."""
 
 
 class Complaint(NamedTuple):

@@ -131,7 +131,7 @@ def diagnose(
 
     Args:
         w: a vector or pytree of d entries, a (d, classes) matrix, or a fitted scikit-learn linear
-            model, which brings its intercept and its classes.
+            model, whose intercept and classes are then used.
         X: shape (n, d), or a pytree shaped like `w` with a leading example axis.
         y: shape (n,). Labels may be numbers or words, which name the classes in their order.
         loss: "squared", the default unless `w` is a fitted classifier; or a classification loss:
@@ -139,13 +139,15 @@ def diagnose(
         validation: (X, y), on which to score w, its projection, the other norms, ridge and early
             stopping. The last two fit least squares, tuned within the training rows.
         unlabeled: more rows like X, for the covariance.
-        intercept: the model's own. Every solution that w is compared with then has one too,
-            unpenalised.
-        norms: those of the profile, as in `norm_profile`; `()` leaves it out.
+        intercept: the value of the model's intercept, if it has one. Every solution that w is
+            compared with then has one too, unpenalised.
+        norms: the norms for `.profile`, as in `norm_profile`; `()` leaves the profile out.
 
     Returns:
-        A report that prints itself, with `.fits`, `.residual`, `.outside_span`, `.angle`,
-        `.preconditioner`, `.condition_number`, `.profile` and `.scores`.
+        A `Diagnosis`, which prints as a report. It has `.fits`, `.residual`, `.outside_span`,
+        `.angle`, `.preconditioner`, `.condition_number`, `.profile` and `.scores`.
+
+    Reference: Vaswani et al. (2020), Lemmas 1 and 2.
 
     >>> import implicit_norms as inorm
     >>> inorm.diagnose([1.0, 1.0], [[2.0, 0.0]], [2.0], norms=[inorm.lp_norm(2)])

@@ -16,7 +16,13 @@ def interval(low: float, high: float) -> str:
 
 
 class Score(NamedTuple):
-    """A validation error, and the 95% interval of its paired difference from that of w."""
+    """How one method in `Diagnosis.scores` does on the validation data.
+
+    Attributes:
+        error: its mean squared error, or its error rate.
+        low: the lower end of the 95% interval of its error minus that of w, paired by row.
+        high: the upper end. Below 0, the method is clearly better than w.
+    """
 
     error: float
     low: float
@@ -28,7 +34,7 @@ class Diagnosis:
     """What `diagnose` returns. It prints as text, and as HTML in a notebook.
 
     Attributes:
-        loss: as given.
+        loss: the name of the loss.
         fits: whether w interpolates (squared loss) or separates (the others).
         residual: |Xw - y| / |y - ȳ| (over |y| if y is constant), or
             the share of training rows whose own class does not lead.
@@ -36,7 +42,7 @@ class Diagnosis:
         angle: degrees from the ℓ2 minimum-norm or maximum-margin solution; NaN if there is none.
         preconditioner: a P in whose norm w is that solution; None unless w fits with one output.
         condition_number: that of P; NaN without one. Past 4e10 it is inf, and P is None.
-        scores: for each method, the mean squared error or the error rate on validation data.
+        scores: a `Score` for each method's name; empty without validation data.
     """
 
     loss: str

@@ -99,7 +99,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
         self.coef_, self.intercept_ = (W[:, 0], intercept[0]) if y.ndim == 1 else (W.T, intercept)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Shape (n,) or (n, outputs), as y had."""
+        """Returns the predictions for X: shape (n,), or (n, outputs) if y had several."""
         return self._outputs(X)
 
 
@@ -114,11 +114,16 @@ class LinearClassifier(ClassifierMixin, LinearModel):
         return rows, labels
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """Shape (n, classes); or (n,) for two, where it is positive for the second."""
+        """Scores each row of X for each class.
+
+        Returns:
+            An array of shape (n, classes). For two classes it has shape (n,), and is positive for
+            the second.
+        """
         outputs = self._outputs(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Each row's class."""
+        """Returns the class of each row of X, as a label from `classes_`: shape (n,)."""
         scores = self.decision_function(X)
         return self.classes_[scores.argmax(1) if scores.ndim == 2 else 1 * (scores > 0)]

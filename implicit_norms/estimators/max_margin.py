@@ -17,23 +17,28 @@ from implicit_norms.solutions.padded import Separator, widest_separator
 
 
 class MaxMarginClassifier(LinearClassifier):
-    """The weights of least norm with which each row's own class leads every other by 1.
+    """A hard-margin linear classifier, in a norm of your choice.
 
-    It is `max_margin_solution`. If no weights separate the classes, it warns, and leaves out the
-    rows that a logistic regression on standardised columns gets wrong: the rest are separable. If
-    that would leave out a whole class, it takes the logistic regression itself.
+    It finds the weights of least norm with which each row's own class scores at least 1 more than
+    every other.
+
+    It wraps `max_margin_solution`, which gives the sources. If no weights separate the classes, it
+    warns, and leaves out the rows that a logistic regression on standardised columns gets wrong:
+    the rest are separable. If that would leave out a whole class, it takes the logistic regression
+    itself.
 
     Args:
-        norm: a name of `norm_profile`'s, such as "l2", "l1", "linf" or "spectral"; an `inorm.Norm`;
-            or a preconditioner in any form.
-        fit_intercept: whether to fit one. It is never penalised.
+        norm: a name such as "l2", "l1", "linf" or "spectral"; an `inorm.Norm`; or a preconditioner
+            in any form.
+        fit_intercept: whether to fit an intercept. It is never penalised.
 
     Attributes:
-        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) from three.
+        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) for three
+            classes or more.
         classes_: the labels, in order.
         separable_: whether all the training rows could be separated.
         margin_: 1 over the norm of the weights, or 0 if the rows are inseparable.
-        outliers_: the numbers of the training rows that were left out.
+        outliers_: the indices of the training rows that were left out.
 
     >>> from implicit_norms.estimators import MaxMarginClassifier
     >>> model = MaxMarginClassifier().fit([[3.0], [5.0], [9.0]], ["low", "high", "high"])
@@ -45,7 +50,11 @@ class MaxMarginClassifier(LinearClassifier):
         self.norm, self.fit_intercept = norm, fit_intercept
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """X has shape (n, d), and y holds n labels of any kind."""
+        """Fits X of shape (n, d) to y, which holds n labels of any kind.
+
+        Returns:
+            The estimator itself.
+        """
         X, labels = self._training_data(X, y)
         X, norm = X.astype(float), chosen_norm(self.norm, X.shape[1])
         found = self._separate(X, labels, norm)

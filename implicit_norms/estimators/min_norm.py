@@ -37,25 +37,29 @@ def _candidates(setting: Setting, name: str, auto: np.ndarray) -> np.ndarray:
 
 
 class MinNormRegressor(LinearRegressor):
-    """The least-squares weights of least norm; or ridge, or descent stopped early, in that norm.
+    """Linear regression by the fit of least norm, by ridge, or by descent that is stopped early.
 
-    It is `min_norm_solution`, `ridge_solution` or `pgd_iterate`. Given a list or "auto" for `ridge`
-    or `steps`, it takes the value with the lowest `theory.leave_one_out`, all from one SVD.
+    It wraps `min_norm_solution`, `ridge_solution` and `pgd_iterate`, which give the sources. Given
+    a list or "auto" for `ridge` or `steps`, it takes the value with the lowest
+    `theory.leave_one_out`, all from one SVD.
 
     Args:
         norm: "l2", "l1", "l1.5", "l3" or "linf", an `inorm.Norm`, a preconditioner in any form, or
             a potential. `ridge` and `steps` need a quadratic one.
         ridge: λ in |Xw - y|²/2n + λ w'P⁻¹w/2, which is scikit-learn's `alpha` over n. "auto" tries
             28 values, from 1e-6 to 1e3 times the mean eigenvalue of the Hessian.
-        steps: stop preconditioned gradient descent after so many. "auto" tries 1 to a million.
-        learning_rate: that of the descent; by default half the inverse of the largest curvature.
-        fit_intercept: whether to fit one. It is never penalised.
+        steps: stop preconditioned gradient descent after this many steps. "auto" tries 1 to a
+            million.
+        learning_rate: the step size of that descent; by default half the inverse of the largest
+            curvature.
+        fit_intercept: whether to fit an intercept. It is never penalised.
 
     Attributes:
         coef_, intercept_: of shapes (d,) and (), or (outputs, d) and (outputs,).
         ridge_, steps_, learning_rate_: the values used. The last two are None without `steps`.
-        rank_: that of the rows, centred if there is an intercept.
-        loo_results_: after a choice, the arrays "ridge" or "steps", "risk" and "standard_error".
+        rank_: the rank of the training rows, centred if there is an intercept.
+        loo_results_: if a value was chosen by leave-one-out, the arrays "ridge" or "steps", "risk"
+            and "standard_error".
 
     >>> from implicit_norms.estimators import MinNormRegressor
     >>> model = MinNormRegressor("l1").fit([[0.0, 0.0], [1.0, 2.0]], [1.0, 5.0])
@@ -76,7 +80,11 @@ class MinNormRegressor(LinearRegressor):
         self.learning_rate, self.fit_intercept = learning_rate, fit_intercept
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """X has shape (n, d), and y (n,) or (n, outputs). The loss is the weighted mean."""
+        """Fits X of shape (n, d) to y of shape (n,) or (n, outputs), by the weighted mean loss.
+
+        Returns:
+            The estimator itself.
+        """
         X, y = self._training_data(X, y)
         weight = checked_weights(sample_weight, X)
         given, d = self.norm, X.shape[1]

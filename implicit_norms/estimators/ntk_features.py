@@ -56,20 +56,26 @@ def inverse_root(gram: np.ndarray) -> tuple[np.ndarray, int]:
 class NTKFeatures(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunctions, BaseEstimator
 ):
-    """The features φ(x) = Θ(x, X) Θ(X, X)^(-1/2) of an infinitely wide network's NTK Θ.
+    """Features on which a linear model behaves as an infinitely wide network.
+
+    They are φ(x) = Θ(x, X) Θ(X, X)^(-1/2), for the network's neural tangent kernel (NTK) Θ.
 
     φ(x) φ(X)' = Θ(x, X), so a linear model on them is a kernel machine, as with
     `ntk.analytic_features`. The kernel expects standardised columns.
 
     Args:
         depth: the number of hidden ReLU layers. Weights and biases have unit standard deviations.
-        kernel_fn: another network's, from `ntk.stax.serial`, in place of `depth`.
-        n_components: use only so many random training rows as X, which approximates the kernel.
+        kernel_fn: the kernel of another network, from `ntk.stax.serial`, in place of `depth`.
+        n_components: use only this many random training rows as X, which approximates the kernel.
         random_state: chooses those rows.
 
     Attributes:
         components_: the rows X, one for each feature.
         normalization_: Θ(X, X)^(-1/2).
+
+    Reference: Jacot et al. (2018), Neural Tangent Kernel: Convergence and Generalization in Neural
+    Networks. `n_components` follows Williams and Seeger (2001), Using the Nystroem Method to Speed
+    Up Kernel Machines.
 
     >>> from implicit_norms.estimators import NTKFeatures
     >>> features = NTKFeatures().fit_transform([[1.0], [-1.0]])
@@ -92,7 +98,11 @@ class NTKFeatures(
         return kernel(X, self.components_, require_count(self.depth, "depth", 1), self.kernel_fn)
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
-        """X has shape (n, d). y is ignored."""
+        """Builds the feature map from X, of shape (n, d). y is ignored.
+
+        Returns:
+            The estimator itself.
+        """
         rows = validate_data(self, X, dtype=float, copy=True)
         if self.n_components is not None:
             count = require_count(self.n_components, "n_components", 1)
@@ -112,6 +122,6 @@ class NTKFeatures(
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """Shape (m, n), for the n rows of `components_`."""
+        """Returns the features of m rows: shape (m, n), for the n rows of `components_`."""
         check_is_fitted(self, "normalization_")
         return self._kernel(validate_data(self, X, reset=False, dtype=float)) @ self.normalization_

@@ -137,12 +137,12 @@ class OptaxRegressor(_Trained, LinearRegressor):
         steps, batch_size: as in `inorm.train`.
         loss: "squared", an `inorm.Loss`, or a function such as `optax.huber_loss`.
         project: whether to keep the weights in the span of the training rows.
-        fit_intercept: whether to fit one. The optimizer's norm and decay never touch it.
+        fit_intercept: whether to fit an intercept. The optimizer's norm and decay never touch it.
         random_state: for the mini-batches.
 
     Attributes:
         coef_, intercept_: of shapes (d,) and (), or (outputs, d) and (outputs,).
-        loss_curve_: rows of a step and the training loss there.
+        loss_curve_: shape (recorded steps, 2). Each row is a step and the training loss there.
 
     >>> from implicit_norms.estimators import OptaxRegressor
     >>> model = OptaxRegressor("adam", project=True).fit([[0.0, 0.0], [1.0, 2.0]], [1.0, 6.0])
@@ -167,7 +167,11 @@ class OptaxRegressor(_Trained, LinearRegressor):
         )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """X has shape (n, d), and y (n,) or (n, outputs). The loss is the weighted mean."""
+        """Trains on X of shape (n, d) and y of shape (n,) or (n, outputs), by the weighted mean.
+
+        Returns:
+            The estimator itself.
+        """
         X, y = self._training_data(X, y)
         if isinstance(self.loss, str):
             require_choice(self.loss, ["squared"], "regression loss")
@@ -190,9 +194,10 @@ class OptaxClassifier(_Trained, LinearClassifier):
             one class against the rest, unless the `Loss` asks for classes.
 
     Attributes:
-        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) from three.
+        coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) for three
+            classes or more.
         classes_: the labels, in order.
-        loss_curve_: rows of a step and the training loss there.
+        loss_curve_: shape (recorded steps, 2). Each row is a step and the training loss there.
 
     >>> from implicit_norms.estimators import OptaxClassifier
     >>> model = OptaxClassifier("adam").fit([[3.0], [5.0], [9.0]], ["low", "high", "high"])
@@ -217,7 +222,11 @@ class OptaxClassifier(_Trained, LinearClassifier):
         )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """X has shape (n, d), and y holds n labels of any kind. The loss is the weighted mean."""
+        """Trains on X of shape (n, d) and n labels y of any kind, by the weighted mean loss.
+
+        Returns:
+            The estimator itself.
+        """
         X, labels = self._training_data(X, y)
         weight, many = checked_weights(sample_weight, X), len(self.classes_) > 2
         loss = "softmax" if self.loss == "logistic" and many else self.loss
@@ -236,6 +245,6 @@ class OptaxClassifier(_Trained, LinearClassifier):
 
     @available_if(lambda self: self.loss in ("logistic", "softmax"))
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Shape (n, classes), for the logistic and softmax losses."""
+        """Returns probabilities of shape (n, classes), for the logistic and softmax losses."""
         scores = self.decision_function(X)
         return special.softmax(scores if scores.ndim == 2 else np.outer(scores, [0, 1]), axis=1)

@@ -52,7 +52,7 @@ def span_bases(X: jax.Array, preconditioner: Preconditioner | None = None) -> Ba
 def escaping(
     X: jax.Array, P: Preconditioner, bases: Bases, duals: jax.Array, coordinates: jax.Array
 ) -> jax.Array:
-    """Zero, with the derivative that `basis @ coordinates` lacks if it stands for P X' `duals`.
+    """Zero, with the derivative that `basis @ coordinates` lacks if it is P X' `duals`.
 
     A change that parts dependent rows opens directions that the basis cannot follow. A quantity
     that is smooth there moves into them by the part of P dX' `duals` outside the span.
@@ -78,7 +78,7 @@ def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, 
     if factor is not None:
         Q, W, kept, condition = _orthonormal_rows(factor.transposed(X.T).T)
         basis = factor.times(Q)
-        # The dual lies in X's rows. Where P is singular, P⁺ basis does not, so X'W mends it.
+        # The dual lies in X's rows. Where P is singular, P⁺ basis does not, so X'W corrects it.
         dual = P.inverse().matmul(basis)
         dual = jnp.where(_hides_rows(P, X), X.T @ W, dual)
         return Bases(basis, dual, kept), W, condition

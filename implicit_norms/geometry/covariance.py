@@ -25,7 +25,9 @@ from implicit_norms.linalg.svd import svd
 def inverse_covariance(
     X: Inputs, *, power: ScalarLike = 1.0, damping: ScalarLike = 0.0, pseudo: bool = False
 ) -> LowRank:
-    """(X'X/n + damping I) ** -power, in O(n² d) time and O(n d) memory for n < d.
+    """The preconditioner of natural gradient for a linear model, estimated from the rows of X.
+
+    It is (X'X/n + damping I) ** -power, and takes O(n² d) time and O(n d) memory for n < d.
 
     The rows are not centred. Built from the training rows, it leads regression to GD's own
     solution; a different solution takes other (unlabeled) rows.
@@ -37,6 +39,11 @@ def inverse_covariance(
         pseudo: without damping, allow rank-deficient rows, and be zero outside their span.
             Otherwise they are an error, or NaN under a trace.
 
+    Returns:
+        A `LowRank` preconditioner of size d.
+
+    Reference: Amari et al. (2021), slide "Stationary Solution of Preconditioned Regression".
+
     >>> import implicit_norms as inorm
     >>> P = inorm.inverse_covariance([[1.0, 0.0]], damping=1.0)
     >>> P.apply([1.0, 1.0]).round(4).tolist()
@@ -47,15 +54,15 @@ def inverse_covariance(
     require_finite(damping, "damping")
     require_nonnegative(damping, "damping")
     n, d = rows.shape
-    mend = "Pass damping > 0, or pseudo=True for the pseudo-inverse."
+    advice = "Pass damping > 0, or pseudo=True for the pseudo-inverse."
     xp = namespace(damping, power)
     invertible = pseudo | (xp.asarray(damping) > 0) | (xp.asarray(power) <= 0)
     if n < d:
-        require(invertible, f"{n} rows give a singular covariance in {d} dimensions. {mend}")
+        require(invertible, f"{n} rows give a singular covariance in {d} dimensions. {advice}")
     basis, core, rest, rank, condition, spread = _decompose(rows, power, damping)
     valid = (invertible | (rank == d)) & (jnp.asarray(damping) >= 0)
     shown = f" {rank}" if is_concrete(rank) else ""
-    require(valid, f"X has rank{shown} less than {d}, so its covariance is singular. {mend}")
+    require(valid, f"X has rank{shown} less than {d}, so its covariance is singular. {advice}")
     warn_if_ill_conditioned(condition, "The rows of X")
     require(
         is_resolved(spread),

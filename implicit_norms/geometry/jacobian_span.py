@@ -100,7 +100,7 @@ class JacobianSpan(Span):
         self._whitening, self.rank, lost = _whiten(jax.lax.stop_gradient(J))
         require(jnp.isfinite(self._whitening), "The model's Jacobian has NaN or infinite values.")
         condition = jnp.where(lost, jnp.inf, 1).astype(J.dtype)
-        warn_if_ill_conditioned(condition, "The rows of the Jacobian, as its kernel holds them,")
+        warn_if_ill_conditioned(condition, "The rows of the Jacobian J, computed through J J',")
 
     def project_displacement(self, displacement: jax.Array) -> jax.Array:
         J = self._jacobian
@@ -111,9 +111,12 @@ class JacobianSpan(Span):
         return jax.vmap(column, 1, 1)(displacement).astype(displacement.dtype)
 
     def residual(self, w: Params) -> jax.Array:
-        """|J (project(w) - w)| / |J (w - origin)|: how far projecting moves the predictions.
+        """Measures how far projecting w moves the linearised model's predictions.
 
         It is zero for an exact projection. If it is large, raise `refinements` or use float64.
+
+        Returns:
+            The scalar |J (project(w) - w)| / |J (w - origin)|.
         """
         displacement, _ = self.displacement_of(w)
         error = self.project_displacement(displacement) - displacement
@@ -130,7 +133,9 @@ def jacobian_span(
     refinements: int = 2,
     batch_size: int | None = None,
 ) -> JacobianSpan:
-    """The set θ0 + span(J'), for the Jacobian J of a model at θ0 = `params` on the inputs x.
+    """The set that gradient descent on a linearised network stays in, to project onto.
+
+    It is θ0 + span(J'), for the Jacobian J of the model at θ0 = `params` on the inputs x.
 
     `.project(θ)` is θ0 + J'(J J')⁺ J (θ - θ0), as with
     `data_span(ntk.empirical_features(apply_fn, params, x), origin=params)`. This form multiplies
@@ -144,6 +149,11 @@ def jacobian_span(
             the projection leaves frozen leaves alone.
         refinements: passes of iterative refinement. Each costs one jvp and one vjp over x.
         batch_size: examples in one jvp or vjp. By default, about 128 MB of activations.
+
+    Returns:
+        A `JacobianSpan`, which is a `Span` with `.project`, `.rank` and `.residual`.
+
+    Reference: Vaswani et al. (2020), Proposition 1, with J in place of X.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> span = inorm.jacobian_span(lambda w, x: jnp.tanh(x @ w), jnp.zeros(2), jnp.ones((3, 2)))

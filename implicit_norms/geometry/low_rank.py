@@ -29,10 +29,16 @@ from implicit_norms.linalg.rank import ranked_svd, warn_if_unresolved
 
 
 class Spectrum(NamedTuple):
-    """S (Q C Q' + rest (I - Q Q')) S, with Q the `basis`, C the `core` and S = diag(`scale`) or I.
+    """What `LowRank.spectrum` holds: P = S (Q C Q' + rest (I - Q Q')) S.
 
     Keeping the eigenvalues inside and outside Q's span apart avoids the cancellation in
     c I + U diag(s) U'. C is built diagonal, so a large eigenvalue cannot round a small one away.
+
+    Attributes:
+        basis: Q, shape (d, r), with orthonormal or zero columns.
+        core: C, shape (r, r).
+        rest: the scalar eigenvalue outside Q's span.
+        scale: the diagonal of S, shape (d,), or None for the identity.
     """
 
     basis: jax.Array
@@ -42,7 +48,9 @@ class Spectrum(NamedTuple):
 
 
 class LowRank(Preconditioner):
-    """P = diag(base) + U diag(weights) U', in O(d r) memory.
+    """A preconditioner that is diagonal plus low rank, stored in O(d r) memory.
+
+    It is P = diag(base) + U diag(weights) U'.
 
     Args:
         factors: U, shape (d, r). Its columns need not be orthogonal or independent.
@@ -88,12 +96,17 @@ class LowRank(Preconditioner):
 
     @classmethod
     def from_subspace(cls, basis: ArrayLike, core: ArrayLike, rest: ScalarLike) -> "LowRank":
-        """P = Q C Q' + rest (I - Q Q'), accurate however far `rest` is from C's eigenvalues.
+        """Builds P from its action inside a subspace and one eigenvalue outside it.
+
+        P = Q C Q' + rest (I - Q Q'), which is accurate however far `rest` is from C's eigenvalues.
 
         Args:
             basis: Q, shape (d, r), with orthonormal (or zero) columns.
             core: C, symmetric (r, r), or its diagonal (r,): the eigenvalues along Q.
             rest: the eigenvalue outside Q's span.
+
+        Returns:
+            A `LowRank` of size d.
         """
         basis, core = _as_tall(basis, "basis"), as_float(core, "core")
         rest = as_float(rest, "rest")
@@ -121,7 +134,7 @@ class LowRank(Preconditioner):
 
     @property
     def spectrum(self) -> Spectrum:
-        """The stored form."""
+        """The arrays in which P is stored."""
         return Spectrum(self._basis, self._core, self._rest, self._scale)
 
     def _scaled(self, matrix: jax.Array) -> jax.Array:
@@ -251,7 +264,9 @@ class _ScaledPower(Preconditioner):
 
     def __init__(self, base: LowRank, exponent: ScalarLike) -> None:
         if not is_concrete(exponent):
-            raise ValueError("A power of a low rank beside a diagonal needs a concrete exponent.")
+            raise ValueError(
+                "A power of a LowRank with a vector base needs an exponent that is not traced."
+            )
         self._base, self._exponent, self.columns = base, float(exponent), base.columns
 
     def power(self, exponent: ScalarLike) -> Preconditioner:

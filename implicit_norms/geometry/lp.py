@@ -156,10 +156,13 @@ def _shrink(x: Array, log_multiplier: Array, p: float) -> Array:
 
 
 def lp_norm(p: float) -> Norm:
-    """|w| = (Σ |wᵢ|^p)^(1/p) over all entries of an array or a pytree, for 1 <= p <= inf.
+    """The ℓp norm (Σ |wᵢ|^p)^(1/p) over all entries of an array or a pytree, for 1 <= p <= inf.
 
     Its steepest direction is sign(g) |g|^(1/(p-1)), scaled to length 1: the largest coordinate for
     ℓ1, and sign(g) for ℓ∞. Its ball projects to the nearest point in the Euclidean distance.
+
+    Returns:
+        A `Norm`, to pass wherever there is an argument `norm`.
 
     >>> import math, implicit_norms as inorm
     >>> float(inorm.lp_norm(1).norm([3.0, -4.0]))

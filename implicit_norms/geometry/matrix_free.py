@@ -22,7 +22,7 @@ class _Program:
 
 
 class MatrixFree(Preconditioner):
-    """P given as a function v -> P v, which must be linear, symmetric and positive definite.
+    """A preconditioner given as a function v -> P v: linear, symmetric and positive definite.
 
     Solves use conjugate gradients, and other powers Lanczos. One that has not converged after
     `max_iterations` products is an error, or NaN under a trace. Arrays that `matvec` closes over

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Norm(Node, abc.ABC):
-    """A norm |w| on an array or a pytree: its value, dual, steepest direction and ball.
+    """The base class of norms on an array or a pytree. Subclass it for a norm of your own.
 
     A subclass defines `norm` and `steepest_direction`, and then works in `steepest_descent` and
     `norm_ball`. It is a pytree of its attributes, so it passes through `jit` as data.
@@ -25,8 +25,8 @@ class Norm(Node, abc.ABC):
     Attributes:
         static_fields: a subclass lists here its attributes that are not arrays, such as strings
             and functions. They must be hashable.
-        smooth: whether the ball has no corners. `projected` then mends an optimizer's gradient
-            along the boundary's normal.
+        smooth: whether the ball has no corners. On the boundary of such a ball, `projected` removes
+            the outward part of the gradient before the optimizer sees it.
         euclidean_projection: whether `project_to_ball` gives the nearest point in the Euclidean
             distance, which `accelerated_pgd` needs.
 
@@ -53,19 +53,22 @@ class Norm(Node, abc.ABC):
 
     @abc.abstractmethod
     def norm(self, w: Params) -> jax.Array:
-        """|w|, a scalar."""
+        """Returns |w|, a scalar."""
 
     @abc.abstractmethod
     def steepest_direction(self, g: Updates) -> Updates:
-        """A u with |u| <= 1 that maximises <g, u>, shaped like g. It is 0 where g is 0."""
+        """Returns a u with |u| <= 1 that maximises <g, u>, shaped like g. It is 0 where g is 0."""
 
     def dual_norm(self, g: Updates) -> jax.Array:
-        """The largest <g, u> over |u| <= 1."""
+        """Returns the dual norm of g, a scalar: the largest <g, u> over |u| <= 1."""
         g = in_common_type(as_arrays(g))
         return inner(g, self.steepest_direction(g))
 
     def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
-        """A nearest point to w with |w| <= radius. By default, nearest in this norm: w scaled."""
+        """Returns a nearest point to w with |w| <= radius, shaped like w.
+
+        By default that is w scaled down, which is nearest in this norm.
+        """
         w = as_arrays(w)
         wide = in_common_type(w)
         return cast_like(scaled(shrinkage(self.norm(wide), radius), wide), w)
@@ -76,11 +79,11 @@ class Norm(Node, abc.ABC):
 
     @property
     def name(self) -> str:
-        """What results call this norm."""
+        """The name of this norm in results, such as `l1` in a `norm_profile`."""
         return type(self).__name__
 
     def quadratic_form(self) -> "Preconditioner | None":
-        """The P with |w|² = w'P⁻¹w, if there is one."""
+        """Returns the preconditioner P with |w|² = w'P⁻¹w, or None if there is none."""
         return None
 
 

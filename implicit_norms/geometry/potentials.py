@@ -20,19 +20,25 @@ __all__ = ["entropy", "hyperbolic", "power"]
 
 
 class Potential(Node, abc.ABC):
-    """A convex function of each entry, given by its mirror maps. All act entry by entry."""
+    """What the functions of `inorm.potentials` return: a convex function ψ of each entry.
+
+    Pass it to `mirror_descent`, or as `norm=` to `min_norm_solution`.
+    """
 
     @abc.abstractmethod
     def to_dual(self, w: Array) -> Array:
-        """z = ∇ψ(w)."""
+        """Returns z = ∇ψ(w), shaped like w."""
 
     @abc.abstractmethod
     def to_primal(self, z: Array) -> Array:
-        """The w with ∇ψ(w) = z."""
+        """Returns the w with ∇ψ(w) = z, shaped like z."""
 
     @abc.abstractmethod
     def conjugate(self, z: Array) -> Array:
-        """ψ*(z), up to a constant. Its derivative is `to_primal`."""
+        """Returns the convex conjugate ψ*(z) of each entry, up to a constant.
+
+        Its derivative is `to_primal`.
+        """
 
     def check_start(self, leaf: Params) -> None:
         """Raise if a starting point lies outside the potential's domain."""
@@ -104,7 +110,15 @@ class Entropy(Potential):
 
 
 def power(p: float) -> Potential:
-    """ψ(w) = |w|^p / p, for 1 < p < inf. From 0 it leads to the least ℓp norm; p = 2 is GD.
+    """The potential that leads mirror descent from 0 to the least ℓp norm, for 1 < p < inf.
+
+    It is ψ(w) = |w|^p / p. With p = 2, mirror descent is gradient descent.
+
+    Returns:
+        A `Potential`, for `mirror_descent` or `min_norm_solution`.
+
+    Reference: Gunasekar et al. (2018), Characterizing Implicit Bias in Terms of Optimization
+    Geometry.
 
     >>> import implicit_norms as inorm
     >>> cubic = inorm.potentials.power(3)
@@ -115,9 +129,14 @@ def power(p: float) -> Potential:
 
 
 def hyperbolic(beta: ScalarLike) -> Potential:
-    """ψ(w) = w asinh(w/β) - sqrt(w² + β²), which leads from ℓ2 for a large β to ℓ1 for a small one.
+    """A potential that leads to the least ℓ2 norm for a large β, and the least ℓ1 for a small one.
+
+    It is ψ(w) = w asinh(w/β) - sqrt(w² + β²).
 
     Gradient flow on w = u² - v² from u = v = α follows it, with β = 2α².
+
+    Returns:
+        A `Potential`, for `mirror_descent` or `min_norm_solution`.
 
     Reference: Woodworth et al. (2020), Kernel and Rich Regimes in Overparametrized Models.
 
@@ -130,7 +149,15 @@ def hyperbolic(beta: ScalarLike) -> Potential:
 
 
 def entropy() -> Potential:
-    """ψ(w) = w log w - w, on positive weights. Its mirror descent is the multiplicative update.
+    """The potential whose mirror descent is the multiplicative update, on positive weights.
+
+    It is ψ(w) = w log w - w.
+
+    Returns:
+        A `Potential`, for `mirror_descent` or `min_norm_solution`.
+
+    Reference: Kivinen and Warmuth (1997), Exponentiated Gradient versus Gradient Descent for Linear
+    Predictors.
 
     >>> import implicit_norms as inorm
     >>> entropy = inorm.potentials.entropy()

@@ -60,7 +60,7 @@ class Scalar(Preconditioner):
 
 
 class Diagonal(Preconditioner):
-    """P = diag(values), from a (d,) vector or an array or pytree shaped like the parameters.
+    """A diagonal preconditioner, from a (d,) vector or values shaped like the parameters.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> P = inorm.Diagonal({"w": jnp.array([2.0, 3.0]), "b": jnp.array(5.0)})
@@ -113,7 +113,7 @@ def checked_diagonal(values: jax.Array) -> jax.Array:
 
 
 class Dense(Preconditioner):
-    """P as a symmetric positive semi-definite (d, d) matrix.
+    """A preconditioner given as a symmetric positive semi-definite (d, d) matrix.
 
     Concrete values are checked by a Cholesky factorisation, so build a large one once and reuse it.
 
@@ -175,7 +175,10 @@ def require_definite(matrix: jax.Array, scale: ScalarLike = 0.0) -> None:
 
 
 def as_preconditioner(value: NormLike) -> Preconditioner:
-    """None (the identity), a scalar, a (d,) diagonal or a (d, d) matrix as a `Preconditioner`.
+    """Converts None (the identity), a scalar, a (d,) diagonal or a (d, d) matrix.
+
+    Returns:
+        A `Preconditioner`. One that is given is returned as it is.
 
     >>> import implicit_norms as inorm
     >>> inorm.as_preconditioner([4.0, 16.0]).sqrt().apply([1.0, 1.0]).tolist()

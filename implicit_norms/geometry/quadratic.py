@@ -28,14 +28,22 @@ _DEFAULT_ITERATIONS = 300
 
 
 class Factor(NamedTuple):
-    """L with L L' = P, as maps of (d, k) matrices."""
+    """What `Preconditioner.factor` returns: a matrix L with L L' = P, as two functions.
+
+    Attributes:
+        times: maps a (d, k) matrix M to L M.
+        transposed: maps it to L'M.
+    """
 
     times: Operator
     transposed: Operator
 
 
 class Preconditioner(Norm):
-    """A symmetric positive semi-definite matrix P, standing for the norm |w|² = w'P⁻¹w.
+    """The base class of preconditioners: symmetric positive semi-definite matrices P.
+
+    P multiplies the gradient in each step. It also defines the norm |w|² = w'P⁻¹w that those steps
+    keep small, so it is a `Norm` too.
 
     It acts on a vector or pytree of d entries, or on each column of a (d, k) matrix. Where P is
     singular, inverses are pseudo-inverses. Every form is a pytree.
@@ -61,18 +69,21 @@ class Preconditioner(Norm):
 
     @abc.abstractmethod
     def matmul(self, matrix: jax.Array) -> jax.Array:
-        """P times a (d, k) matrix, in that matrix's type."""
+        """Returns P times a (d, k) matrix, with that matrix's shape and type."""
 
     def power(self, exponent: ScalarLike) -> "Preconditioner":
-        """The symmetric power P ** exponent, in a form as compact as this one."""
+        """Returns the symmetric power P ** exponent, as a preconditioner as compact as this one."""
         return KrylovPower(self, exponent, _DEFAULT_ITERATIONS, 0.0)
 
     def factor(self) -> Factor | None:
-        """A cheap factor, if there is one: it halves the digits lost to P's conditioning."""
+        """Returns a `Factor` of P, or None if there is no cheap one.
+
+        Solvers that have a factor lose half as many digits to P's conditioning.
+        """
         return None
 
     def diagonal_estimate(self, dtype: DType) -> jax.Array:
-        """P's diagonal, if it can be read off. It is only used to choose units."""
+        """Returns P's diagonal, shape (d,), or ones if it is unknown. Solvers scale by it."""
         return jnp.ones(self.size or 1, dtype)
 
     @property
@@ -82,27 +93,27 @@ class Preconditioner(Norm):
 
     @precise
     def apply(self, v: Params) -> Params:
-        """P v, shaped like v."""
+        """Returns P v, shaped like v."""
         v = as_arrays(v)
         matrix, restore = self.columns.matrix(v, OWNER)
         return cast_like(restore(self.matmul(matrix)), v)
 
     @precise
     def solve(self, v: Params) -> Params:
-        """P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
+        """Returns P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
         return self.inverse().apply(v)
 
     def sqrt(self) -> "Preconditioner":
-        """The symmetric root S, with S S = P."""
+        """Returns the symmetric root S, with S S = P, as a preconditioner."""
         return self.power(0.5)
 
     def inverse(self) -> "Preconditioner":
-        """P⁻¹."""
+        """Returns P⁻¹, as a preconditioner."""
         return self.power(-1.0)
 
     @precise
     def to_dense(self, size: int | None = None) -> jax.Array:
-        """The d x d matrix. `size` is needed only for a multiple of the identity."""
+        """Returns P as a (d, d) array. `size` is needed only for a multiple of the identity."""
         size = self.size or size
         if size is None:
             raise ValueError("A scalar preconditioner has no size: call to_dense(size).")
@@ -110,25 +121,28 @@ class Preconditioner(Norm):
 
     @precise
     def norm(self, w: Params) -> jax.Array:
-        """sqrt(w'P⁻¹w), summed over the outputs of a matrix. Its derivative at 0 is 0."""
+        """Returns the scalar sqrt(w'P⁻¹w), summed over a matrix's outputs.
+
+        Its derivative at 0 is 0.
+        """
         return self.inverse().dual_norm(w)
 
     def dual_norm(self, g: Updates) -> jax.Array:
-        """sqrt(g'Pg)."""
+        """Returns the scalar sqrt(g'Pg)."""
         g = in_common_type(self.columns.without_frozen(as_arrays(g)))
         largest = cancelling_scale(g)
         unit = jax.tree.map(lambda leaf: leaf / jnp.where(largest > 0, largest, 1), g)
         return largest * safe_power(inner(unit, self.apply(unit)), 0.5)
 
     def steepest_direction(self, g: Updates) -> Updates:
-        """P g / sqrt(g'Pg)."""
+        """Returns P g / sqrt(g'Pg), shaped like g."""
         g = as_arrays(g)
         unit = direction_of(in_common_type(g))
         image = self.apply(unit)
         return cast_like(scaled(safe_power(inner(unit, image), -0.5), image), g)
 
     def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
-        """w scaled back until w'P⁻¹w <= radius², which is the nearest point in this norm."""
+        """Returns w scaled down until w'P⁻¹w <= radius²: the nearest such point in this norm."""
         w = as_arrays(w)
         leaves, restore = self.columns.select(w, OWNER)
         factor = shrinkage(self.norm(w), radius)

@@ -90,6 +90,9 @@ def schatten_norm(p: float) -> Norm:
     A pytree counts as the block-diagonal matrix of its leaves. A vector is one column, and a leaf
     with more axes keeps its last one for the columns.
 
+    Returns:
+        A `Norm`, to pass wherever there is an argument `norm`.
+
     >>> import math, implicit_norms as inorm
     >>> G = [[3.0, 0.0], [0.0, -4.0]]
     >>> [float(inorm.schatten_norm(p).norm(G)) for p in (1, 2, math.inf)]

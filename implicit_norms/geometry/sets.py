@@ -42,7 +42,7 @@ class ConvexSet(Node, abc.ABC):
 
     @abc.abstractmethod
     def project(self, w: Params) -> Params:
-        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
+        """Returns the projection of w, shaped like w: a (d,) vector, (d, k) matrix or pytree."""
 
     def _set_origin(self, origin: Params | None) -> None:
         if origin is not None and is_array_like(origin):
@@ -66,7 +66,7 @@ class ConvexSet(Node, abc.ABC):
 
 
 class Span(ConvexSet):
-    """An affine subspace with a projector: what `data_span` returns.
+    """What `data_span` returns: an affine subspace, which weights can be projected onto.
 
     Attributes:
         rank: its dimension, an integer array.
@@ -78,10 +78,10 @@ class Span(ConvexSet):
 
     @abc.abstractmethod
     def project_displacement(self, displacement: jax.Array) -> jax.Array:
-        """The projection of a (d, k) displacement from the origin."""
+        """Returns the projection of a (d, k) displacement from the origin, in the same shape."""
 
     def displacement_of(self, w: Params) -> tuple[jax.Array, Restore]:
-        """w - origin as a matrix, and the way back from a displacement to parameters."""
+        """Returns w - origin as a (d, k) matrix, and a function that maps one back to weights."""
         self.check_fits(w)
         matrix, restore = self.columns.matrix(w, self.label)
         if self.origin is None:
@@ -91,7 +91,7 @@ class Span(ConvexSet):
 
     @precise
     def project(self, w: Params) -> Params:
-        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
+        """Returns the projection of w, shaped like w: a (d,) vector, (d, k) matrix or pytree."""
         w = as_arrays(w, "w")
         displacement, restore = self.displacement_of(w)
         return cast_like(restore(self.project_displacement(displacement)), w)
@@ -102,7 +102,10 @@ class Span(ConvexSet):
         return False
 
     def project_gradient(self, gradient: jax.Array) -> jax.Array:
-        """The transposed projector, which keeps the part of a gradient that acts in the span."""
+        """Returns the part of a (d, k) gradient that acts in the span, in the same shape.
+
+        This is the transpose of the projection.
+        """
         return self.project_displacement(gradient)
 
 
@@ -142,7 +145,9 @@ class BasisSpan(Span):
 def data_span(
     X: Inputs, preconditioner: PreconditionerLike = None, *, origin: Params | None = None
 ) -> Span:
-    """The set origin + span(P X'), where PGD from that origin stays.
+    """The span of the training rows, to project weights onto without changing their predictions.
+
+    It is the set origin + span(P X'), which PGD from that origin never leaves.
 
     `.project(w)` is origin + P X'(X P X')⁺ X (w - origin). It keeps the predictions X w, and is
     the nearest point in the P⁻¹ norm: orthogonal without a preconditioner, oblique with one.
@@ -156,6 +161,11 @@ def data_span(
         preconditioner: P, of size d.
         origin: shaped like the parameters. It is copied.
 
+    Returns:
+        A `Span`, with `.project(w)` and `.rank`. Pass it to `projected` or `switch`.
+
+    Reference: Vaswani et al. (2020), Proposition 1.
+
     >>> import implicit_norms as inorm
     >>> span = inorm.data_span([[1.0, 1.0], [2.0, 2.0]])
     >>> int(span.rank), span.project([2.0, 0.0]).round(4).tolist()
@@ -165,7 +175,7 @@ def data_span(
 
 
 class Ball(ConvexSet):
-    """A ball in a norm: what `norm_ball` returns.
+    """What `norm_ball` returns: the weights within a radius of an origin, in some norm.
 
     Attributes:
         radius, norm, origin: as given.
@@ -202,24 +212,28 @@ class Ball(ConvexSet):
         return restore(cast_like(spread(origin, leaves), leaves))
 
     def offset(self, w: Params) -> Updates:
-        """w - origin, with zeros for the leaves that the ball leaves alone."""
+        """Returns w - origin, shaped like w, with zeros in leaves that the ball leaves alone."""
         w = in_common_type(w)
         return jax.tree.map(jnp.subtract, w, self._centre(w))
 
     def length(self, offset: Updates) -> jax.Array:
+        """Returns the ball's norm of an `offset`, a scalar."""
         if self.preconditioner is None:
             return self._norm.norm(offset)
         return self._inverse.dual_norm(offset)
 
     def normal(self, offset: Updates) -> Updates:
-        """The direction, of any length, in which the norm grows fastest at `offset`."""
+        """Returns the direction in which the norm grows fastest at `offset`, shaped like it.
+
+        It may have any length.
+        """
         if self.preconditioner is None:
             return jax.grad(self._norm.norm)(offset)
         return self._inverse.apply(offset)
 
     @precise
     def project(self, w: Params) -> Params:
-        """The projection of w: a (d,) vector, a (d, k) matrix or a pytree. Shaped like w."""
+        """Returns the projection of w, shaped like w: a (d,) vector, (d, k) matrix or pytree."""
         w = as_arrays(w, "w")
         offset = self.offset(w)
         if self.preconditioner is None:
@@ -242,6 +256,12 @@ def norm_ball(
     nearest point in that norm. For other norms it is their `project_to_ball`. All leaves and
     outputs share one norm. An infinite radius gives the identity; a negative one is an error, or
     NaN under a trace.
+
+    Returns:
+        A `Ball`, with `.project(w)`. Pass it to `projected` or `accelerated_pgd`.
+
+    Reference: Vaswani et al. (2020), Section 3.1, where a ball leads the squared hinge loss to the
+    maximum margin.
 
     >>> import implicit_norms as inorm
     >>> inorm.norm_ball(2.5).project([3.0, 4.0]).tolist()

@@ -1,4 +1,4 @@
-"""Costly work that only some lanes of a `vmap` need."""
+"""Costly work that only some lanes of a `vmap` need. A lane is one entry of the mapped axis."""
 
 from collections.abc import Callable
 from typing import TypeVar

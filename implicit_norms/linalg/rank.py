@@ -104,22 +104,26 @@ def is_resolved(condition: Array) -> Array:
 
 
 def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
-    mend = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
+    advice = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
     if condition.dtype != jnp.float64:
-        mend = "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
+        advice = (
+            "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
+        )
     require(
         is_resolved(condition),
         f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
-        f"the result may be inaccurate. {mend}",
+        f"the result may be inaccurate. {advice}",
         fatal=False,
     )
 
 
 def warn_if_unresolved(condition: Array, subject: str) -> None:
-    mend = "Rescale the features" + ("." if condition.dtype == jnp.float64 else ", or use float64.")
+    advice = "Rescale the features" + (
+        "." if condition.dtype == jnp.float64 else ", or use float64."
+    )
     require(
         is_resolved(condition),
         f"The eigenvalues of {subject} span more decades than {condition.dtype} resolves, so the "
-        f"small ones may be inaccurate. {mend}",
+        f"small ones may be inaccurate. {advice}",
         fatal=False,
     )

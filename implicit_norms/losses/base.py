@@ -13,11 +13,12 @@ TargetKind: TypeAlias = Literal["any", "signs", "classes"]
 
 
 class Loss(abc.ABC):
-    """A loss of predictions f against targets y, for each example. Only `value` is required.
+    """The base class of losses of predictions f against targets y. Only `value` is required.
 
     A plain function such as `optax.huber_loss` serves wherever a `Loss` does. Subclass this to say
-    more about it: the other methods and attributes open faster routes, natural gradient, and
-    normalised descent past the point where the gradient underflows.
+    more about it: the other methods and attributes let a sweep take more shortcuts, let
+    `natural_gradient` use the loss, and let normalised descent continue after the gradient
+    underflows.
 
     Attributes:
         targets: `any` leaves the targets as given; `signs` turns two label values into -1 and +1;
@@ -61,7 +62,7 @@ class Loss(abc.ABC):
         )
 
     def log_value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
-        """Returns the logarithm of `value`."""
+        """Returns the logarithm of `value`, shape (n,)."""
         return jnp.log(self.value(predictions, targets))
 
     @property

@@ -13,7 +13,7 @@ from implicit_norms.tracing.summaries import all_equations
 if TYPE_CHECKING:
     from flax import nnx
 
-_MEND = (
+_ADVICE = (
     "Use ModelProblem.from_nnx or ModelProblem.stateful, which train as the framework's own loop "
     "does, or put the model in evaluation mode."
 )
@@ -33,14 +33,14 @@ def require_evaluation_mode(apply_fn: ApplyFn, params: Params, x: Inputs) -> Non
     if any(eqn.params.get("name") == "_bernoulli" for eqn in all_equations(jaxpr)):
         raise ValueError(
             "The model draws a random mask, as dropout does in training mode, and apply_fn(params, "
-            f"x) would keep that one mask for ever. {_MEND} If the mask is meant to be fixed, draw "
-            "it outside apply_fn."
+            f"x) would keep that one mask for ever. {_ADVICE} If the mask is meant to be fixed, "
+            "draw it outside apply_fn."
         )
     marked = [0 <= i - len(constants) < len(places) for i in range(len(jaxpr.invars))]
     if places and not any(propagate(jaxpr, marked)):
         raise ValueError(
             "The model's BatchNorm is in training mode, but apply_fn(params, x) cannot update its "
-            f"running statistics. {_MEND}"
+            f"running statistics. {_ADVICE}"
         )
 
 

@@ -73,7 +73,9 @@ def _count_distinct(x: jax.Array) -> jax.Array:
 def analytic_features(
     kernel_fn: KernelFn, x_train: ArrayLike, *, batch_size: int | None = None
 ) -> Callable[[ArrayLike], jax.Array]:
-    """Returns the feature map φ(x) = Θ(x, X) Θ(X, X)^(-1/2) of an infinite-width NTK Θ.
+    """Builds features on which a linear model behaves as an infinitely wide network.
+
+    They are φ(x) = Θ(x, X) Θ(X, X)^(-1/2), for the network's neural tangent kernel (NTK) Θ.
 
     φ(x) φ(X)' = Θ(x, X) for any x, so gradient descent on these features is kernel gradient
     descent. The root is the symmetric one, and a pseudo-inverse where Θ(X, X) is singular,
@@ -89,6 +91,9 @@ def analytic_features(
 
     Returns:
       A function from m inputs to an (m, n) array. It is a pytree, so it passes through jit.
+
+    Reference: Jacot et al. (2018), Neural Tangent Kernel: Convergence and Generalization in Neural
+    Networks.
 
     Example:
       >>> import jax.numpy as jnp

@@ -51,6 +51,9 @@ def empirical_features(
     Raises:
       MemoryError: before allocating, if the result cannot fit on the device.
 
+    Reference: Jacot et al. (2018), Neural Tangent Kernel: Convergence and Generalization in Neural
+    Networks.
+
     Example:
       >>> import jax, jax.numpy as jnp
       >>> from implicit_norms import ntk
@@ -88,13 +91,17 @@ def empirical_kernel(
     trainable: Trainable = None,
     batch_size: int | None = None,
 ) -> jax.Array:
-    """Returns the empirical NTK J(x1) J(x2)', the Gram matrix of `empirical_features`.
+    """Computes a network's empirical neural tangent kernel (NTK), J(x1) J(x2)'.
 
-    neural-tangents computes it block by block, so only two batches of the Jacobian exist at a
-    time. Rows, columns and arguments are as in `empirical_features`; `x2=None` means `x1`.
+    It is the Gram matrix of `empirical_features`. neural-tangents computes it block by block, so
+    only two batches of the Jacobian exist at a time. Rows, columns and arguments are as in
+    `empirical_features`; `x2=None` means `x1`.
 
     Returns:
       An array of shape (examples1 * outputs, examples2 * outputs).
+
+    Reference: Novak et al. (2020), Neural Tangents: Fast and Easy Infinite Neural Networks in
+    Python.
 
     Example:
       >>> import jax.numpy as jnp
@@ -117,7 +124,7 @@ def empirical_kernel(
     require_memory(
         n1 * n2 * outputs**2 * itemsize,
         f"The {n1 * outputs:,} x {n2 * outputs:,} kernel",
-        "Use fewer examples or outputs; jax.vjp followed by jax.jvp multiplies by it unstored.",
+        "Use fewer examples or outputs; jax.vjp followed by jax.jvp multiplies by it implicitly.",
     )
     size = choose_batch_size(batch_size, max(n1, n2), outputs * count_entries(leaves) * itemsize)
     kernel = _kernel(model, x1, x2, size)

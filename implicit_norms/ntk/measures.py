@@ -12,7 +12,7 @@ from implicit_norms.models.network import ApplyFn, as_inputs, checked_outputs, t
 
 @precise
 def misspecification(kernel: ArrayLike, y: ArrayLike, *, damping: ScalarLike = 0.0) -> jax.Array:
-    """Returns sqrt(y'(K + damping I)⁻¹y / n), Amari et al.'s measure of misspecification.
+    """Measures how hard a kernel K finds the targets y.
 
     Undamped, it is the norm of the smallest function of the kernel that fits y, over sqrt(n).
     Targets that are noisy, or that the kernel finds hard, make it large. A kernel that is
@@ -23,6 +23,11 @@ def misspecification(kernel: ArrayLike, y: ArrayLike, *, damping: ScalarLike = 0
         order of `empirical_kernel`.
       y: targets, of shape (n,) or (n, outputs).
       damping: added to each eigenvalue of K.
+
+    Returns:
+      The scalar sqrt(y'(K + damping I)⁻¹y / n).
+
+    Reference: Amari et al. (2021), slide "Misspecification ≈ Label Noise".
 
     Example:
       >>> from implicit_norms import ntk
@@ -52,7 +57,7 @@ def misspecification(kernel: ArrayLike, y: ArrayLike, *, damping: ScalarLike = 0
 
 
 def parameter_distance(params: Params, origin: Params) -> jax.Array:
-    """Returns |θ - θ0|, over all floating leaves of two pytrees of the same shape.
+    """Returns the scalar |θ - θ0|, over all floating leaves of two pytrees of the same shape.
 
     Example:
       >>> import jax.numpy as jnp
@@ -69,10 +74,15 @@ def parameter_distance(params: Params, origin: Params) -> jax.Array:
 
 @precise
 def function_distance(apply_fn: ApplyFn, params: Params, origin: Params, x: Inputs) -> jax.Array:
-    """Returns sqrt(mean over x of |f(θ, x) - f(θ0, x)|²), the distance in function norm.
+    """Measures how far a model's outputs have moved from those at `origin`.
 
     Gradient descent keeps `parameter_distance` small, and natural gradient keeps this small.
     Pass unlabeled or test inputs as x: on the training inputs, all interpolants agree.
+
+    Returns:
+      The scalar sqrt(mean over x of |f(θ, x) - f(θ0, x)|²).
+
+    Reference: Amari et al. (2021), slide "Implicit Bias of Natural Gradient Descent".
 
     Example:
       >>> import jax.numpy as jnp

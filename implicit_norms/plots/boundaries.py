@@ -30,6 +30,9 @@ def decision_boundaries(
         m scores, whose zero level is drawn.
       ax: where to draw; by default, a new pyplot figure.
 
+    Returns:
+      The matplotlib axes that it drew on.
+
     Example:
       >>> from implicit_norms import plots
       >>> ax = plots.decision_boundaries([[1, 1], [-1, 0]], [1, -1], {"gd": [1.0, 0.5]})

@@ -47,6 +47,9 @@ def sensitivity(
       by: how `select_best` tunes the other grid axes, at each value of `axis`.
       ax: where to draw; by default, a new pyplot figure.
 
+    Returns:
+      The matplotlib axes that it drew on.
+
     Example:
       >>> import numpy as np, implicit_norms as inorm
       >>> from implicit_norms import plots

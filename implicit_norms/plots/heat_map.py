@@ -31,6 +31,9 @@ def heatmap(
       by: how `select_best` tunes the other grid axes, in each cell.
       ax: where to draw; by default, a new pyplot figure.
 
+    Returns:
+      The matplotlib axes that it drew on.
+
     Example:
       >>> import numpy as np, implicit_norms as inorm
       >>> from implicit_norms import plots

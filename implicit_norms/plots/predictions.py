@@ -25,6 +25,9 @@ def predicted(
       axis: for axes that `sensitivity` has drawn instead, the numeric axis that it was given.
       by: as in `curves`, so that both show the same runs.
 
+    Returns:
+      The same axes.
+
     Example:
       >>> import numpy as np, implicit_norms as inorm
       >>> from implicit_norms import plots, theory

@@ -22,6 +22,9 @@ def bias_variance(
       xlabel: what `x` is.
       ax: where to draw; by default, a new pyplot figure.
 
+    Returns:
+      The matplotlib axes that it drew on.
+
     Example:
       >>> import numpy as np
       >>> from implicit_norms import plots, theory

@@ -22,6 +22,9 @@ def curves(
       by: how `select_best` tunes any grid axes that are left, for each optimizer and seed.
       ax: where to draw; by default, a new pyplot figure.
 
+    Returns:
+      The matplotlib axes that it drew on.
+
     Example:
       >>> import numpy as np, implicit_norms as inorm
       >>> from implicit_norms import plots

@@ -22,7 +22,13 @@ Penalty: TypeAlias = Callable[[Params], jax.Array]
 
 
 class Split(NamedTuple):
-    """Inputs, targets, and an optional offset that is added to the predictions."""
+    """What a problem's `validation` and `test` hold.
+
+    Attributes:
+        X: the inputs, with a leading example axis.
+        y: their targets.
+        offset: None, or an array that is added to the predictions.
+    """
 
     X: Inputs
     y: jax.Array
@@ -169,7 +175,10 @@ class Problem(Node, abc.ABC):
         return value if self.penalty_fn is None else value + self.penalty_fn(params)
 
     def train_loss(self, params: Params) -> jax.Array:
-        """The objective on the training examples, in evaluation mode, for use in your own loop."""
+        """Returns the objective on the training examples, a scalar, in evaluation mode.
+
+        Differentiate it in your own training loop.
+        """
         batch = self.full_batch
         value = mean_value(self.criterion, self.outputs(params, batch), batch.y, batch.weight)
         return self.penalised(value, params)
@@ -228,7 +237,7 @@ class Problem(Node, abc.ABC):
             problem = problem._replace(_own_loss=self._own_loss.detached(batches))
         return problem
 
-    def _check_own_loss(self, mend: str) -> None:
+    def _check_own_loss(self, advice: str) -> None:
         if self._own_loss is not None:
             outputs = jax.eval_shape(lambda: self.outputs(self.w0, self.training_split))
             try:
@@ -236,7 +245,7 @@ class Problem(Node, abc.ABC):
             except (AssertionError, IndexError, TypeError, ValueError) as error:
                 error.add_note(
                     f"The loss got predictions of shape {outputs.shape} and {self.y.dtype} "
-                    f"targets of shape {self.y.shape}. {mend}"
+                    f"targets of shape {self.y.shape}. {advice}"
                 )
                 raise
             if self.sample_weight is not None:

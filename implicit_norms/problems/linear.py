@@ -48,7 +48,10 @@ _LARGEST_TRANSPOSED_BYTES = 2**24
 
 
 class LinearProblem(Problem):
-    """Predictions X w + offset, under the objective sum(weight * loss) / sum(weight) + penalty(w).
+    """A linear model with its data, loss and starting point, for `train` and `sweep`.
+
+    The predictions are X w + offset, and the objective is sum(weight * loss) / sum(weight) +
+    penalty(w).
 
     Every argument but the penalty becomes an attribute. X is stored as a matrix, two-class labels
     as ±1, and class numbers as one-hot rows.
@@ -66,7 +69,8 @@ class LinearProblem(Problem):
             own loss its shape sets that of the predictions, as class numbers need.
         sample_weight: shape (n,), for the training examples.
         penalty: a function from the parameters to a scalar.
-        unlabeled: more rows, shape (m, d), for optimizer factories to build preconditioners from.
+        unlabeled: more rows, shape (m, d), for the functions that make optimizers to build
+            preconditioners from.
         offset: shaped like the predictions.
         teacher, covariance, noise_variance: the true weights, E[xx'] (in any form that a
             preconditioner takes; the identity by default) and σ², for the population risk.
@@ -199,7 +203,7 @@ class LinearProblem(Problem):
 
     @precise_by_default
     def predict(self, params: Params, X: Inputs) -> jax.Array:
-        """X w for a matrix X: shape (m,) or (m, k)."""
+        """Returns X w for an (m, d) matrix X: shape (m,), or (m, k) for k outputs."""
         weights, X = self.weight_matrix(params), jnp.asarray(X)
         if weights.shape[1] > 1:
             return X @ weights

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class ModelProblem(Problem):
-    """Any model `apply_fn(params, x)` under a loss, for `train` and `sweep`.
+    """Any model `apply_fn(params, x)` with its data and loss, for `train` and `sweep`.
 
     For a fresh initialisation per seed, give `sweep` a function from a key to a problem. For
     dropout or batch normalisation, use `stateful` or `from_nnx`.
@@ -46,7 +46,8 @@ class ModelProblem(Problem):
             For your own loss, any array with n rows.
         loss, sample_weight, penalty: as in `LinearProblem`. The penalty gets a pytree like `w0`.
         validation, test: pairs (x, y).
-        unlabeled: more inputs, for optimizer factories to build a Fisher matrix from.
+        unlabeled: more inputs, for the functions that make optimizers to build a Fisher matrix
+            from.
 
     Attributes:
         w0: `params`, with None for frozen leaves. Optimizers and metrics see pytrees like it, and
@@ -113,11 +114,15 @@ class ModelProblem(Problem):
         unlabeled: Inputs | None = None,
         trainable: Trainable = None,
     ) -> Self:
-        """A model with state or randomness: `apply_fn(params, state, x, key, training)`.
+        """Makes a problem from a model with state or randomness, such as BatchNorm or dropout.
 
-        `apply_fn` returns (outputs, state). Each step calls it with `training=True` and a fresh
-        key, and keeps the state that it returns, which no optimizer sees. Metrics, `predict` and
-        `linearize` use `training=False`. `train(...).state` is the last state.
+        `apply_fn(params, state, x, key, training)` returns (outputs, state). Each step calls it
+        with `training=True` and a fresh key, and keeps the state that it returns, which no
+        optimizer sees. Metrics, `predict` and `linearize` use `training=False`. `train(...).state`
+        is the last state.
+
+        Returns:
+            A `ModelProblem`. The other arguments are those of its constructor.
 
         >>> import jax.numpy as jnp, implicit_norms as inorm
         >>> def counting(w, calls, x, key, training):
@@ -154,11 +159,17 @@ class ModelProblem(Problem):
         unlabeled: Inputs | None = None,
         trainable: Trainable = None,
     ) -> Self:
-        """A Flax NNX module, as `stateful`: in `train()` mode for steps, and `eval()` for the rest.
+        """Makes a problem from a Flax NNX module.
+
+        As with `stateful`, the module is in `train()` mode for steps, and in `eval()` mode
+        otherwise.
 
         The `nnx.Param` variables are the parameters, and all others the state. The module is
         copied; `nnx.update(model, run.params, run.state)` writes a run back into it. `call(module,
         x)` replaces `module(x)`.
+
+        Returns:
+            A `ModelProblem`. The other arguments are those of its constructor.
         """
         apply_fn, params, state = split_nnx(model, call)
         return cls.stateful(
@@ -210,9 +221,12 @@ class ModelProblem(Problem):
         return outputs.reshape(len(outputs), *self.output_shape).astype(self.dtype)
 
     def predict(self, params: Params, X: Inputs, state: ModelState = None) -> jax.Array:
-        """The outputs in evaluation mode, for `params` laid out like `w0`.
+        """Applies the model in evaluation mode, with `params` laid out like `w0`.
 
         `state` is the problem's own unless it is given, as in `predict(run.params, x, run.state)`.
+
+        Returns:
+            The outputs, with a leading axis for the examples of X.
         """
         state = self.state if state is None else state
         return self._shaped(self._model.outputs(jax.tree.leaves(params), state, X))
@@ -250,12 +264,21 @@ class ModelProblem(Problem):
         return super().detached(batch_size)._replace(_model=model)
 
     def linearize(self) -> LinearProblem:
-        """The problem for f(θ0) + J w, with NTK features J and the flat step w = θ - θ0.
+        """Replaces the model by its first-order expansion at the starting parameters θ0.
+
+        That is f(θ0) + J w, with the Jacobian J as features and the flat vector w = θ - θ0 as
+        weights.
 
         With k outputs each example becomes k rows, in the order of `ntk.empirical_features`. Under
         a built-in loss of one output the mean is over those rows, so it is that of the linearised
         model divided by k. Softmax and your own loss see each example's outputs together, and give
         the linearised model's own loss.
+
+        Returns:
+            A `LinearProblem` whose X has shape (examples * outputs, trainable parameters).
+
+        Reference: Jacot et al. (2018), Neural Tangent Kernel: Convergence and Generalization in
+        Neural Networks.
         """
         splits = {"train": self.training_split, "validation": self.validation, "test": self.test}
         present = {name: split for name, split in splits.items() if split is not None}

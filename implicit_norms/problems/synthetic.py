@@ -56,7 +56,7 @@ class _Sizes(NamedTuple):
 
 
 def _at_least(value: ScalarLike, least: float, name: str) -> Array:
-    """A checked number, which is NaN in a bad lane."""
+    """A checked number, which under a trace is NaN if it is bad."""
     value = as_float(value, name)
     if value.ndim:
         raise ValueError(f"{name} must be a scalar, not of shape {value.shape}.")
@@ -90,10 +90,14 @@ def _regression(
 
 
 def eigenvalues(d: int, spectrum: str = "two_point", condition_number: ScalarLike = 20.0) -> Array:
-    """d decreasing eigenvalues with mean 1, whose ends have the ratio `condition_number`.
+    """Makes the spectrum of a covariance with a given condition number.
 
     "two_point" has half of them at each end. "power_law" is j ** -a for j = 1, ..., d, with
     a = log(condition_number) / log(d).
+
+    Returns:
+        d decreasing eigenvalues with mean 1, shape (d,). The first is `condition_number` times the
+        last.
 
     >>> from implicit_norms.problems import synthetic
     >>> synthetic.eigenvalues(4, "two_point", 3.0).round(4).tolist()
@@ -120,11 +124,16 @@ def ill_conditioned(
     unlabeled: int = 0,
     test: int = 400,
 ) -> LinearProblem:
-    """Gaussian rows with Σ = I + diag(δ²), and a random teacher of length 1 (Vaswani et al.).
+    """Draws Gaussian rows with Σ = I + diag(δ²), and random true weights (a teacher) of length 1.
 
     δ has standard deviation `spread`, and the label noise `noise`. Under a classification `loss`
     the labels are the signs of the targets. `population_key` draws Σ and the teacher, so that
     they can stay the same from one `key` to the next.
+
+    Returns:
+        A `LinearProblem` with X of shape (n, d).
+
+    Reference: Vaswani et al. (2020), Appendix E.2.1.
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic
@@ -157,13 +166,18 @@ def aligned(
     unlabeled: int = 0,
     test: int = 400,
 ) -> LinearProblem:
-    """Gaussian rows with Σ from `eigenvalues`, and a teacher from the prior Σʳ/d (Amari et al.).
+    """Draws Gaussian rows with Σ from `eigenvalues`, and true weights from the prior Σʳ/d.
 
     r = `alignment` is 0 for an isotropic prior, positive for an aligned (easy) one, and -1 for the
     misaligned one that suits natural gradient. The label noise has standard deviation `noise`.
 
     `misspecification` is the variance of a further term in the targets, proportional to
     |x|² - tr Σ, that no linear model fits. It is included in `.noise_variance`.
+
+    Returns:
+        A `LinearProblem` with X of shape (n, d), under the squared loss.
+
+    Reference: Amari et al. (2021), slide "Bias Term: Well-specified Case".
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic
@@ -201,6 +215,11 @@ def rkhs(
     target is the sum of λⱼ ** smoothness Φⱼ / sqrt(j), and the label noise has standard
     deviation `noise`. PGD with P = (Σ + α)⁻¹ is the damped update of `theory.rkhs_schedule`.
 
+    Returns:
+        A `LinearProblem` with X of shape (n, d), under the squared loss.
+
+    Reference: Amari et al. (2021), slide "RKHS Regression: Fast Decay of Population Risk".
+
     >>> import jax
     >>> from implicit_norms.problems import synthetic
     >>> synthetic.rkhs(jax.random.key(0), n=5, d=2).covariance.values.tolist()
@@ -233,6 +252,9 @@ def separable_mixture(
 
     A row with y x'u below `gap` is reflected about that value. So `.teacher`, which is u,
     separates every split with at least that margin.
+
+    Returns:
+        A `LinearProblem` with X of shape (n, d), and labels of -1 and +1.
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic
@@ -268,8 +290,13 @@ def relative_margin(
 ) -> LinearProblem:
     """Two long, thin Gaussians in the plane, on which the ℓ2 margin points the wrong way.
 
-    x given y is N(yμ, C), with μ = -(7.6, 5.2) and C = [[4.25, 4.225], [4.225, 4.25]] (Vaswani
-    et al., Appendix F.3). `.teacher` is the Bayes direction C⁻¹μ, and `.covariance` is C + μμ'.
+    x given y is N(yμ, C), with μ = -(7.6, 5.2) and C = [[4.25, 4.225], [4.225, 4.25]]. `.teacher`
+    is the Bayes direction C⁻¹μ, and `.covariance` is C + μμ'.
+
+    Returns:
+        A `LinearProblem` with X of shape (n, 2), and labels of -1 and +1.
+
+    Reference: Vaswani et al. (2020), Appendix F.3.
 
     >>> import jax
     >>> from implicit_norms.problems import synthetic

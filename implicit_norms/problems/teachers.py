@@ -41,10 +41,15 @@ def student_problem(
     test: Inputs | None = None,
     unlabeled: Inputs | None = None,
 ) -> ModelProblem:
-    """The squared loss for a student that starts at `params`, on y = teacher(x) + noise * N(0, 1).
+    """Makes the problem of training a network (the student) on a teacher's noisy outputs.
+
+    The student starts at `params`, and the targets are y = teacher(x) + noise * N(0, 1).
 
     `validation`, `test` and `unlabeled` are inputs. Validation targets are as noisy as the
     training ones. Test targets are clean, so the test loss is half the excess risk.
+
+    Returns:
+        A `ModelProblem` under the squared loss.
 
     >>> import jax, jax.numpy as jnp, implicit_norms as inorm
     >>> problem = inorm.teachers.student_problem(
@@ -86,7 +91,10 @@ def along_fisher(
     distance: ScalarLike = 1.0,
     floor: float = 1e-4,
 ) -> Teacher:
-    """The student's own network at θ0 + Δ, with Δ drawn along the eigenvectors of its Fisher F.
+    """Makes a teacher that is easy or hard for the student, by moving the student's own weights.
+
+    The teacher is the student's network at θ0 + Δ, with Δ drawn along the eigenvectors of its
+    Fisher matrix F.
 
     Δ's variance along an eigenvector with eigenvalue λ > 0 is proportional to λ ** alignment.
     So -1 puts the teacher in the small eigendirections, which favours natural gradient, and 0 is
@@ -97,6 +105,11 @@ def along_fisher(
         apply_fn, params: the student, and its start θ0.
         x: the inputs that define F = J'J / n, usually unlabeled ones.
         floor: directions with λ below this share of the largest are left out.
+
+    Returns:
+        The teacher, a function from a batch of inputs to the network's outputs.
+
+    Reference: Amari et al. (2021), slide "Well-specified Bias (continued)".
 
     >>> import jax, jax.numpy as jnp, implicit_norms as inorm
     >>> x = jnp.array([[1.0, 0.0], [0.0, 0.1]])
@@ -139,11 +152,16 @@ def trained(
     batch_size: int | None = None,
     key: jax.Array | None = None,
 ) -> Teacher:
-    """The model of `problem` after `steps` steps; 0 gives a random teacher.
+    """Makes a teacher by training the model of `problem` for `steps` steps; 0 leaves it random.
 
     A teacher that has trained for longer is further from what a small student can express.
     `steps` may be traced, so a grid axis can take one teacher at several stages. With a
     `batch_size`, each step draws that many examples from `key`, with replacement.
+
+    Returns:
+        The teacher, a function from a batch of inputs to the trained model's outputs.
+
+    Reference: Amari et al. (2021), slide "Misspecification ≈ Label Noise".
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[1.0]], [4.0])

@@ -28,7 +28,7 @@ class DeferredRoute(Route):
         if not acts_on_columns(method.span.columns, request.linear_problem):
             return "its span does not act on exactly the columns of X"
         if problem.penalty_fn is not None:
-            return "the penalty sees the projection"
+            return "the projection would change the penalty"
         if isinstance(method, InSpan) and _reads_parameters(method.unprojected, problem):
             return "the optimizer inside the projection reads its parameters"
         return None

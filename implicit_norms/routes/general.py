@@ -8,7 +8,7 @@ from implicit_norms.transforms.base import Covariant, description_of
 
 class GeneralRoute(Route):
     name = "general"
-    summary = "the plain loop serves any problem and optimizer"
+    summary = "the plain loop works for any problem and optimizer"
 
     def obstacle(self, request: Request) -> None:
         return None

@@ -111,7 +111,7 @@ def proof_of(init: Recipe, update: Recipe, sizes: tuple[int, ...]) -> Proof | st
     try:
         proof = _Prover(sizes).proof(init, update)
     except _Refusal as refusal:
-        return f"it does not commute with rotations, since it uses {refusal}"
+        return f"it is not proved to treat all directions alike, since it uses {refusal}"
     if proof.is_preconditioned and not proof.respects_preconditioner():
         return "beside its preconditioner, it uses the parameters or a Euclidean length"
     return proof

@@ -21,7 +21,7 @@ from implicit_norms.transforms.projections import same_point
 
 class ReducedRoute(Route):
     name = "reduced"
-    summary = "the optimizer commutes with rotations, so it runs in the span of the data"
+    summary = "the optimizer treats all directions alike, so it can run in the span of the data"
     premise = (
         "a basis that keeps every direction of the data, any span built from the training rows, "
         "and any ball in the optimizer's own norm around w0"

@@ -79,7 +79,7 @@ def bregman_projection(system: System, potential: Potential, start: Array) -> Pr
     z = _search(fixed, fixed_potential, fixed_z0)
     w, duals = fixed_potential.to_primal(z), fixed.A.times(z - fixed_z0)
     solve = _linearised(fixed, fixed_potential, z)
-    # The potential's own parameters move w at a fixed z, and z is left to mend the rest.
+    # The potential's own parameters move w at a fixed z, and z is left to fix the rest.
     drift = potential.to_primal(z)
     pull = z0 + A.transposed(duals)
     move, _ = solve(pull, b - A.times(drift))

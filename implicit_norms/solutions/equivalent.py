@@ -34,7 +34,9 @@ def equivalent_preconditioner(
 def equivalent_preconditioner(
     w: Params, X: Inputs, y: ArrayLike, *, rtol: float = 1e-3, full_output: bool = False
 ) -> LowRank | tuple[LowRank, Array]:
-    """A P in whose norm `w` is the smallest interpolant, so that PGD with P from 0 ends at `w`.
+    """Finds a quadratic norm in which `w` is the smallest of all weights that fit y exactly.
+
+    PGD with that norm's preconditioner P ends at `w`, from a start at 0.
 
     P⁻¹ = I - ŵŵ' + ν̂ν̂', where ŵ is the direction of w and ν̂ that of its projection on the rows
     of X. No P that does the job is better conditioned. It is stored as the identity plus rank
@@ -48,6 +50,11 @@ def equivalent_preconditioner(
         rtol: the largest |Xw - y| / |y| that counts as interpolating. Beyond it, `w` is an
             error; under a trace, P is NaN.
         full_output: return (P, whether `w` was accepted).
+
+    Returns:
+        P, a `LowRank` of size d. With `full_output`, the pair of P and a boolean scalar.
+
+    Reference: Vaswani et al. (2020), Lemma 1, rescaled so that P does not depend on the units of y.
 
     >>> import implicit_norms as inorm
     >>> X, y = [[1.0, 1.0]], [3.0]
@@ -88,7 +95,9 @@ def margin_preconditioner(
 def margin_preconditioner(
     w: Params, X: Inputs, y: ArrayLike, *, full_output: bool = False
 ) -> LowRank | tuple[LowRank, Array]:
-    """A P in whose norm the direction of `w` has the largest margin, so PGD with P tends to it.
+    """Finds a quadratic norm in which `w` has the largest margin of all classifiers.
+
+    On the exponential loss, PGD with that norm's preconditioner P tends to the direction of `w`.
 
     P⁻¹ = I - ŵŵ' + ν̂ν̂', where ŵ is the direction of w and ν̂ the nearest direction among the
     non-negative combinations of its support vectors, the rows yᵢxᵢ with the smallest yᵢxᵢ'w.
@@ -101,6 +110,11 @@ def margin_preconditioner(
         X: shape (n, d), or a pytree shaped like `w` with a leading example axis.
         y: shape (n,), with two values; the larger is the positive class.
         full_output: return (P, whether `w` was accepted).
+
+    Returns:
+        P, a `LowRank` of size d. With `full_output`, the pair of P and a boolean scalar.
+
+    Reference: Vaswani et al. (2020), Lemma 2, restricted to non-negative combinations.
 
     >>> import implicit_norms as inorm
     >>> X, y = [[1.0, 0.0], [0.0, -1.0]], [1, -1]

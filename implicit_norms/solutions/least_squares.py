@@ -107,27 +107,32 @@ def min_norm_solution(
     norm: NormLike | Potential = None,
     intercept: bool = False,
 ) -> Params | tuple[Params, SolutionStatus]:
-    """The least-squares solution nearest w0: in the P⁻¹ norm, w0 + P X'(X P X')⁺(y - X w0).
+    """Solves for the least-squares weights that are nearest w0, in a norm of your choice.
 
-    It is where PGD from w0 ends. With `norm`, it minimises |w - w0| in that norm or, for a
-    potential, the Bregman divergence from w0, which is where `mirror_descent` ends. X may be
-    rank-deficient, and y inconsistent: the status says so or, with such a `norm`, a warning.
+    For a preconditioner P they are w0 + P X'(X P X')⁺(y - X w0), which is where PGD from w0 ends.
+    With `norm`, it minimises |w - w0| in that norm or, for a potential, the Bregman divergence from
+    w0, which is where `mirror_descent` ends. X may be rank-deficient, and y inconsistent: the
+    status says so or, with such a `norm`, a warning.
 
     The solution has first derivatives in X, y and w0 where it is unique and smooth, and so has the
-    status's `.value`. Those of a spectral or nuclear solution to one target an example are NaN.
+    status's `.value`. With one target for each example, the derivatives of a spectral or nuclear
+    solution are NaN.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
         y: shape (n,) or (n, k).
         preconditioner: P, of size d.
         w0: the start; zero by default, or one for the entropy.
-        full_output: also return a status: the tuple (`rank`, `relative_residual`, `ok`), with the
-            attributes `.value` (the least norm or divergence), `.gap` and `.consistent`.
+        full_output: also return a `SolutionStatus`, which says how accurate the solution is.
         norm: an `inorm.Norm`, a preconditioner or a potential, in place of `preconditioner`.
         intercept: also fit an unpenalised intercept b, and return the pair (w, b) in place of w.
 
     Returns:
-        Weights of shape (d,) or (d, k), or a pytree like w0 or X. Under a trace, bad data give NaN.
+        Weights of shape (d,) or (d, k), or a pytree like w0 or X. With `intercept`, the pair
+        (w, b); with `full_output`, that result and the status. Under a trace, bad data give NaN.
+
+    Reference: Vaswani et al. (2020), Equation 1 and Lemma 8. For ℓ1 and ℓ∞ the solver follows
+    Mehrotra (1992), On the Implementation of a Primal-Dual Interior Point Method.
 
     >>> import implicit_norms as inorm
     >>> inorm.min_norm_solution([[1.0, 1.0]], [4.0], [3.0, 1.0]).round(4).tolist()
@@ -238,13 +243,19 @@ def pgd_iterate(
     w0: Params | None = None,
     intercept: bool = False,
 ) -> Params:
-    """PGD's exact iterate on the mean squared loss |Xw - y|² / 2n.
+    """Computes where PGD is after k steps on the loss |Xw - y|² / 2n, without running it.
 
     With K = X P X', w_k = w0 + P X' K⁺ (I - (I - ηK/n)ᵏ)(y - X w0). It converges when
     0 < η < 2n / λmax(K). X, y, P, w0 and `intercept` are as in `min_norm_solution`.
 
-    `learning_rate` and `steps` may be arrays. They broadcast, their shape leads the result's,
-    and all share one decomposition.
+    `learning_rate` and `steps` may be arrays. They broadcast against each other, and all their
+    entries share one decomposition.
+
+    Returns:
+        Weights as from `min_norm_solution`, with the broadcast shape of `learning_rate` and `steps`
+        as leading axes.
+
+    Reference: Vaswani et al. (2020), Lemma 6.
 
     >>> import implicit_norms as inorm
     >>> inorm.pgd_iterate([[1.0, 0.0]], [4.0], 0.5, [0, 1, 2]).round(4).tolist()
@@ -274,10 +285,17 @@ def pgd_flow(
     w0: Params | None = None,
     intercept: bool = False,
 ) -> Params:
-    """The gradient flow dw/dt = -P X'(Xw - y)/n at time t: `pgd_iterate` as η -> 0 with ηk = t.
+    """Computes where PGD with infinitely small steps is at time t, without running it.
+
+    This gradient flow, dw/dt = -P X'(Xw - y)/n, is `pgd_iterate` as η -> 0 with ηk = t.
 
     With K = X P X', w(t) = w0 + P X' K⁺ (I - exp(-tK/n))(y - X w0). The other arguments are as in
-    `min_norm_solution`. `time` may be an array, whose shape leads the result's, or infinite.
+    `min_norm_solution`. `time` may be an array, or infinite.
+
+    Returns:
+        Weights as from `min_norm_solution`, with the shape of `time` as leading axes.
+
+    Reference: Vaswani et al. (2020), Lemma 6, in the limit of small steps.
 
     >>> import math, implicit_norms as inorm
     >>> inorm.pgd_flow([[1.0, 0.0]], [4.0], math.log(2)).round(4).tolist()

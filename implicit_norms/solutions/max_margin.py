@@ -44,12 +44,14 @@ def max_margin_solution(
     classes: int | None = None,
     intercept: bool = False,
 ) -> MaxMargin:
-    """The w of least norm with yᵢ xᵢ'w ≥ 1 for every example: by default, the least w'P⁻¹w.
+    """Solves for the linear classifier with the largest margin, in a norm of your choice.
 
-    Its direction is where PGD with P, or `steepest_descent` in `norm`, tends on an exponential
-    tail. `inverse_covariance(X)` as P gives the relative margin. With three or more classes, w is
-    (d, classes), and each example's own score must lead every other by 1.
-    A margin within rounding of zero counts as none.
+    That is the w of least norm with yᵢ xᵢ'w ≥ 1 for every example: by default, the least w'P⁻¹w.
+
+    Its direction is where PGD with P, or `steepest_descent` in `norm`, tends on the logistic or
+    exponential loss. `inverse_covariance(X)` as P gives the relative margin. With three or more
+    classes, w is (d, classes), and each example's own score must lead every other by 1. A margin
+    within rounding of zero counts as none.
 
     Derivatives in X and P, forward and reverse, come from the optimality conditions. They exist
     wherever a small change keeps the same support vectors. Spectral and nuclear maximisers need
@@ -61,13 +63,18 @@ def max_margin_solution(
             whole numbers, which take the columns of w in rising order; or one-hot rows.
         preconditioner: P. With a singular P, w stays in its range.
         norm: an `inorm.Norm` or a preconditioner, in place of `preconditioner`.
-        classes: how many there are, if y holds class numbers from 0. Without it, traced labels
+        classes: the number of classes, if y holds class numbers from 0. Without it, traced labels
             count as two classes.
         intercept: whether each score also has a constant, which the norm does not count.
 
     Returns:
-        The tuple (`weights`, `margin`, `duals`, `gap`, `separable`, `converged`), with the
-        attribute `.intercept`.
+        A `MaxMargin`. It unpacks as (`weights`, `margin`, `duals`, `gap`, `separable`,
+        `converged`), and also has `.intercept`. The weights have shape (d,) or (d, classes), or are
+        a pytree like a row of X.
+
+    Reference: Vaswani et al. (2020), Equation 2; Shivaswamy and Jebara (2010), Maximum Relative
+    Margin and Data-Dependent Regularization. The quadratic solver uses Goldfarb and Idnani (1983),
+    A Numerically Stable Dual Method for Solving Strictly Convex Quadratic Programs.
 
     >>> import implicit_norms as inorm
     >>> solution = inorm.max_margin_solution([[1.0, 1.0], [-1.0, 1.0], [3.0, 0.0]], [1, -1, 1])

@@ -151,7 +151,7 @@ def share_of_optimum(
 
 @jax.tree_util.register_pytree_node_class
 class Profile(dict[str, float | Array]):
-    """What `norm_profile` returns: each norm's name, and the share of its optimum."""
+    """What `norm_profile` returns: a dictionary from each norm's name to a share of at most 1."""
 
     @property
     def winner(self) -> str | None:
@@ -201,13 +201,16 @@ def norm_profile(
     w0: Params | None = None,
     intercept: ArrayLike | None = None,
 ) -> Profile:
-    """The share of the optimum that a linear model's weights reach in each norm, at most 1.
+    """Measures how near a linear model's weights come to the optimal weights in each norm.
+
+    The measure is a share of at most 1, and 1 means that the weights are optimal in that norm.
 
     For a classification loss it is w's margin, min yᵢxᵢ'w / |w|, over the largest margin: negative
-    if w misclassifies an example. For any other loss it is the least |v - w0| among the solutions
-    v of X v = y, over |w - w0|. Weights that do not fit count as the nearest that do, times 1 less
-    their relative misfit, and get a warning beyond 1%. Each optimum is its certified bound, so a
-    share is never too high, and too low by at most the solver's gap.
+    if w misclassifies an example. For any other loss it is the least |v - w0| among the solutions v
+    of X v = y, over |w - w0|. Weights that do not fit count as the nearest that do, times
+    (1 - their relative misfit), with a warning if that misfit is over 1%. Each optimum is taken at
+    the bound that its solver proves, so a share is never too high, and too low by at most the
+    solver's duality gap.
 
     Args:
         w: shape (d,), (d, k) for k classes or outputs, or a pytree like a row of X.
@@ -217,12 +220,12 @@ def norm_profile(
             `l1`, `l1.5`, `l2`, `l3` and `linf`; for a matrix `nuclear`, `frobenius`, `spectral`
             and `max_entry`.
         w0: where training started, for regression.
-        intercept: the model's own, a number or one for each class. Each optimum then has a free
-            one. For regression only the weights are judged.
+        intercept: the value of the model's intercept, a number or one for each class. Each optimum
+            then has an unpenalised intercept too. For regression only the weights are judged.
 
     Returns:
-        A dictionary from names to shares. Its `.winner` is the name of a norm whose share is at
-        least 0.9 and leads the others by 0.02, and otherwise None.
+        A `Profile`, which is a dictionary from names to scalar shares. Its `.winner` is the name of
+        a norm whose share is at least 0.9 and leads the others by 0.02, and otherwise None.
 
     >>> import implicit_norms as inorm
     >>> profile = inorm.norm_profile([0.0, 2.0], [[1.0, 2.0]], [4.0])

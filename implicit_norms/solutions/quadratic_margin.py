@@ -38,10 +38,13 @@ class _Fields(NamedTuple):
 
 
 class MaxMargin(Extended, _Fields):  # type: ignore[misc]
-    """What `max_margin_solution` returns. Z has rows yᵢxᵢ.
+    """What `max_margin_solution` returns.
+
+    It unpacks as (weights, margin, duals, gap, separable, converged). Below, Z has rows yᵢxᵢ.
 
     Attributes:
-        weights: w, scaled so that the smallest entry of Z w is 1. NaN unless `separable`.
+        weights: w, shape (d,) or (d, classes), scaled so that the smallest entry of Z w is 1. NaN
+            unless `separable`.
         margin: γ = 1/|w|. 0 for inseparable data.
         duals: α ≥ 0, shape (n,), with w = P Z'α; positive only on support vectors. For
             inseparable data, the proof: weights that sum to 1, with P Z'α = 0. In any
@@ -49,7 +52,7 @@ class MaxMargin(Extended, _Fields):  # type: ignore[misc]
         gap: the relative duality gap. The best margin is at most that of w over (1 - gap).
         separable: whether a separating w was found.
         converged: whether the solver reached a verdict, either the optimum or the proof.
-        intercept: beside the tuple, a number or one for each class. It is 0 unless asked for.
+        intercept: a number or one for each class. It is 0 unless asked for.
     """
 
     intercept: Array | float = 0.0

@@ -25,13 +25,22 @@ def ridge_solution(
     w0: Params | None = None,
     intercept: bool = False,
 ) -> Params:
-    """The minimiser of |Xw - y|²/2n + ridge (w - w0)'P⁻¹(w - w0)/2.
+    """Solves ridge regression, with the penalty in a preconditioner's norm.
 
-    It is w0 + P X'(X P X' + n ridge)⁻¹(y - X w0), so scikit-learn's `alpha` is n times `ridge`. At
-    0 it is `min_norm_solution`, whose other arguments these are. X may be wide or tall.
+    It minimises |Xw - y|²/2n + ridge (w - w0)'P⁻¹(w - w0)/2.
 
-    `ridge` may be an array, whose shape leads the result's: the whole path shares one
-    decomposition. The result has first derivatives in X, y, `ridge`, P and w0.
+    The solution is w0 + P X'(X P X' + n ridge)⁻¹(y - X w0), so scikit-learn's `alpha` is n times
+    `ridge`. At 0 it is `min_norm_solution`, which describes the other arguments. X may be wide or
+    tall.
+
+    `ridge` may be an array, whose entries all share one decomposition. The result has first
+    derivatives in X, y, `ridge`, P and w0.
+
+    Returns:
+        Weights as from `min_norm_solution`, with the shape of `ridge` as leading axes.
+
+    Reference: Hoerl and Kennard (1970), Ridge Regression: Biased Estimation for Nonorthogonal
+    Problems.
 
     >>> import implicit_norms as inorm
     >>> inorm.ridge_solution([[1.0, 0.0]], [4.0], [0.0, 1.0, 3.0]).round(4).tolist()

@@ -19,10 +19,15 @@ class _Status(NamedTuple):
 
 
 class SolutionStatus(Extended, _Status):  # type: ignore[misc]
-    """The rank of X, |Xw - y| / |y - X w0|, and whether the solution is finite and certified.
+    """What `min_norm_solution(..., full_output=True)` returns beside the weights.
+
+    It unpacks as (rank, relative_residual, ok).
 
     Attributes:
-        value: its distance from w0, in the norm or the divergence.
+        rank: the rank of X.
+        relative_residual: |Xw - y| / |y - X w0|.
+        ok: whether the solution is finite, and its duality gap small.
+        value: the solution's distance from w0, in the norm or the divergence.
         gap: the relative duality gap. No solution is nearer than `value` (1 - gap). It is 0 for a
             closed form.
         consistent: whether some w meets X w = y, to rounding.

@@ -1,1 +1,1 @@
-"""Many runs: grids, chunks and results."""
+"""Many runs: grids, batches and results."""

@@ -95,7 +95,7 @@ class Folder:
             released = stored["settings"] if stored["format_version"] == 1 else stored["format_1"]
             if released and json.loads(load_results(path).attrs.get("settings", "0")) == released:
                 return
-        self.refuse("it holds a results.nc that is not of its own runs")
+        self.refuse("it holds a results.nc that its own runs did not produce")
 
     def _accept(self, stored: Json, listed: Collection[int]) -> None:
         before, now = stored["settings"], self._settings
@@ -114,7 +114,7 @@ class Folder:
         if now["steps"] <= past[-1]:
             self._refuse_setting("record" if now["steps"] == past[-1] else "steps", before)
         if not before.get("keep_state"):
-            self._refuse_setting("steps", before, ", and only keep_state=True lets a run go on")
+            self._refuse_setting("steps", before, ", and only keep_state=True lets a run continue")
         # The past cannot be recorded anew, so its own steps stand in for those that it lacks,
         # unless the caller has listed one of those.
         lacking = {step for step in self.recorded if step <= past[-1]} - set(past)

@@ -26,7 +26,7 @@ def reporting(progress: Progress, total: int) -> Iterator[Callable[[float], None
     if (progress is None or progress is True) and _is_watched():
         from tqdm.auto import tqdm
 
-        delay = 0 if progress else 2  # unasked, a bar appears only for a long sweep
+        delay = 0 if progress else 2  # by default, a bar appears only for a long sweep
         layout = "{l_bar}{bar}| {n:.0f}/{total} runs [{elapsed}<{remaining}]"
         with tqdm(total=total, desc="sweep", delay=delay, bar_format=layout, miniters=0) as bar:
             yield lambda runs: bar.update(max(0, min(runs, total) - bar.n))

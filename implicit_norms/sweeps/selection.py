@@ -61,14 +61,14 @@ def select_best(
     direction: str | None = None,
     mean_over_seeds: bool = False,
 ) -> "xarray.Dataset":
-    """For each optimizer and seed, the best run among those that did not diverge.
+    """Picks the best grid point for each optimizer and seed, among runs that did not diverge.
 
     Args:
         result: from `sweep`, or several joined with xarray.
         by: any scalar metric, which scores a run by its final value. `train_loss` alone scores it
-            by the mean of its halfway and final values, as Vaswani et al. (2020) do.
-        over: the axes to choose along; by default all of the grid. Leave out the problem's own,
-            or it picks the easiest problem, with a warning.
+            by the mean of its halfway and final values, as in Vaswani et al. (2020), Appendix E.2.
+        over: the axes to choose along; by default all of the grid. Leave out axes that change the
+            problem, such as a noise level, or it picks the easiest problem, with a warning.
         direction: `min` or `max`. By default `max` if the metric's name ends in `accuracy`,
             `margin` or `optimality`, and otherwise `min`.
         mean_over_seeds: choose one point for all seeds, by their mean score. A point at which any

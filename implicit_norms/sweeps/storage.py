@@ -74,7 +74,7 @@ def _is_illegal(name: str) -> bool:
 
 
 def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
-    """Write a sweep's dataset as NetCDF 4. An existing file is replaced whole or not at all.
+    """Writes a sweep's dataset as NetCDF 4. An existing file is replaced whole or not at all.
 
     >>> import tempfile, implicit_norms as inorm
     >>> result = inorm.sweep(inorm.LinearProblem([[1.0]], [4.0]), {"gd": inorm.pgd(0.5)}, steps=2)
@@ -89,7 +89,11 @@ def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
-    """Read what `save_results` or `implicit-norms run` wrote, in this or any earlier release."""
+    """Reads what `save_results` or `implicit-norms run` wrote, in this or any earlier release.
+
+    Returns:
+        The `xarray.Dataset` that was saved, loaded whole into memory.
+    """
     import xarray
 
     if not Path(path).is_file():

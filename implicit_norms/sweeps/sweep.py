@@ -56,14 +56,16 @@ def sweep(
     memory_budget: float | None = None,
     progress: Progress = None,
 ) -> "xarray.Dataset":
-    """Train every optimizer at every grid point and seed, by the cheapest exact route.
+    """Trains every optimizer at every grid point and seed, in one call.
 
     Each run is `train(problem, optimizer, key=jax.random.key(seed), ...)`, up to rounding, so all
-    optimizers see the same data and batches for a seed.
+    optimizers see the same data and batches for a seed. Where a shortcut provably gives the same
+    result as the plain training loop, the sweep takes it. The way that it computes a run is called
+    its route.
 
     Args:
-        problem: a problem; a function of `jax.random.key(seed)` and any grid axes; or a sequence
-            of problems, one a seed, such as the folds of a cross-validation.
+        problem: a problem; a function of `jax.random.key(seed)` and any grid axes; or a sequence of
+            problems, one for each seed, such as the folds of a cross-validation.
         optimizers: names, each with a function `(problem, *axes by name) -> transformation`. An
             Optax factory such as `optax.adam`, or a finished transformation, also serves.
         grid: a list of values for each axis, or a list for each optimizer. An axis goes only to
@@ -71,23 +73,26 @@ def sweep(
         seeds: a count, or the seeds themselves.
         steps, batch_size, record, spacing, metrics, evaluate: as in `train`.
         keep_params: also return the final parameters, flat, with a `leaf` coordinate.
-        route: `auto`, or one of `spectral`, `reduced`, `compressed`, `deferred` and `general`.
+        route: `auto` takes the fastest that applies. `general` is the plain loop, and `spectral`,
+            `reduced`, `compressed` or `deferred` forces that shortcut.
         checkpoint: a folder for finished runs, and for long ones as they go. A later call computes
             only what is missing, also with more seeds, grid values or optimizers.
         keep_state: keep each run's last optimizer state there too, so that a call with more
             `steps` goes on from it.
-        static: numeric axes of the problem that change its shapes. Others are traced where that
-            gives what Python's numbers would, and become static where not.
+        static: the numeric axes whose values must reach your functions as Python numbers, such as
+            those that change the problem's shapes. Other numbers arrive as JAX tracers, so that one
+            compiled program serves them all, unless that would change the result.
         devices: `cpu`, `gpu`, `tpu`, or a list of local devices. By default, all of JAX's default
             kind. Under `jax.distributed`, every process makes the same call and gets the result.
-        memory_budget: the bytes of working memory on each device, which sets the size of chunks.
-            By default 2 GiB on a CPU, and half of an accelerator's memory.
+        memory_budget: the bytes of working memory on each device, which sets how many runs are
+            computed together. By default 2 GiB on a CPU, and half of an accelerator's memory.
         progress: True, False, or a function of (finished runs, all runs). By default a long sweep
             shows a bar on a terminal or in a notebook.
 
     Returns:
-        A dataset over optimizer, seed, each axis and step, with a variable for each metric,
-        `diverged` and `ran` for each run, and `route` and `route_reason` for each optimizer.
+        An `xarray.Dataset` with the dimensions optimizer, seed, each grid axis and step. It has a
+        variable for each metric, `diverged` and `ran` for each run, and `route` and `route_reason`
+        for each optimizer.
 
     >>> import implicit_norms as inorm
     >>> result = inorm.sweep(

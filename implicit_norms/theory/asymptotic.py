@@ -58,7 +58,7 @@ def asymptotic_risk(
     misspecification: ScalarLike = 0.0,
     ridge: ArrayLike = 0.0,
 ) -> Risk:
-    """The risk of PGD at convergence on n random rows, in the limit of large n and d.
+    """Predicts the risk of PGD at convergence on n random rows, in the limit of large n and d.
 
     With h the eigenvalues of ΣP, m solves Σ hm/(1 + hm) = n, and
     q = n / Σ hm/(1 + hm)². Then variance = σ²(q - 1) and bias = q (tr(Σ T (I + mΣP)⁻²) + c²).
@@ -70,10 +70,16 @@ def asymptotic_risk(
     Args:
         n: the number of training rows; any positive number.
         preconditioner, covariance, prior, teacher, noise_variance: as in `excess_risk`. At least
-            one must have a size, which is d. A large diagonal or low-rank Σ and P stay so.
+            one must have a size, which is d. A large diagonal or low-rank Σ or P is never made
+            dense.
         misspecification: c², the variance of a part of the target that no linear model fits.
             It counts as bias.
         ridge: λ, as in `excess_risk`. It may be an array, whose shape the result takes.
+
+    Returns:
+        A `Risk`, whose `.bias`, `.variance` and `.total` have the shape of `ridge`.
+
+    Reference: Amari et al. (2021), slide "Bias-variance Decomposition".
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory

@@ -34,9 +34,16 @@ def _vector(w: Params, X: Inputs, name: str) -> Array:
 
 @precise
 def vc_bound(X: Inputs, radius: ArrayLike, preconditioner: PreconditionerLike = None) -> Array:
-    """radius sqrt(tr(P X'X)): no more rows of X can be shattered with y x'w ≥ 1 and |w| ≤ radius.
+    """Bounds the VC dimension of linear classifiers with a given norm and a margin of 1.
+
+    No more than radius sqrt(tr(P X'X)) rows of X can be shattered with y x'w ≥ 1 and |w| ≤ radius.
 
     |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array.
+
+    Returns:
+        The bound, with the shape of `radius`.
+
+    Reference: Vaswani et al. (2020), Appendix B.3.
 
     >>> from implicit_norms import theory
     >>> float(theory.vc_bound([[3.0, 0.0], [0.0, 4.0]], 0.25))
@@ -51,10 +58,17 @@ def vc_bound(X: Inputs, radius: ArrayLike, preconditioner: PreconditionerLike = 
 def rademacher_bound(
     X: Inputs, radius: ArrayLike, preconditioner: PreconditionerLike = None
 ) -> Array:
-    """(2 radius / n) sqrt(tr(P X'X)), a bound on E sup |(2/n) Σ σᵢ xᵢ'w| over |w| ≤ radius.
+    """Bounds the Rademacher complexity of linear classifiers with |w| ≤ radius.
+
+    The complexity is E sup |(2/n) Σ σᵢ xᵢ'w|, and the bound (2 radius / n) sqrt(tr(P X'X)).
 
     |w| is the P⁻¹ norm, X has shape (n, d), and `radius` may be an array. Among P with the same
     determinant, multiples of (X'X)⁻¹ give the lowest bound.
+
+    Returns:
+        The bound, with the shape of `radius`.
+
+    Reference: Vaswani et al. (2020), Lemma 3.
 
     >>> from implicit_norms import theory
     >>> float(theory.rademacher_bound([[3.0, 0.0], [0.0, 4.0]], 1.0))
@@ -79,6 +93,11 @@ def margin_bound(
     mean(max(0, 1 - y x'w / γ)) + rademacher_bound(X, 1, P) / γ + 3 sqrt(log(2/δ) / 2n).
     The guarantee is for a γ and a P that were chosen without looking at X and y.
     X has shape (n, d), and `margin` may be an array.
+
+    Returns:
+        The bound, with the shape of `margin`.
+
+    Reference: Vaswani et al. (2020), Equation 3.
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory
@@ -132,11 +151,16 @@ def exponential_margin_rate(
     *,
     w0: Params | None = None,
 ) -> Array:
-    """A lower bound on min y x'w / |w| after k steps of PGD on the mean exponential loss.
+    """Bounds from below the margin min y x'w / |w| after k steps of PGD on the exponential loss.
 
-    With norms in P⁻¹, γ the maximum margin, R² = max x'Px and f0 the loss at w0, it is
-    γ - (γ|w0| + η R² f0 + log(n f0)) / (|w0| + log(1 + η f0 γ² k / 2) / R), or -inf where that
-    is not positive. It needs η ≤ 1 / (R² f0). X has shape (n, d), and `steps` may be an array.
+    With norms in P⁻¹, γ the maximum margin, R² = max x'Px and f0 the mean loss at w0, it is
+    γ - (γ|w0| + η R² f0 + log(n f0)) / (|w0| + log(1 + η f0 γ² k / 2) / R), or -inf where that is
+    not positive. It needs η ≤ 1 / (R² f0). X has shape (n, d), and `steps` may be an array.
+
+    Returns:
+        The bound, with the shape of `steps`.
+
+    Reference: a corrected form of Vaswani et al. (2020), Lemma 4.
 
     >>> from implicit_norms import theory
     >>> theory.exponential_margin_rate([[1.0]], [1], 1.0, [1, 1000]).round(2).tolist()
@@ -170,12 +194,17 @@ def squared_hinge_margin_rate(
     w0: Params | None = None,
     accelerated: bool = False,
 ) -> Array:
-    """A lower bound on min y x'w / |w| after k steps of PGD on the squared hinge, in a ball.
+    """Bounds from below the margin after k steps of PGD on the squared hinge loss, in a ball.
 
-    The ball has radius 1/γ in the P⁻¹ norm, and the step size is 1/L for L = 2 λmax(X P X')/n.
-    With D = |w0 - w*|, the bound is γ (1 - D sqrt(nL / 2k)), or with Nesterov's acceleration
-    γ (1 - D sqrt(2nL) / (k + 1)). It is -inf where that is not positive. X has shape (n, d), and
-    `steps` may be an array.
+    The margin is min y x'w / |w|, and γ is its maximum. The ball has radius 1/γ in the P⁻¹ norm,
+    and the step size is 1/L for L = 2 λmax(X P X')/n. With D = |w0 - w*|, the bound is
+    γ (1 - D sqrt(nL / 2k)), or with Nesterov's acceleration γ (1 - D sqrt(2nL) / (k + 1)). It is
+    -inf where that is not positive. X has shape (n, d), and `steps` may be an array.
+
+    Returns:
+        The bound, with the shape of `steps`.
+
+    Reference: Vaswani et al. (2020), Proposition 2, with other constants.
 
     >>> from implicit_norms import theory
     >>> theory.squared_hinge_margin_rate([[1.0]], [1], [0, 4, 16]).round(2).tolist()

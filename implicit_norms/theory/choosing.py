@@ -49,7 +49,12 @@ _KINDS = ("additive", "geometric")
 
 
 def variance_optimal_preconditioner(covariance: PreconditionerLike) -> Preconditioner:
-    """Σ⁻¹, natural gradient. No P has less variance at convergence, whatever the rows are.
+    """The preconditioner with the least variance at convergence, whatever the rows are.
+
+    Returns:
+        Σ⁻¹ as a `Preconditioner`, which makes PGD natural gradient descent.
+
+    Reference: Amari et al. (2021), slide "Variance Term: NGD is Optimal".
 
     >>> from implicit_norms import theory
     >>> theory.variance_optimal_preconditioner([2.0, 4.0]).apply([1.0, 1.0]).tolist()
@@ -62,10 +67,16 @@ def variance_optimal_preconditioner(covariance: PreconditionerLike) -> Precondit
 def bias_optimal_preconditioner(
     prior: PreconditionerLike, *, covariance: PreconditionerLike = None
 ) -> Preconditioner:
-    """T, the prior itself. No P has less bias at convergence, whatever the rows are.
+    """The preconditioner with the least bias at convergence, whatever the rows are.
 
-    Given `covariance`, with eigenvectors U, it is U diag(U'TU) U' instead: asymptotically the best
-    P with those eigenvectors. That is d x d unless `covariance` is diagonal.
+    It is the prior T itself. Given `covariance`, with eigenvectors U, it is U diag(U'TU) U'
+    instead: asymptotically the best P with those eigenvectors. That is d x d unless `covariance` is
+    diagonal.
+
+    Returns:
+        A `Preconditioner` of the prior's size.
+
+    Reference: Amari et al. (2021), slide "Well-specified Bias (continued)".
 
     >>> from implicit_norms import theory
     >>> T = [[2.0, 1.0], [1.0, 3.0]]
@@ -86,9 +97,14 @@ def bias_optimal_preconditioner(
 def interpolated_preconditioner(
     covariance: PreconditionerLike, alpha: ScalarLike, *, kind: str = "additive"
 ) -> Preconditioner:
-    """A P between GD, at α = 0, and natural gradient, at α = 1, in the form that Σ has.
+    """A preconditioner between gradient descent, at α = 0, and natural gradient, at α = 1.
 
     "additive" is (αΣ + (1 - α)I)⁻¹, and "geometric" is Σ ** -α.
+
+    Returns:
+        A `Preconditioner`, which is diagonal or low-rank if Σ is.
+
+    Reference: Amari et al. (2021), slide "Bias-variance Tradeoff: Interpolating between P".
 
     >>> from implicit_norms import theory
     >>> theory.interpolated_preconditioner([3.0, 7.0], 0.5).apply([1.0, 1.0]).tolist()
@@ -117,9 +133,14 @@ def best_interpolation(
     misspecification: ScalarLike = 0.0,
     kind: str = "additive",
 ) -> Optimum:
-    """The α in [0, 1] for `interpolated_preconditioner` with the lowest `asymptotic_risk`.
+    """Finds the α in [0, 1] for `interpolated_preconditioner` with the lowest `asymptotic_risk`.
 
     A covariance that is not diagonal is decomposed once, as a d x d matrix.
+
+    Returns:
+        An `Optimum`, with the scalar α in `.value` and its `Risk` in `.risk`.
+
+    Reference: Amari et al. (2021), slide "Bias-variance Tradeoff: Interpolating between P".
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory
@@ -176,10 +197,15 @@ def _best_alpha(problem: tuple[Array, ...], kind: str) -> Optimum:
 
 @precise
 def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Array:
-    """r* in (-1, 0): for a prior Σʳ, GD has less asymptotic bias than natural gradient iff r > r*.
+    """Finds the priors Σʳ for which gradient descent has less bias than natural gradient.
 
     It needs d > n and a covariance that is not a multiple of I. Otherwise the two always tie,
     which is an error, or NaN under a trace. Σ is decomposed as in `best_interpolation`.
+
+    Returns:
+        The scalar r* in (-1, 0). GD has less asymptotic bias exactly when r > r*.
+
+    Reference: Amari et al. (2021), slide "Well-specified Bias (continued)".
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory
@@ -256,14 +282,20 @@ def optimal_preconditioner(
     teacher: Params | None = None,
     noise_variance: ScalarLike,
 ) -> Preconditioner:
-    """The P with the lowest `excess_risk` at convergence on these rows: T + σ² N N'.
+    """The preconditioner with the lowest `excess_risk` at convergence on these rows.
 
-    Here N = Σ⁻¹X'(XΣ⁻¹X')⁺, so Σ must be invertible. The arguments are those of `excess_risk`.
-    A diagonal or low-rank prior gives a low-rank P.
+    It is T + σ² N N', with N = Σ⁻¹X'(XΣ⁻¹X')⁺, so Σ must be invertible. The arguments are those of
+    `excess_risk`. A diagonal or low-rank prior gives a low-rank P.
 
     For a `teacher` that formula is singular. The result is then a definite P with the same
     solution for every y, and with X P X' = X X', so that it converges as fast as GD. Its
     derivative in Σ is not valid where Σ is a multiple of I, since the stored rank drops there.
+
+    Returns:
+        A `Preconditioner` of size d.
+
+    Reference: it solves the problem of Vaswani et al. (2020), Lemma 12, whose printed solution is
+    indefinite.
 
     >>> from implicit_norms import theory
     >>> X, known = [[1.0, 1.0]], dict(covariance=[1.0, 9.0], prior=1.0, noise_variance=4.0)

@@ -62,11 +62,13 @@ def excess_risk(
     time: ArrayLike | None = None,
     ridge: ArrayLike | None = None,
 ) -> Risk:
-    """The exact risk E (x'(w - w*))² of PGD on the mean squared loss, for y = X w* + noise.
+    """Predicts the test error that PGD reaches on these rows, exactly, without running it.
+
+    The model is y = X w* + noise, the loss the mean squared error, and the risk E (x'(w - w*))².
 
     At convergence, with A = P X'(X P X')⁺ and B = I - A X, the bias is tr(B'ΣB T) and the variance
-    σ² tr(A'ΣA). `steps`, `time` or `ridge` asks for another estimator. Each may be an array,
-    whose shape the result takes, and the whole curve costs one decomposition.
+    σ² tr(A'ΣA). `steps`, `time` or `ridge` asks for another estimator. Each may be an array, and
+    the whole curve costs one decomposition.
 
     Args:
         X: the training rows, shape (n, d), or a pytree with a leading example axis.
@@ -79,6 +81,12 @@ def excess_risk(
         steps: stop PGD after this many steps.
         time: stop the gradient flow at this time, which is learning_rate * steps for small steps.
         ridge: minimise |Xw - y|²/2n + ridge (w - w0)'P⁻¹(w - w0)/2 instead.
+
+    Returns:
+        A `Risk`. Its `.bias`, `.variance` and `.total` are scalars, or have the shape of the arrays
+        among `learning_rate`, `steps`, `time` and `ridge`.
+
+    Reference: Vaswani et al. (2020), Lemma 11, which holds as an equality.
 
     >>> from implicit_norms import theory
     >>> known = dict(covariance=1.0, teacher=[2.0, 1.0], noise_variance=0.25)
@@ -106,10 +114,15 @@ def best_stopping_time(
     noise_variance: ScalarLike,
     learning_rate: ArrayLike | None = None,
 ) -> Optimum:
-    """The time at which `excess_risk`, whose arguments these are, is lowest, and the risk there.
+    """Finds when to stop PGD for the lowest `excess_risk`, which describes the arguments.
 
     `.value` is a time of the gradient flow or, given a `learning_rate`, a whole number of steps.
     It is infinite where stopping early does not help.
+
+    Returns:
+        An `Optimum`, with that scalar in `.value` and the `Risk` there in `.risk`.
+
+    Reference: Amari et al. (2021), slide "Bias-variance Tradeoff: Early Stopping".
 
     >>> from implicit_norms import theory
     >>> best = theory.best_stopping_time([[1.0]], covariance=1.0, prior=1.0, noise_variance=1.0)

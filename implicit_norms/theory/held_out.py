@@ -37,12 +37,15 @@ _Factors = tuple[Array, Array, Array]
 
 
 class LeaveOneOut(NamedTuple):
-    """What `leave_one_out` returns. The shape of the curve leads that of each field.
+    """What `leave_one_out` returns.
+
+    Where `ridge`, `learning_rate` or `steps` is an array, its shape gives each field's leading
+    axes.
 
     Attributes:
         risk: the mean over the rows of the squared residual, summed over outputs.
-        standard_error: that of this mean, as if the n errors were independent.
-        residuals: each target less its prediction from the other rows, shaped like y.
+        standard_error: the standard error of this mean, as if the n errors were independent.
+        residuals: each target minus its prediction from the other rows, shaped like y.
     """
 
     risk: Array
@@ -64,8 +67,8 @@ def leave_one_out(
     """The exact leave-one-out error of `min_norm_solution`, `ridge_solution` or `pgd_iterate`.
 
     With S = λ(X P X'/n + λ)⁻¹, ridge's residual on row i is (S y)ᵢ / Sᵢᵢ, and the interpolant's is
-    its limit at λ = 0. A whole curve costs one decomposition, and a million steps cost no more
-    than ten. A fold keeps the full data's factor 1/n in its loss. The risk includes the noise.
+    its limit at λ = 0. A whole curve costs one decomposition, and a million steps cost no more than
+    ten. Each fit to n - 1 rows keeps the factor 1/n in its loss. The risk includes the noise.
 
     It is noisy for the interpolant, and too low if P was fitted to these same targets.
 
@@ -78,8 +81,11 @@ def leave_one_out(
         intercept: whether each fold also fits an unpenalised intercept, by centring its rows.
 
     Returns:
-        `.risk`, `.standard_error` and `.residuals`, with first derivatives in X, y, P, `ridge` and
+        A `LeaveOneOut`, with scalar `.risk` and `.standard_error`, and `.residuals` shaped like y.
+        An array of settings adds leading axes. All have first derivatives in X, y, P, `ridge` and
         `learning_rate`. Under a trace, bad input gives NaN.
+
+    Reference: Rifkin and Lippert (2007), Notes on Regularized Least Squares, for ridge.
 
     >>> from implicit_norms import theory
     >>> found = theory.leave_one_out([[1.0], [1.0]], [1.0, 3.0], ridge=[0.0, 0.5])

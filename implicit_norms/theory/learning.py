@@ -46,9 +46,12 @@ class _Fields(NamedTuple):
 
 
 class Learned(Extended, _Fields):  # type: ignore[misc]
-    """The best `preconditioner` met, and the objective's `history` from step 0 to the last.
+    """What `learn_preconditioner` returns. It unpacks as (preconditioner, history).
 
-    For "leave_one_out", the attribute `held_out` is the history of the held-out error.
+    Attributes:
+        preconditioner: the best P among all the steps.
+        history: the objective from step 0 to the last, shape (steps + 1,).
+        held_out: for "leave_one_out", the held-out error at the same steps, and otherwise None.
     """
 
     held_out: Array | None = None
@@ -80,9 +83,10 @@ def learn_preconditioner(
     key: Array | None = None,
     ridge: ScalarLike | None = None,
 ) -> Learned:
-    """Minimise, over positive definite P, how badly `min_norm_solution(X, y, P)` generalizes.
+    """Learns a positive definite P for which `min_norm_solution(X, y, P)` generalizes well.
 
-    It starts at the identity, or for "low_rank" close to it. With A and B as in `excess_risk`:
+    The search starts at the identity, or for "low_rank" close to it. With A and B as in
+    `excess_risk`:
 
     - "risk" is the exact tr(B'ΣB T) + σ² tr(A'ΣA);
     - "operator" and "frobenius" bound the first term by tr(T) |B'ΣB| in that norm, so they use
@@ -101,6 +105,12 @@ def learn_preconditioner(
         y, validation: for the last two, the training targets and the pair (X_v, y_v).
         key: draws the first low-rank directions and that fifth; a fixed draw by default.
         ridge: for "leave_one_out", learn P for `ridge_solution` at this value instead.
+
+    Returns:
+        A `Learned`, with the best `.preconditioner` of size d, and the objective's `.history` of
+        shape (steps + 1,).
+
+    Reference: Vaswani et al. (2020), Appendix E.1.3, for the first three objectives.
 
     >>> import optax
     >>> from implicit_norms import theory

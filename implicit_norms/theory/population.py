@@ -33,7 +33,12 @@ class Risk(NamedTuple):
 
 
 class Optimum(NamedTuple):
-    """The best `value` of a setting, and the `risk` there."""
+    """What `best_interpolation` and `best_stopping_time` return.
+
+    Attributes:
+        value: the best α, time or number of steps, a scalar.
+        risk: the `Risk` at that value.
+    """
 
     value: Array
     risk: Risk
@@ -92,13 +97,13 @@ def as_operator(
             "They need the same names, shapes and order."
         )
     if is_diagonal(operator) and not is_concrete(operator):
-        # No check can raise here, so a negative entry marks its lane instead.
+        # No check can raise here, so a negative entry gives NaN instead.
         return jax.tree.map(lambda values: jnp.where(values < 0, jnp.nan, values), operator)
     return operator
 
 
 def nonnegative(value: ArrayLike, name: str, dtype: DType, *, scalar: bool = True) -> Array:
-    """A checked number, which is NaN in a bad lane."""
+    """A checked number, which under a trace is NaN if it is bad."""
     value = as_float(value, name)
     if scalar and value.ndim:
         raise ValueError(f"{name} must be a scalar, not of shape {value.shape}. Use jax.vmap.")

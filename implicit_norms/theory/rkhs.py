@@ -17,7 +17,13 @@ from implicit_norms.theory.population import nonnegative
 
 
 class RKHSSchedule(NamedTuple):
-    """The `damping` α and number of `steps` for the damped update, and the `gd_steps` of GD."""
+    """What `rkhs_schedule` returns. Each field has the shape of its argument `n`.
+
+    Attributes:
+        damping: α, for the damped update.
+        steps: when to stop the damped update.
+        gd_steps: when to stop plain gradient descent.
+    """
 
     damping: Array
     steps: Array
@@ -27,7 +33,9 @@ class RKHSSchedule(NamedTuple):
 def rkhs_schedule(
     n: ArrayLike, *, smoothness: ScalarLike, capacity: ScalarLike, learning_rate: ScalarLike = 0.5
 ) -> RKHSSchedule:
-    """The damping and stopping times that reach the minimax risk n ** (-2rs / (2rs + 1)).
+    """Chooses the damping and the number of steps for `rkhs_regression`.
+
+    They reach the best possible (minimax) rate, a risk of order n ** (-2rs / (2rs + 1)).
 
     α = n ** (-s / (2rs + 1)). The damped update stops after log(n) / 2η steps, and GD after
     1 / ηα. The theory fixes only the orders; these constants suit a kernel whose largest
@@ -38,6 +46,12 @@ def rkhs_schedule(
         smoothness: r, the exponent for which the target is Lʳ h for a square-integrable h.
         capacity: s > 1, the decay of the kernel's eigenvalues: λⱼ ~ j ** -s.
         learning_rate: η.
+
+    Returns:
+        An `RKHSSchedule`, whose `.damping`, `.steps` and `.gd_steps` have the shape of `n`.
+
+    Reference: Amari et al. (2021), slide "Fast Decay of Population Risk (continued)", whose α is
+    the square of this one.
 
     >>> from implicit_norms import theory
     >>> schedule = theory.rkhs_schedule(8192, smoothness=0.5, capacity=2.0)
@@ -68,15 +82,17 @@ def rkhs_regression(
     unlabeled: ArrayLike | None = None,
     damping: ScalarLike | None = None,
 ) -> Array:
-    """Predictions after `steps` of f <- f - η (Σ + α)⁻¹ ∇L(f) from f = 0, in closed form.
+    """Kernel regression by damped natural gradient, computed in closed form.
+
+    From f = 0, it takes `steps` updates f <- f - η (Σ + α)⁻¹ ∇L(f).
 
     L is the mean squared loss, and Σ the kernel's covariance operator on the `unlabeled` inputs.
     Without `unlabeled` and `damping` this is plain kernel GD. A step size at which the iteration
     diverges is an error, or NaN under a trace.
 
     Args:
-        kernel: maps two batches of inputs to their Gram matrix. A neural-tangents `kernel_fn`
-            stands for its NTK.
+        kernel: maps two batches of inputs to their Gram matrix. Given a neural-tangents
+            `kernel_fn`, it uses that network's NTK.
         X, y: n labelled inputs, and targets of shape (n,) or (n, k).
         X_test: the m inputs to predict.
         steps: a whole number, or an array of them that all share one decomposition.
@@ -85,7 +101,9 @@ def rkhs_regression(
         damping: α > 0, as from `rkhs_schedule`.
 
     Returns:
-        An array of shape steps.shape + (m,) + y.shape[1:].
+        The predictions on `X_test`, of shape steps.shape + (m,) + y.shape[1:].
+
+    Reference: Amari et al. (2021), slide "RKHS Regression: Fast Decay of Population Risk".
 
     >>> import jax.numpy as jnp
     >>> from implicit_norms import theory

@@ -31,10 +31,9 @@ def sharpness(
     *,
     iterations: int = 50,
 ) -> Metric:
-    """The largest eigenvalue of P H, for the Hessian H of the training objective.
+    """A metric: the largest eigenvalue of P H, for the Hessian H of the training objective.
 
-    Gradient descent is stable while its step size is below 2 / sharpness (Cohen et al., 2021,
-    "Gradient Descent on Neural Networks Typically Occurs at the Edge of Stability"). It comes from
+    Gradient descent is stable while its step size is below 2 / sharpness. The value comes from
     Lanczos iterations on Hessian-vector products, and so approaches the true value from below.
 
     Args:
@@ -43,7 +42,10 @@ def sharpness(
         iterations: the number of products.
 
     Returns:
-        A value for the mapping in `metrics=`.
+        A `Metric` for the mapping in `metrics=`. It records one scalar at each recorded step.
+
+    Reference: Cohen et al. (2021), Gradient Descent on Neural Networks Typically Occurs at the Edge
+    of Stability.
 
     >>> import implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[2.0, 0.0], [0.0, 1.0]], [1.0, 1.0])

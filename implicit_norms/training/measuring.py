@@ -17,7 +17,7 @@ _OF_THE_RUN = ("params", "opt_state", "step")
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """`prepare` does the work that all steps share, and returns the reading for one step.
+    """What the functions of `inorm.metrics` return. Name it in the mapping `metrics=`.
 
     `arguments` names what it needs to know of the run and the grid. `solve` is costly work on the
     problem alone, which a sweep does once for all optimizers; `prepare` then gets its result too.

@@ -62,9 +62,12 @@ def step_key(key: jax.Array, step: jax.Array) -> jax.Array:
 
 
 def batch_indices(key: jax.Array, examples: int, batch_size: int, steps: int) -> jax.Array:
-    """The (steps, batch_size) rows that `train` uses; a sweep's key is `jax.random.key(seed)`.
+    """Lists the mini-batches that `train` uses for a key. A sweep's is `jax.random.key(seed)`.
 
     Each epoch is a fresh shuffle cut into examples // batch_size whole batches.
+
+    Returns:
+        The indices of each step's training examples, shape (steps, batch_size).
 
     >>> import jax, implicit_norms as inorm
     >>> sorted(inorm.batch_indices(jax.random.key(0), 6, 2, steps=3).ravel().tolist())

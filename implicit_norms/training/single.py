@@ -51,9 +51,9 @@ class Run(_Fields):
     """What `train` returns. It unpacks as (params, metrics, steps, diverged).
 
     Attributes:
-        params: the final parameters.
+        params: the final parameters, shaped like `problem.w0`.
         metrics: each metric by name, with the recorded steps along its first axis.
-        steps: the recorded steps.
+        steps: the recorded steps, a vector of integers.
         diverged: whether the last loss is not finite, or a million times the first.
         state: the model's final state, or None if it has none.
     """
@@ -85,12 +85,15 @@ def train(
     evaluate: Evaluate | str | None = None,
     route: str = "auto",
 ) -> Run:
-    """Run an optimizer from `problem.w0`. Pure, so it works under jit, vmap and grad.
+    """Runs an optimizer on a problem, from `problem.w0`. It works under jit, vmap and grad.
 
     Reverse-mode derivatives store O(sqrt(steps)) optimizer states. The optimizer receives `value=`,
     `grad=` and `value_fn=`, so line searches work.
 
     Args:
+        problem: a `LinearProblem` or a `ModelProblem`.
+        optimizer: any Optax optimizer.
+        steps: the number of updates.
         batch_size: mini-batches, drawn as in `batch_indices`. None is the full batch.
         key: for mini-batches, which need one, and for dropout, where it is key 0 by default.
         record: a number of intervals, or the steps themselves. 0, halfway and the last are added.
@@ -98,10 +101,12 @@ def train(
         metrics: see `inorm.metrics`. By default, the loss on each split.
         evaluate: a function of (opt_state, params) that gives the parameters to score and return,
             or `schedule_free` for those of Optax's schedule-free optimizers.
-        route: as in `sweep`. `auto` takes a shortcut only for a long run or a curvature method.
+        route: which exact shortcut to take, as in `sweep`. `auto` takes one only for a long run, or
+            for Newton and the full-matrix methods.
 
     Returns:
-        A `Run`, with `.params`, `.metrics`, `.steps`, `.diverged` and `.state`.
+        A `Run`, with the final `.params`, each metric's values in `.metrics` at the recorded
+        `.steps`, `.diverged`, and the model's `.state`.
 
     >>> import implicit_norms as inorm
     >>> run = inorm.train(inorm.LinearProblem([[1.0, 0.0]], [4.0]), inorm.pgd(0.5), steps=2)

@@ -96,12 +96,15 @@ def _gaps(problem: LinearProblem, name: str) -> Callable[[jax.Array], jax.Array]
 def margin(
     preconditioner: PreconditionerLike | Callable[[Problem], PreconditionerLike] = None,
 ) -> Metric:
-    """The training margin min y x'w / sqrt(w'P⁻¹w); 0 at w = 0.
+    """A metric: the training margin min y x'w / sqrt(w'P⁻¹w), which is 0 at w = 0.
 
-    With several classes, y x'w is the true class's output less the largest of the others.
+    With several classes, y x'w is the true class's output minus the largest of the others.
 
     Args:
         preconditioner: P, or a function from the problem to P.
+
+    Returns:
+        A `Metric` for the mapping in `metrics=`. It records one scalar at each recorded step.
 
     >>> import implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[3.0, 4.0]], [1], loss="logistic")
@@ -130,11 +133,14 @@ def margin(
 
 
 def angle(direction: Params | Callable[[Problem], Params]) -> Metric:
-    """The Euclidean angle in degrees between w and a direction; NaN where either is zero.
+    """A metric: the angle in degrees between w and a direction; NaN where either is zero.
 
     Args:
         direction: shaped like the parameters, or a function from the problem to that, such as
             `lambda problem: inorm.max_margin_solution(problem.X, problem.y, P).weights`.
+
+    Returns:
+        A `Metric` for the mapping in `metrics=`. It records one scalar at each recorded step.
 
     >>> import implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[1.0, 1.0]], [1.0])
@@ -177,7 +183,7 @@ def max_margin_angle(view: View) -> Reading:
 
 
 def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
-    """The weights' share of the optimum in a norm, as in `norm_profile`, along a run.
+    """A metric: how near the weights are to the optimal ones in a norm, as in `norm_profile`.
 
     Under a classification loss it is their margin in that norm over the largest possible. Under
     any other it is the least norm of a fit, measured from w0, over their own, lowered while they
@@ -187,7 +193,7 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
         norm: a `Norm` or a preconditioner, or a function from the problem to one. None is ℓ2.
 
     Returns:
-        A value for the mapping in `metrics=`.
+        A `Metric` for the mapping in `metrics=`. It records one scalar at each recorded step.
 
     >>> import implicit_norms as inorm
     >>> problem = inorm.LinearProblem([[1.0, 2.0]], [5.0])

@@ -41,11 +41,17 @@ class AcceleratedState(NamedTuple):
 def accelerated_pgd(
     learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike = None, *sets: Span | Ball
 ) -> Transformation:
-    """FISTA: w⁺ = project(v - η P ∇f(v)), v⁺ = w⁺ + (t - 1)/t⁺ (w⁺ - w), t⁺ = ½ + sqrt(¼ + t²).
+    """PGD with Nesterov's acceleration (FISTA), optionally kept in a span or a ball.
+
+    The step is w⁺ = project(v - η P ∇f(v)), v⁺ = w⁺ + (t - 1)/t⁺ (w⁺ - w), with t⁺ = ½ + sqrt(¼ +
+    t²).
 
     The parameters are w, so they always lie in the sets. `update` needs them and `value_fn=`,
     with which it moves the given gradient from w to v. The sets must be in P's own norm,
     or project by the Euclidean distance if there is no P.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
 
     Reference: Beck and Teboulle (2009), A Fast Iterative Shrinkage-Thresholding Algorithm.
 

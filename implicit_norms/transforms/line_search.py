@@ -46,7 +46,9 @@ def armijo_pgd(
     sufficient_decrease: ScalarLike = 0.5,
     max_halvings: int | jax.Array = 60,
 ) -> Transformation:
-    """PGD with steps η <= max_learning_rate such that f(w - η P g) <= f(w) - c η g'Pg.
+    """PGD that chooses each step size by a backtracking line search.
+
+    It takes a step size η <= max_learning_rate such that f(w - η P g) <= f(w) - c η g'Pg.
 
     Each search starts at twice the last step and halves it. A trial that overflows is only
     rejected, and a search that fails takes no step and resumes at the next update. `update` needs
@@ -57,6 +59,12 @@ def armijo_pgd(
         preconditioner: P, as in `pgd`.
         sufficient_decrease: c, between 0 and 1.
         max_halvings: the most halvings in one update.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Armijo (1966), Minimization of Functions Having Lipschitz Continuous First Partial
+    Derivatives; Vaswani et al. (2020), Appendix B.1.
 
     >>> import jax, jax.numpy as jnp, implicit_norms as inorm
     >>> loss, w = lambda w: jnp.sum(w**2), jnp.ones(1)

@@ -34,7 +34,7 @@ class MirrorState(NamedTuple):
 def mirror_descent(
     learning_rate: ScalarOrSchedule, potential: Potential, *, normalize: bool = False
 ) -> Transformation:
-    """∇ψ(w) <- ∇ψ(w) - η g, for a potential ψ from `inorm.potentials`.
+    """Mirror descent: ∇ψ(w) <- ∇ψ(w) - η g, for a potential ψ from `inorm.potentials`.
 
     On the squared loss it ends at `min_norm_solution(X, y, norm=potential, w0=w0)`, with batches
     too. The state holds ∇ψ(w), so a weight that underflows can return. Where something else has
@@ -44,8 +44,12 @@ def mirror_descent(
     Args:
         learning_rate: η, a scalar or a schedule.
         potential: ψ.
-        normalize: scale g to Euclidean length 1. On an exponential tail, plain steps shrink with
-            the loss; these go on, and `train` and `sweep` keep them from underflowing.
+        normalize: scale g to Euclidean length 1. On the logistic or exponential loss, plain steps
+            shrink with the loss. Normalised steps do not, and `train` and `sweep` keep them from
+            underflowing.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
 
     Reference: Gunasekar et al. (2018), Characterizing Implicit Bias in Terms of Optimization
     Geometry.

@@ -94,7 +94,9 @@ def natural_gradient(
     solver: str = "auto",
     max_iterations: int = 300,
 ) -> Transformation:
-    """θ <- θ - η (F + damping I) ** -power g, with the Fisher matrix F = mean of J'H J.
+    """Natural gradient descent for any network: the gradient is divided by the Fisher matrix.
+
+    The step is θ <- θ - η (F + damping I) ** -power g, with F the mean of J'H J over `inputs`.
 
     J is the Jacobian of `apply_fn` on one input, and H the Hessian of the loss in the outputs.
     Unlabeled inputs estimate the population Fisher. The training inputs give the sample Fisher,
@@ -116,7 +118,11 @@ def natural_gradient(
         max_iterations: the most products with F in an iterative solve. One that has not converged
             by then is an error, or gives NaN updates under a trace.
 
-    Reference: Amari et al. (2021), When Does Preconditioning Help or Hurt Generalization?
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Amari (1998), Natural Gradient Works Efficiently in Learning; Amari et al. (2021),
+    for the two Fisher matrices and the interpolations.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> unlabeled, w = jnp.array([[2.0, 0.0], [0.0, 4.0]]), jnp.zeros(2)

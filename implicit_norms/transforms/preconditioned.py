@@ -37,7 +37,12 @@ from implicit_norms.transforms.base import (
 
 
 def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformation:
-    """g -> P g, with no change of sign, for a gradient of d entries or a (d, k) matrix.
+    """Multiplies the gradient by P, with no change of sign, as one link of an `optax.chain`.
+
+    The gradient has d entries, or is a (d, k) matrix.
+
+    Returns:
+        An Optax transformation that maps g to P g, shaped like g.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> scale = inorm.scale_by_preconditioner([2.0, 3.0])
@@ -71,7 +76,7 @@ def pgd(
     momentum: ScalarLike | None = None,
     nesterov: bool = False,
 ) -> Transformation:
-    """Preconditioned gradient descent, w <- w - η P g. Without P it is `optax.sgd`.
+    """Preconditioned gradient descent (PGD), w <- w - η P g. Without P it is `optax.sgd`.
 
     On an underdetermined squared loss it ends at the interpolant nearest w0 in the P⁻¹ norm.
 
@@ -79,6 +84,11 @@ def pgd(
         learning_rate: η, a scalar (which may be traced) or a schedule.
         preconditioner: P, over all d parameters, or over the rows of a (d, k) matrix.
         momentum, nesterov: as in `optax.sgd`.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Vaswani et al. (2020), Section 2.1 and Lemma 8.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> optimizer = inorm.pgd(0.5, [2.0, 4.0])
@@ -124,9 +134,14 @@ def normalized_pgd(
 ) -> Transformation:
     """Normalised descent, w <- w - η P g / sqrt(g'Pg): each step has length η in the P⁻¹ norm.
 
-    On an exponential tail it keeps moving as the gradient vanishes, and so nears the maximum
-    margin far sooner than PGD. `train` and `sweep` take its direction from the logarithm of the
-    loss once the gradient underflows; in your own loop, pass the gradient of that logarithm.
+    On the logistic or exponential loss it keeps moving as the gradient vanishes, and so nears the
+    maximum margin far sooner than PGD. `train` and `sweep` take its direction from the logarithm of
+    the loss once the gradient underflows; in your own loop, pass the gradient of that logarithm.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Nacson et al. (2018), Convergence of Gradient Descent on Separable Data.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> optimizer = inorm.normalized_pgd(5.0)

@@ -40,10 +40,16 @@ from implicit_norms.transforms.preconditioned import pgd
 
 
 def project_to_span(span: Span) -> Transformation:
-    """The last link of an `optax.chain`: u -> span.project(w + u) - w.
+    """Keeps the parameters in a span, as the last link of an `optax.chain`.
 
-    It projects the new parameters, not the update, so a start outside the span is mended too. Any
-    later link would spoil that; `projected` cannot be misordered.
+    It projects the new parameters, not the update, so a start outside the span is moved into it
+    too. Any later link would undo that, so prefer `projected`, which cannot be put in the wrong
+    place.
+
+    Returns:
+        An Optax transformation that maps an update u to span.project(w + u) - w.
+
+    Reference: Vaswani et al. (2020), Proposition 1.
 
     >>> import jax.numpy as jnp, optax, implicit_norms as inorm
     >>> chain = optax.chain(optax.sgd(1.0), inorm.project_to_span(inorm.data_span([[1.0, 0.0]])))
@@ -61,16 +67,21 @@ def project_to_span(span: Span) -> Transformation:
 
 @injectable
 def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
-    """Any optimizer, with each new point projected onto a span, a ball, or the span then the ball.
+    """Wraps any optimizer, and projects each new point onto a span, a ball, or both in that order.
 
-    Scaling onto a ball has false fixed points unless the optimizer is PGD in the ball's own norm.
-    So for any other, while w is on the boundary and descent points outward, the gradient loses its
-    normal component before the optimizer sees it: g <- g - min(<g, u>, 0) n / <n, u>, with
-    u = w - origin and n = P⁻¹u. That this reaches the constrained optimum is observed, not proved.
-    In another smooth norm, n is its gradient at u. A ball with corners only projects.
+    Scaling back onto a ball can stall at the wrong point, unless the optimizer is PGD in the ball's
+    own norm. So for any other, while w is on the boundary and descent points outward, the gradient
+    loses its normal component before the optimizer sees it: g <- g - min(<g, u>, 0) n / <n, u>,
+    with u = w - origin and n = P⁻¹u. That this reaches the constrained optimum is observed, not
+    proved. In another smooth norm, n is its gradient at u. A ball with corners only projects.
 
     Extra arguments reach the optimizer. A line search's cached loss is discarded after each
     projection, and schedule-free's own iterates are projected too.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters. `update` needs those.
+
+    Reference: Vaswani et al. (2020), Sections 3.1 and 4, which do not change the gradient.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> optimizer, w = inorm.projected(inorm.pgd(1.0), inorm.norm_ball(2.5)), jnp.zeros(2)
@@ -111,7 +122,7 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
         if ball is not None and not (
             method.curvature or constraint.span_agrees(method.preconditioner)
         ):
-            return None  # its gradients are mended, which the whitened method's would not be
+            return None  # its gradients are corrected, which the whitened method's would not be
         plain = method.whitened
         return dataclasses.replace(
             method,
@@ -141,11 +152,11 @@ def _without_outward_part(
     active = (length >= ball.radius * (1 - slack)) & jnp.logical_not(skip)
     outward = jnp.where(active, jnp.minimum(inner_product(gradient, offset), 0), 0)
     excess = safe_divide(outward, inner_product(normal, offset))
-    mended = [
+    corrected = [
         jnp.where(outward < 0, g - excess * n, g).astype(g.dtype)  # at 0, the normal may be NaN
         for g, n in zip(jax.tree.leaves(gradient), jax.tree.leaves(normal), strict=True)
     ]
-    return jax.tree.unflatten(jax.tree.structure(gradient), mended)
+    return jax.tree.unflatten(jax.tree.structure(gradient), corrected)
 
 
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
@@ -154,13 +165,13 @@ _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLin
 def _project_with_state(
     constraint: Constraint, point: Params, state: OptState
 ) -> tuple[Params, OptState]:
-    """Project the new point, and mend the parts of Optax's states that describe it."""
+    """Project the new point, and update the parts of Optax's states that describe it."""
     targets = []
 
     def is_special(node: OptState) -> bool:
         return isinstance(node, (*_LINE_SEARCHES, optax.contrib.ScheduleFreeState))
 
-    def mend(node: OptState) -> OptState:
+    def refresh(node: OptState) -> OptState:
         if isinstance(node, _LINE_SEARCHES):
             # optax.value_and_grad_from_state recomputes a value that is not finite.
             return node._replace(value=jnp.full_like(node.value, jnp.inf))
@@ -171,16 +182,22 @@ def _project_with_state(
             return node._replace(z=z)
         return node
 
-    state = jax.tree.map(mend, state, is_leaf=is_special)
+    state = jax.tree.map(refresh, state, is_leaf=is_special)
     return (targets[-1] if targets else constraint.project(point)), state
 
 
 def projected_pgd(
     learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike, span: Span
 ) -> Transformation:
-    """PGD with π P π, kept in the span: w <- span.project(w - η P π g), for orthogonal π.
+    """PGD that stays in a span: w <- span.project(w - η P π g), for the span's projection π.
 
-    With the training rows' span it equals PGD projected once at the end.
+    The span must be orthogonal, and this is PGD with the preconditioner π P π. With the training
+    rows' span it equals PGD projected once at the end.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters. `update` needs those.
+
+    Reference: Vaswani et al. (2020), Lemma 5.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> span, w = inorm.data_span([[1.0, 1.0]]), jnp.zeros(2)

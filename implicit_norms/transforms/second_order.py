@@ -84,6 +84,12 @@ def newton(
     With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
     rounding cannot leave the span.
 
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Levenberg (1944), A Method for the Solution of Certain Non-Linear Problems in Least
+    Squares, for the damping; Vaswani et al. (2020), Lemma 9, for the span.
+
     >>> import jax, jax.numpy as jnp, implicit_norms as inorm
     >>> loss, w = lambda w: jnp.sum((w - 3) ** 2), jnp.zeros(1)
     >>> optimizer = inorm.newton(1.0, damping=2.0)
@@ -199,7 +205,14 @@ def full_matrix_adagrad(
     """Full-matrix Adagrad, w <- w - η (Σ g g' + eps I)^-½ g. It ends at GD's own interpolant.
 
     With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
-    rounding cannot leave the span. `train` and `sweep` do that unasked; pass it in your own loop.
+    rounding cannot leave the span. `train` and `sweep` do that automatically; pass it in your own
+    loop.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Duchi, Hazan and Singer (2011), Adaptive Subgradient Methods for Online Learning and
+    Stochastic Optimization; Vaswani et al. (2020), Lemma 10, for where it ends.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> optimizer, g = inorm.full_matrix_adagrad(5.0), jnp.array([3.0, 4.0])
@@ -221,6 +234,12 @@ def full_matrix_adam(
 
     m and V are the bias-corrected moving averages of g and g g', with decays b1 and b2. `span` is
     as in `full_matrix_adagrad`.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: the full-matrix form of Kingma and Ba (2014), Adam: A Method for Stochastic
+    Optimization.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> optimizer, g = inorm.full_matrix_adam(5.0), jnp.array([3.0, 4.0])

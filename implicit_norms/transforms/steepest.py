@@ -39,17 +39,24 @@ class SteepestState(NamedTuple):
 def steepest_descent(
     learning_rate: ScalarOrSchedule, norm: NormLike, *, momentum: ScalarLike | None = None
 ) -> Transformation:
-    """w <- w - η argmax <m, u> over |u| <= 1, with m the gradient: each step has length η.
+    """Takes steps of length η in a norm, each in the direction that lowers the loss fastest.
+
+    The step is w <- w - η u, where u maximises <m, u> over |u| <= 1 and m is the gradient.
 
     It is sign descent for ℓ∞, coordinate descent for ℓ1, an exact Muon for the spectral norm, and
-    `normalized_pgd` for a preconditioner. On an exponential tail, with a step such as c/sqrt(t),
-    it tends to the maximum margin in its norm. `train` and `sweep` take the direction from the
-    logarithm of the loss once the gradient underflows; in your own loop, pass that gradient.
+    `normalized_pgd` for a preconditioner. On the logistic or exponential loss, with a step such as
+    c/sqrt(t), it tends to the maximum margin in its norm. `train` and `sweep` take the direction
+    from the logarithm of the loss once the gradient underflows; in your own loop, pass that
+    gradient.
 
     Args:
         learning_rate: η, a scalar or a schedule.
         norm: an `inorm.Norm`, or a preconditioner in any form.
-        momentum: β, for m <- β m + g. That sum is kept with its scale apart, so never underflows.
+        momentum: β, for m <- β m + g. The direction and the length of m are stored separately, so
+            it never underflows.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
 
     Reference: Gunasekar et al. (2018), Characterizing Implicit Bias in Terms of Optimization
     Geometry.

@@ -44,7 +44,7 @@ def switch(
     *,
     project: Span | Ball | Sequence[Span | Ball] | None = None,
 ) -> Transformation:
-    """`first` for exactly `at` updates, then `second`.
+    """Runs the optimizer `first` for exactly `at` updates, and then `second`.
 
     The next update projects once onto `project`, initialises `second` there with its schedule at
     0, and takes its step from the projected point, with the gradient that it was given. `at`
@@ -52,8 +52,14 @@ def switch(
 
     Args:
         first, second: any Optax optimizers. Both receive the extra arguments.
-        at: a whole number, which may be traced and differ between vmap lanes.
+        at: a whole number, which may be traced and differ between the runs of a vmap.
         project: None, a span, a ball, or a tuple of both.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters. `update` needs those.
+
+    Reference: Keskar and Socher (2017), Improving Generalization Performance by Switching from Adam
+    to SGD.
 
     >>> import jax.numpy as jnp, optax, implicit_norms as inorm
     >>> optimizer, w = inorm.switch(optax.sgd(1.0), optax.sgd(0.25), at=1), jnp.zeros(())
@@ -120,10 +126,17 @@ def switch_to_gd(
     preconditioner: PreconditionerLike = None,
     project: Span | Ball | Sequence[Span | Ball] | None = None,
 ) -> Transformation:
-    """`switch(optimizer, pgd(learning_rate, preconditioner), at, project=project)`.
+    """Runs an optimizer for `at` updates, and then gradient descent (GD).
+
+    It is `switch(optimizer, pgd(learning_rate, preconditioner), at, project=project)`.
 
     GD never removes what lies outside the data span, so `project=data_span(X)` is what brings an
     adaptive method back to GD's solution.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters. `update` needs those.
+
+    Reference: Vaswani et al. (2020), Sections 3.2 and 4.
 
     >>> import jax.numpy as jnp, optax, implicit_norms as inorm
     >>> span, w = inorm.data_span([[1.0, 0.0]]), jnp.array([1.0, 7.0])

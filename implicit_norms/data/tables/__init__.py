@@ -44,7 +44,9 @@ def read_table(
     sheet: str | None = None,
     transpose: bool = False,
 ) -> Table:
-    """Reads CSV, TSV, xlsx, Parquet, npy, npz, ARFF or svmlight, also in gzip, bzip2 or xz.
+    """Reads a table from a file, as a matrix of features and a vector of targets.
+
+    It reads CSV, TSV, xlsx, Parquet, npy, npz, ARFF and svmlight, also in gzip, bzip2 or xz.
 
     The limits are 128 MiB unpacked, and 20 million entries after encoding.
 
@@ -54,7 +56,7 @@ def read_table(
     1 is the first, and -1 the last.
 
     Args:
-        path: the file. Its format is told from its content.
+        path: the file. Its format is detected from its content.
         target: the column to predict. Rows in which it is missing are dropped.
         categorical: columns to one-hot encode, though they look like numbers or identifiers.
         numeric: columns to keep as numbers, though they look like identifiers.
@@ -62,11 +64,12 @@ def read_table(
         missing: for `?`, `NA` and empty cells. "mean" fills in the column's mean, and "keep"
             leaves NaN; both make it a category of its own in a text column. "drop" drops the
             row, and "error" refuses the file.
-        header, separator, decimal, encoding, sheet: by default, told from the content.
+        header, separator, decimal, encoding, sheet: by default, detected from the content.
         transpose: the file has an example in each column, and the names in its first column.
 
     Returns:
-        `.features` of shape (n, d), `.targets` of shape (n,), the d `.columns`, and `.notes`.
+        A `Table` with `.features` of shape (n, d), `.targets` of shape (n,), the d names in
+        `.columns`, and `.notes`.
 
     >>> import implicit_norms as inorm, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -37,7 +37,7 @@ _GROUPED = {
 
 
 class Column(NamedTuple):
-    """An input column: numeric, or one-hot over `levels`, where "?" stands for missing."""
+    """An input column: numeric, or one-hot over `levels`, where "?" means missing."""
 
     name: str
     levels: tuple[str, ...] | None = None
@@ -49,7 +49,9 @@ def find(names: Sequence[str], wanted: str | int, role: str) -> int:
         return names.index(wanted)
     close = [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
     if len(close) > 1:
-        raise ValueError(f"{role} {wanted!r} could be {[names[i] for i in close]}. Spell it so.")
+        raise ValueError(
+            f"{role} {wanted!r} could be {[names[i] for i in close]}. Spell it exactly."
+        )
     if close and isinstance(wanted, str):
         return close[0]
     if re.fullmatch(r"-?\d+", str(wanted)) and 0 < abs(number := int(wanted)) <= len(names):

@@ -193,7 +193,7 @@ def _rectangle(
         if len(row) < width or any(row[width:]):
             raise ValueError(
                 f"row {number} has {len(row)} cell(s), but most rows have {width} when cut at "
-                f"{lines.separator!r}. Mend or delete the row, or set the option `separator`."
+                f"{lines.separator!r}. Fix or delete the row, or set the option `separator`."
             )
     require_entries(len(rows), width)
     cells = [
