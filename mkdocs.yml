@@ -34,11 +34,15 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             filters: ["!^_"]
-            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
+              returns_multiple_items: false
 
 nav:
   - Overview: index.md
   - Tutorials: [tutorial-sweep.md, tutorial-norms.md, tutorial-network.md, tutorial-table.md]
+  - terms.md
   - geometry.md
   - optax.md
   - margins.md
@@ -53,5 +57,5 @@ nav:
   - scale.md
   - benchmarks.md
   - reproductions.md
-  - api.md
+  - API reference: [Public names: api.md, results.md]
   - architecture.md
