@@ -21,6 +21,9 @@ _by_qr_iteration = functools.partial(_by, jax.lax.linalg.SvdAlgorithm.QR)
 @jax.jit
 def svd(matrix: Array) -> Factors:
     """The thin U, falling singular values, and V'. CUDA's default, Jacobi's, is less accurate."""
+    if matrix.shape[0] < matrix.shape[1]:  # LAPACK is twice as quick on a tall matrix
+        V, singular, Ut = svd(matrix.T)
+        return Ut.T, singular, V.T
     return jax.lax.platform_dependent(matrix, cuda=_by_qr_iteration, default=_by_default)
 
 

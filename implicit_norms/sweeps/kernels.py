@@ -15,6 +15,7 @@ from jax.extend import core
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.routes.base import Speeds
 from implicit_norms.sweeps.batching import Arrays, Varies, Widths, stacked_flags
+from implicit_norms.sweeps.compiler import compiler_options
 from implicit_norms.sweeps.placement import mesh_of, off_mesh
 from implicit_norms.sweeps.traced_runs import TracedRun
 from implicit_norms.tracing.functions import Staged
@@ -29,8 +30,6 @@ from implicit_norms.training.trajectory import Trajectory
 _LONGEST_CALL_SECONDS, _BLOCK_SECONDS = 1.0, 0.1
 # A product with fewer lanes than this is bound by memory, and no quicker.
 _LANES_OF_ONE_PRODUCT = 4
-# A CPU computes this many in less time, unoptimised, than optimising the program would take.
-_FEW_ENTRIES = 2e7
 
 
 class Checked(NamedTuple):
@@ -57,16 +56,6 @@ def _seconds(function: Staged, widths: Widths, speeds: Speeds) -> float:
     return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds
 
 
-def _entries(run: TracedRun) -> float:
-    """The array entries that all of a job's runs compute, outside products and factorisations."""
-    recorded, trajectory = run.settings.recorded, run.trajectory
-    each = len(recorded) * summarise(trajectory.read.recipe.jaxpr).entries
-    if trajectory.step is not None:
-        step = summarise(trajectory.step.recipe.jaxpr)
-        each += recorded[-1] * (step.entries + step.flops)  # small products are compiled too
-    return run.instances.size * (summarise(run.jaxpr).entries + run.job.lane_count * each)
-
-
 class Kernel(abc.ABC):
     """Its inputs are the leaves of (constants, problem, instances, lanes)."""
 
@@ -83,6 +72,7 @@ class Kernel(abc.ABC):
         self._input_shapes = jax.tree.leaves(shapes_of(groups))
         self._structure = jax.tree.structure((run.trajectory, run.verdicts))
         self._identity = (run.identity, widths, shared)
+        self._options = compiler_options(run)
 
     def _compile(
         self,
@@ -93,11 +83,9 @@ class Kernel(abc.ABC):
         outputs: Sequence[Varies] | None = None,
     ) -> Program:
         examples = [self.widths.shape(*pair) for pair in zip(shapes, inputs, strict=True)]
-        optimise = self.device.platform != "cpu" or _entries(self.run) > _FEW_ENTRIES
-        optimise |= self.run.settings.always_optimise
         mapped = self.widths.mapped(function, inputs, outputs)
         return compiled(
-            (name, self._identity), mapped, (examples,), self._place, self._pool, optimise
+            (name, self._identity), mapped, (examples,), self._place, self._pool, self._options
         )
 
     def _set_up(self, inputs: Arrays) -> tuple[Trajectory, jax.Array]:

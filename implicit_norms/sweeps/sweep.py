@@ -145,7 +145,7 @@ def sweep(
     settings = Settings(
         *(tuple(recorded), batch_size, named, as_evaluate(evaluate), keep_params, keep_state),
         *(attempt, placement, folder.resumed_at if folder else 0),
-        always_optimise=bool(folder and folder.format_1),
+        default_compilation=bool(folder and folder.format_1),
     )
     # With fixed data, full batches and no dropout, nothing is random: one seed stands for all.
     same_seeds = isinstance(problems, Problem) and not problems.draws_randomness

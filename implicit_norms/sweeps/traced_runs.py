@@ -35,7 +35,7 @@ class Settings:
 
     Attributes:
         resumed_at: where a shorter sweep ended, or 0.
-        always_optimise: to round as the runs in a checkpoint of format 1 did.
+        default_compilation: to round as the runs in a checkpoint of format 1 did.
     """
 
     recorded: tuple[int, ...]
@@ -47,7 +47,7 @@ class Settings:
     attempt: Attempt
     placement: Placement
     resumed_at: int
-    always_optimise: bool
+    default_compilation: bool
 
     @property
     def speeds(self) -> Speeds:

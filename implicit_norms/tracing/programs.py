@@ -5,10 +5,12 @@ that they close over become arguments. A program is compiled only when it comput
 """
 
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
+from typing import TypeAlias
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -16,6 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
 from implicit_norms.tracing.unbatching import without_batched_factorisations
+
+CompilerOptions: TypeAlias = tuple[tuple[str, int | str], ...]
 
 _KEPT_PROGRAMS = 256
 _compiled: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
@@ -37,7 +41,7 @@ class Program:
         examples: PyTree,
         device: Device | Mesh,
         pool: Executor,
-        optimise: bool = True,
+        options: CompilerOptions = (),
     ) -> None:
         jaxpr, constants, self.shapes = trace(function, *examples)
         self._structure = jax.tree.structure(self.shapes)
@@ -51,13 +55,16 @@ class Program:
             in_shardings=sharding,
             out_shardings=sharding,
         ).lower(*jax.tree.leaves(examples))
-        self._compiling: Future[jax.stages.Compiled] = pool.submit(self._compile, optimise)
+        self._compiling: Future[jax.stages.Compiled] = pool.submit(self._compile, options)
 
-    def _compile(self, optimise: bool) -> jax.stages.Compiled:
+    def _compile(self, options: CompilerOptions) -> jax.stages.Compiled:
         lowered = self._lowered
         del self._lowered
-        options: PyTree = None if optimise else {"xla_backend_optimization_level": 0}
-        return lowered.compile(options)
+        if options:
+            # They only tune speed, and a later XLA may not know them.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return lowered.compile(dict(options))  # type: ignore[arg-type]
+        return lowered.compile()
 
     @property
     def executable(self) -> jax.stages.Compiled:
@@ -88,19 +95,18 @@ def compiled(
     examples: PyTree,
     device: Device | Mesh,
     pool: Executor,
-    optimise: bool = True,
+    options: CompilerOptions = (),
 ) -> Program:
     """`function` for arguments shaped like `examples`, compiling in the background if it is new.
 
     `identity` must differ between functions that compute different things from their arguments.
-    A program with little to do is better off without `optimise`, which halves its compilation.
     """
     examples = shapes_of(examples)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(examples))
-    key = (identity, shapes, device, optimise, jax.config.read("jax_enable_x64"))
+    key = (identity, shapes, device, options, jax.config.read("jax_enable_x64"))
     with _cache_lock:
         if key not in _compiled or _compiled[key].has_failed:
-            _compiled[key] = Program(function, examples, device, pool, optimise)
+            _compiled[key] = Program(function, examples, device, pool, options)
         _compiled.move_to_end(key)
         while len(_compiled) > _KEPT_PROGRAMS:
             _compiled.popitem(last=False)

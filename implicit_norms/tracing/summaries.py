@@ -51,7 +51,7 @@ def is_batched_factorisation(eqn: core.JaxprEqn) -> bool:
     )
 
 
-def _flops(eqn: core.JaxprEqn) -> float:
+def flops_of(eqn: core.JaxprEqn) -> float:
     name = eqn.primitive.name
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -73,7 +73,7 @@ def _of_equation(eqn: core.JaxprEqn) -> Summary:
     parts = [summarise(inner) for inner in inner_jaxprs(eqn)]
     if not parts:
         entries = sum(array.size for array in arrays)
-        return Summary(largest, is_batched_factorisation(eqn), _flops(eqn), entries, 1)
+        return Summary(largest, is_batched_factorisation(eqn), flops_of(eqn), entries, 1)
     repeats = eqn.params.get("length") or 1
     if eqn.primitive.name == "while":
         repeats = _ASSUMED_WHILE_ITERATIONS
