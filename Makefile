@@ -41,6 +41,8 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/max_margin.py
 	$(BIN)/python benchmarks/norms.py
 	$(BIN)/python benchmarks/leave_one_out.py
+	$(BIN)/python benchmarks/risk.py
+	$(BIN)/python benchmarks/networks.py
 
 install: $(INSTALLED)
 

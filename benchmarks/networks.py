@@ -1,4 +1,4 @@
-"""The figures in docs/networks.md.
+"""Measurements on networks.
 
 python benchmarks/networks.py span        time and peak memory of the matrix-free span
 python benchmarks/networks.py projection  whether projecting helps a small nonlinear network

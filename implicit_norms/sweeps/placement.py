@@ -43,8 +43,8 @@ def choose_devices(devices: DevicesLike) -> tuple[Device, ...]:
         except RuntimeError as error:
             extra = "tpu" if devices == "tpu" else "cuda"
             raise ValueError(
-                f"JAX finds no {str(devices).upper()} here, and nothing falls back to the CPU "
-                f"unasked. Check the driver, and install the '{extra}' extra (make EXTRAS={extra})."
+                f"JAX finds no {str(devices).upper()} here. Check the driver, and install the "
+                f"'{extra}' extra (make EXTRAS={extra}), or ask for the device 'cpu'."
             ) from error
     chosen = (devices,) if isinstance(devices, jax.Device) else tuple(devices)
     require(
