@@ -103,13 +103,30 @@ class Scope:
     known: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, text: str) -> xr.DataArray:
-        """Raises ValueError, with one line, for an expression that cannot be understood."""
-        try:
-            tree = ast.parse(" ".join(text.split()), mode="eval")
-        except (SyntaxError, RecursionError, MemoryError):
-            raise ValueError(f"{show(text)} is not an expression") from None
+        """Returns an expression's value. Raises a one-line ValueError if it is not understood."""
         with np.errstate(all="ignore"), xr.set_options(arithmetic_join="exact"):
-            return self._value(tree.body)
+            return self._value(_parsed(text))
+
+    def support(self, check: str) -> float:
+        """Returns the share of resamples in which the check's weakest comparison is true.
+
+        Each case and axis value is a comparison of its own. The share in which all are true at once
+        would fall with their number, so that many open questions would pass for a refutation.
+        """
+        with np.errstate(all="ignore"), xr.set_options(arithmetic_join="exact"):
+            parts = self._comparisons(_parsed(check))
+        shares = (part.mean(RESAMPLE) if RESAMPLE in part.dims else part for part in parts)
+        return min(float(share.min()) if share.size else 0.0 for share in shares)
+
+    def _comparisons(self, node: ast.AST) -> list[xr.DataArray]:
+        match node:
+            case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
+                sides = [self._value(side) for side in (left, *rest)]
+                pairs = zip(ops, sides, sides[1:], strict=False)
+                return [_OPERATORS[type(op)](a, b) for op, a, b in pairs]
+            case ast.BoolOp(ast.And(), parts):
+                return [comparison for part in parts for comparison in self._comparisons(part)]
+        return [self._value(node)]
 
     def _value(self, node: ast.AST) -> xr.DataArray:
         match node:
@@ -127,12 +144,10 @@ class Scope:
                 return _OPERATORS[type(op)](self._value(operand))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](self._value(left), self._value(right))
-            case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
-                sides = [self._value(side) for side in (left, *rest)]
-                pairs = zip(ops, sides, sides[1:], strict=False)
-                return all_hold([_OPERATORS[type(op)](a, b) for op, a, b in pairs])
-            case ast.BoolOp(ast.And(), parts):
-                return all_hold([self._value(part) for part in parts])
+            case ast.Compare(ops=ops) if all(type(op) in _OPERATORS for op in ops):
+                return _all_hold(self._comparisons(node))
+            case ast.BoolOp(ast.And()):
+                return _all_hold(self._comparisons(node))
             case ast.Call(ast.Name(id=name), arguments, keywords):
                 return self._call(name, arguments, keywords)
         raise ValueError(f"{show(ast.unparse(node))} is not allowed in an expression")
@@ -201,6 +216,13 @@ class Scope:
         return data.sel({axis: ordered}, drop=True)
 
 
+def _parsed(text: str) -> ast.expr:
+    try:
+        return ast.parse(" ".join(text.split()), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"{show(text)} is not an expression") from None
+
+
 def _selection(node: ast.expr) -> _Selection | None:
     if ast.unparse(node) == "all":
         return None
@@ -213,7 +235,7 @@ def _selection(node: ast.expr) -> _Selection | None:
     return value
 
 
-def all_hold(parts: list[xr.DataArray]) -> xr.DataArray:
+def _all_hold(parts: list[xr.DataArray]) -> xr.DataArray:
     """Whether the comparisons hold everywhere, for each resample if there are any."""
     if any(part.dtype != bool for part in parts):
         raise ValueError('"and" joins comparisons, not numbers')

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.claims.expressions import AbsentCase, Scope, all_hold
+from implicit_norms.experiments.claims.expressions import RESAMPLE, AbsentCase, Scope
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.errors import (
     ConfigError,
@@ -46,6 +46,7 @@ class _Claim(_Statement):
     paper: Text = ""
     values: dict[str, Text]
     cases: Several[CaseName] | None = None
+    fails_if: Text | None = None
     corrected: _Statement | None = None
 
 
@@ -56,13 +57,25 @@ class Verdict(NamedTuple):
     verdict: str
 
 
-def _described(name: str, value: xr.DataArray) -> str:
-    """Medians over seeds, with what they are listed along."""
+def _intervals(value: xr.DataArray, resampled: xr.DataArray) -> list[str]:
+    """The 95% interval of each entry of a statistic over seeds. Other values have none."""
+    if RESAMPLE not in resampled.dims or "seed" in value.dims:
+        return [""] * value.size
+    draws = resampled.transpose(RESAMPLE, *value.dims).values.astype(float)
+    ends = np.quantile(draws.reshape(len(draws), -1), [_TAIL, 1 - _TAIL], axis=0, method="nearest")
+    return [f" [{low:.3g}, {high:.3g}]" if low < high else "" for low, high in ends.T]
+
+
+def _described(name: str, value: xr.DataArray, resampled: xr.DataArray) -> str:
+    """Medians over seeds, or statistics with their intervals, and what they are listed along."""
+    intervals = _intervals(value, resampled)
     diverged = int(value.isnull().sum())
     lost = f" [{diverged} of {value.size} diverged]" if diverged else ""
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
     numbers = value.values.astype(float).ravel()
-    shown = ", ".join(f"{number:.3g}" for number in numbers)
+    shown = ", ".join(
+        f"{number:.3g}{ends}" for number, ends in zip(numbers, intervals, strict=False)
+    )
     if len(numbers) > _LISTED_VALUES:
         shown = f"{numbers.min():.3g} to {numbers.max():.3g}"
     along = " and ".join(str(dim) for dim in value.dims if value.sizes[dim] > 1)
@@ -70,12 +83,11 @@ def _described(name: str, value: xr.DataArray) -> str:
     return f"{name} {shown}{along}{lost}".replace("_", " ")
 
 
-def _support(claim: _Claim, scope: Scope, resamples: int) -> float:
-    """The share of bootstrap samples of the seeds in which the claim is true."""
+def _bootstrapped(claim: _Claim, scope: Scope, resamples: int) -> Scope:
     scope = dataclasses.replace(scope, values={}, resamples=resamples)
     for name, expression in claim.values.items():
         scope.values[name] = scope.evaluate(expression)
-    return float(all_hold([scope.evaluate(claim.check)]).mean())
+    return scope
 
 
 def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
@@ -85,26 +97,35 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
         except (ValueError, TypeError, OverflowError) as error:
             fail(f"{key}.{place}", str(error).split("\n")[0])
 
-    def holds(check: str, place: str) -> bool:
+    def is_true(check: str, place: str) -> bool:
         outcome = evaluate(check, place)
         if outcome.dtype != bool:
             fail(f"{key}.{place}", 'must be a comparison, such as "median(a) < median(b)"')
         return bool(outcome.all())
 
+    def holds(check: str, place: str) -> bool:
+        return is_true(check, place) and resampled.support(check) >= 1 - _TAIL
+
     for name, expression in claim.values.items():
         scope.values[name] = evaluate(expression, f"values.{name}")
-    shown = {name: value for name, value in scope.values.items() if not name.startswith("_")}
-    measured = "; ".join(_described(name, value) for name, value in shown.items())
+    resampled = _bootstrapped(claim, scope, resamples) if resamples else scope
+    measured = "; ".join(
+        _described(name, value, resampled.values[name])
+        for name, value in scope.values.items()
+        if not name.startswith("_")
+    )
+    # Every check is evaluated before any verdict, so that a rehearsal finds a mistake in each.
     correction = claim.corrected
-    mended = correction is not None and holds(correction.check, "corrected.check")
-    passed = holds(claim.check, "check")
-    support = _support(claim, scope, resamples) if resamples else float(passed)
-    if passed and support >= 1 - _TAIL:
+    correction_holds = correction is not None and holds(correction.check, "corrected.check")
+    may_fail = claim.fails_if is None or holds(claim.fails_if, "fails_if")
+    if holds(claim.check, "check"):
         return measured, "holds"
-    if passed or support > _TAIL:
+    contradicted = not is_true(claim.check, "check") and resampled.support(claim.check) <= _TAIL
+    # A diverged run refutes nothing.
+    diverged = any(value.isnull().any() for value in (scope.values | scope.known).values())
+    if diverged or not (contradicted and may_fail):
         return measured, "inconclusive"
-    # A diverged run refutes nothing, so it cannot support a correction.
-    if correction and mended and all(np.isfinite(value).all() for value in scope.values.values()):
+    if correction and correction_holds:
         return f"{measured}. Corrected: {correction.claim}", "corrected"
     return measured, "fails"
 
@@ -138,7 +159,7 @@ def _rows(
 
 
 def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> list[Verdict]:
-    """One verdict for each claim, or for each of the cases that it lists."""
+    """Returns one verdict for each claim, or for each of the cases that it lists."""
     verdicts: list[Verdict] = []
     # So that `diff` runs upwards, however the config lists an axis.
     result = result.sortby([axis for axis in config.grid if config.claims])

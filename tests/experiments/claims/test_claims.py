@@ -103,11 +103,47 @@ def test_a_claim_that_the_seeds_leave_open_is_inconclusive(result, check, verdic
     assert quick.verdict == verdict.replace("fails", "inconclusive")
 
 
-def test_a_diverged_run_is_counted_and_earns_no_correction(result):
+def test_a_diverged_run_is_counted_and_refutes_nothing(result):
     value = 'test_loss("adam", learning_rate=9, noise=1)'
     text = claim(value=value, more="corrected = { claim = 'less so', check = '1 > 0' }")
     (row,) = judge(parse_config(text, "name"), result)
-    assert (row.measured, row.verdict) == ("a nan [1 of 3 diverged]", "fails")
+    assert (row.measured, row.verdict) == ("a nan [1 of 3 diverged]", "inconclusive")
+
+
+def judged(result, seeds, text):
+    """The row for `text`, where SGD's test loss at each noise has these values for the seeds."""
+    result = result.copy(deep=True)
+    result["test_loss"][0, :, :, 1, -1] = np.transpose(seeds)
+    return judge(parse_config(text, "name"), result)[0]
+
+
+def test_open_questions_do_not_add_up_to_a_refutation(result):
+    # Each mean is above 2.1 in 10 of the 27 resamples, but their sum is always 6.
+    seeds, value = [[1, 2, 3], [2, 3, 1], [3, 1, 2]], 'mean(test_loss("sgd"))'
+    assert judged(result, seeds, claim("a > 2.1", value)).verdict == "inconclusive"
+    seeds[2] = [1, 1.5, 2]
+    assert judged(result, seeds, claim("a > 2.1", value)).verdict == "fails"
+
+
+@pytest.mark.parametrize(
+    "check, more, verdict",
+    [
+        ("mean(a) < 0.5", "fails_if = 'mean(a) > 0.7'", "fails"),
+        ("mean(a) < 0.5", "fails_if = 'mean(a) > 1.9'", "inconclusive"),
+        ("mean(a) < 1.9", "fails_if = 'mean(a) > 0.7'", "inconclusive"),
+        ("mean(a) < 4", "fails_if = 'mean(a) > 0.7'", "holds"),
+        ("mean(a) < 0.5", "corrected = { claim = 'x', check = 'mean(a) > 0.7' }", "corrected"),
+        ("mean(a) < 0.5", "corrected = { claim = 'x', check = 'mean(a) > 1.9' }", "fails"),
+    ],
+)
+def test_a_refutation_and_a_correction_need_the_seeds_support_too(result, check, more, verdict):
+    assert judged(result, [[1, 2, 3]] * 3, claim(check, more=more)).verdict == verdict
+
+
+def test_a_statistic_is_reported_with_its_interval(result):
+    # Three equal draws have a chance of 1/27, which is more than a tail's 2.5%.
+    seeds, text = [[1, 2, 6], [4, 4, 4], [7, 8, 9]], claim(value='mean(test_loss("sgd"))')
+    assert judged(result, seeds, text).measured == "a 3 [1, 6], 4, 8 [7, 9] (by noise)"
 
 
 @pytest.mark.parametrize(
@@ -131,6 +167,7 @@ def test_a_diverged_run_is_counted_and_earns_no_correction(result):
         (claim(value='test_loss("sgd", nose=1)'), 'nearest is "noise"'),
         (claim(value='test_loss("sgd", step=7)'), "no step is 7"),
         (claim(value="test_loss(1)"), r'write test_loss\("optimizer"'),
+        (claim(more="fails_if = 'a'"), "fails_if: must be a comparison"),
         (claim(more="cases = [1]"), "1 is no case"),
         (claim(more="corrected = { claim = 'x', check = 'b > 0' }"), "corrected.check: b is"),
     ],
