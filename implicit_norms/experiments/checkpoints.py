@@ -30,7 +30,7 @@ class Checkpoints:
         self._used: set[Path] = set()
 
     def sweep(self, run: Callable[[Path], xr.Dataset], key: str, place: str) -> xr.Dataset:
-        """Calls `run` with the newest folder of this key that accepts it, or else a new one.
+        """Returns `run` of the newest folder of this key that accepts it, or else of a new one.
 
         Release 0.1.0 kept the same sweep at `place`, within a folder named after all the settings.
         """

@@ -196,7 +196,7 @@ def _has_cases(config: Config, settings: FigureKeys) -> bool:
 
 
 def render_figures(config: Config, result: xr.Dataset) -> dict[str, Image]:
-    """Maps each figure's file name to its image. One whose cases did not run is left out."""
+    """Returns the images by file name. A figure whose cases did not run is left out."""
     return {
         name: _render(config, result, settings)
         for name, settings in zip(figure_names(config), config.figures, strict=True)

@@ -106,7 +106,7 @@ def _read_cases(given: list[Toml]) -> dict[CaseName, _Case]:
 def parse_config(
     content: str, name: str, *, quick: bool = False, folder: Path | None = None
 ) -> Config:
-    """Checks the text of a config. `name` is its title unless it has one.
+    """Returns the checked config of a text. `name` is its title unless it has one.
 
     `quick` applies its [quick] table. `folder` holds the published data sets that name none.
     """
@@ -153,7 +153,7 @@ def parse_config(
 def load_config(
     name: str | os.PathLike[str], *, quick: bool = False, folder: Path | None = None
 ) -> Config:
-    """Reads and checks the config at a path, or the bundled one of that name."""
+    """Returns the checked config at a path, or the bundled one of that name."""
     path = find_config(name)
     try:
         return parse_config(read_text(path), path.stem, quick=quick, folder=folder)

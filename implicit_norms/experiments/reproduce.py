@@ -38,6 +38,8 @@ def reproduce_all(
 ) -> list[tuple[str, Verdict]]:
     """Writes a folder for each experiment, then report.html and claims.csv, into `out`.
 
+    Returns each verdict beside the name of its experiment.
+
     An experiment that has finished there, with the same settings and code, is not run again. It
     is part of the report even if `only` does not name it.
     """

@@ -56,7 +56,7 @@ def check_output(config: Config, out: Path) -> None:
 
 
 def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None:
-    """The result in `out`, if these settings, this code and this kind of device made it."""
+    """Returns the result in `out`, if these settings, this code and this kind of device made it."""
     stored = _stored(out)
     wanted = {
         "settings_key": settings_key(config),
@@ -69,7 +69,7 @@ def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None
 def compute(
     config: Config, out: Path, progress: Progress = None, device: str | None = None
 ) -> xr.Dataset:
-    """Sweeps a checked config, with a checkpoint in `out`."""
+    """Returns the sweep of a checked config, with a checkpoint in `out`."""
     devices = _devices(config, device)
     if devices != choose_devices(device):
         warn(f"{config.name} runs on the CPU: it sets training.float64, which a TPU lacks.")
@@ -84,7 +84,7 @@ def compute(
 def publish(
     config: Config, result: xr.Dataset, out: Path, device: str | None
 ) -> tuple[list[Image], list[Verdict]]:
-    """Stamps the result with its config, and writes it with its figures, claims and report."""
+    """Writes the result, stamped with its config, and its report. Returns figures and verdicts."""
     # A figure of boundaries draws its seed's rows again.
     with jax.default_device(_devices(config, device)[0]):
         images, verdicts = render_figures(config, result), judge(config, result)

@@ -34,7 +34,7 @@ def _named(axis: str, value: str | float) -> str:
 def conditions(
     result: xr.Dataset, axes: list[str], case_label: str
 ) -> Iterator[tuple[str, xr.Dataset]]:
-    """Splits a result along axes that must never be tuned, such as those that change the data."""
+    """Yields a label and a part of the result for each point of axes that are never tuned."""
     for values in itertools.product(*(result[axis].values for axis in axes)):
         point = dict(zip(axes, values, strict=True))
         label = ", ".join(_named(case_label if a == CASE else a, v) for a, v in point.items())
@@ -56,7 +56,7 @@ def _typical(values: np.ndarray) -> str:
 
 
 def summarize(config: Config, result: xr.Dataset) -> FinalTable:
-    """Tabulates each optimizer's final metrics at the grid point that is best for each seed."""
+    """Returns a table of each optimizer's final metrics, at each seed's best grid point."""
     data_axes, tuned, training = config.untuned, config.tuned, config.training
     rows, edges = [], []
     reasons: dict[str, dict[str, None]] = {}

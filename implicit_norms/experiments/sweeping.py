@@ -36,7 +36,7 @@ _Keeper = Callable[[Callable[..., xr.Dataset], int, str | None], xr.Dataset]
 
 
 def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
-    """Results side by side. As within one sweep, a run fills the axes that it lacks."""
+    """Returns results side by side. As within one sweep, a run fills the axes that it lacks."""
     flags = {"ran": False, "diverged": False}
     parts = list(xr.align(*parts, join="outer", exclude=[dim], fill_value=flags))
     axes = {axis: part[axis].values for part in parts for axis in part["diverged"].dims}
@@ -82,7 +82,10 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
         run = functools.partial(
             sweep,
             problem_factory(config, weights),
-            {name: optimizer_factory(table) for name, table in stage.optimizers.items()},
+            {
+                name: optimizer_factory(table, config.network, training.stop_at_loss)
+                for name, table in stage.optimizers.items()
+            },
             grid=stage.grid or None,
             metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
             keep_params=draws_weights or followed,
@@ -96,6 +99,11 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
         if training.diverges_above:
             ceiling = training.diverges_above * part["train_loss"].sel(step=0, drop=True)
             part["diverged"] |= part["train_loss"].max("step") > ceiling
+        if training.stop_at_loss:
+            # The step and the metric each compute the loss, and may round it differently.
+            part["diverged"] |= (
+                part["train_loss"].isel(step=-1, drop=True) > 1.001 * training.stop_at_loss
+            )
         done.append(part)
     result = done[0]
     if len(done) > 1:

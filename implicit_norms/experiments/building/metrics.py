@@ -67,14 +67,14 @@ NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *predictions.NAMES]
 
 
 def norm_in(metric: str) -> str | None:
-    """The norm of a metric such as `l1_5_optimality`. Claims need names without a full stop."""
+    """Returns the norm of a metric such as `l1_5_optimality`, whose name has no full stop."""
     found = re.fullmatch(r"(\w+)_optimality", metric)
     name = re.sub(r"(?<=\d)_(?=\d)", ".", found[1]) if found else ""
     return name if named_norm(name) else None
 
 
 def solved_shares(names: Collection[str], problem: LinearProblem) -> dict[str, Share]:
-    """What `metrics.optimality` would solve in each optimizer's program, for the data to carry."""
+    """Returns what `metrics.optimality` would solve for each optimizer, for the data to carry."""
     y = problem.y if problem.offset is None else problem.y - problem.offset
     return {
         name: share_of_optimum(problem.X, y, named_norm(norm), problem.criterion, w0=problem.w0)
@@ -108,7 +108,7 @@ def _own(optimizer: OptimizerKeys) -> dict[str, object]:
 
 
 def for_sweep(names: Collection[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
-    """The `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
+    """Returns the `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
     known = _SHARED | _own(optimizer)
     known |= {name: _share(name) for name in names if norm_in(name)}
     if softmax:  # only the margin of two signed classes is solved with the data

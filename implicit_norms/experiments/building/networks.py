@@ -41,7 +41,7 @@ class Architecture(Keys):
     bias_std: NonNegative = 1.0
 
     def shaped(self, inputs: jax.Array) -> jax.Array:
-        """Images stay images only for convolutions."""
+        """Returns the inputs for this network: images stay images only for convolutions."""
         return inputs if self.channels else inputs.reshape(len(inputs), -1)
 
 
@@ -62,7 +62,7 @@ def _activation(name: str) -> StaxNetwork:
         return stax.ElementwiseNumerical(BY_QUADRATURE[name], _QUADRATURE_POINTS)
 
 
-def build_network(network: Architecture, outputs: int = 1) -> StaxNetwork:
+def build_layers(network: Architecture, outputs: int = 1) -> list[StaxNetwork]:
     """Returns convolutions, then dense layers, then the outputs, in the NTK parameterisation."""
     stax = ntk.stax
     scales = {"W_std": network.weight_std, "b_std": network.bias_std or None}
@@ -74,7 +74,12 @@ def build_network(network: Architecture, outputs: int = 1) -> StaxNetwork:
         layers.append(stax.GlobalAvgPool() if network.pooling == "average" else stax.Flatten())
     for width in network.hidden:
         layers += [stax.Dense(width, **scales), activation]
-    return StaxNetwork(*stax.serial(*layers, stax.Dense(outputs, **scales)))
+    return [StaxNetwork(*layer) for layer in (*layers, stax.Dense(outputs, **scales))]
+
+
+def build_network(network: Architecture, outputs: int = 1) -> StaxNetwork:
+    """Returns the layers of `build_layers` in series."""
+    return StaxNetwork(*ntk.stax.serial(*build_layers(network, outputs)))
 
 
 def build_resnet20() -> StaxNetwork:

@@ -27,7 +27,7 @@ _NAME = re.compile(r"(l|schatten)(inf|[1-9][0-9]{0,5}(?:\.[0-9]+)?)")
 
 
 def named_norm(name: str) -> Norm | None:
-    """The norm called `l<p>`, `schatten<p>` or by one of their usual names, if it is one."""
+    """Returns the norm called `l<p>`, `schatten<p>` or by a usual name, if it is one."""
     if not (found := _NAME.fullmatch(_ALIASES.get(name, name))):
         return None
     p = math.inf if found[2] == "inf" else float(found[2])
@@ -48,7 +48,7 @@ class PotentialKeys(Keys):
 
     @abc.abstractmethod
     def psi(self) -> Potential:
-        """The potential, for one grid point."""
+        """Returns the potential, for one grid point."""
 
 
 class _Power(PotentialKeys):

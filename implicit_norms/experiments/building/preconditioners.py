@@ -30,7 +30,7 @@ from implicit_norms.solutions.equivalent import equivalent_preconditioner, margi
 
 
 def as_linear(problem: Problem) -> LinearProblem:
-    """For what the checks of a config allow only on linear problems."""
+    """Returns the problem, which the checks of a config have shown to be linear."""
     assert isinstance(problem, LinearProblem)
     return problem
 
@@ -40,7 +40,7 @@ def rows(problem: Problem, name: str) -> jax.Array:
 
 
 def population(problem: LinearProblem, *, averaged: bool = True) -> dict[str, PyTree]:
-    """The keywords of `theory`. `averaged` takes the source's prior, if it has one."""
+    """Returns the keywords of `theory`. `averaged` takes the source's prior, if it has one."""
     prior = problem.extras.get("prior") if averaged else None
     target = {"teacher": problem.teacher} if prior is None else {"prior": prior}
     return {"covariance": problem.covariance, "noise_variance": problem.noise_variance, **target}
@@ -53,7 +53,7 @@ class PreconditionerKeys(Keys):
 
     @abc.abstractmethod
     def matrix(self, problem: LinearProblem) -> Preconditioner:
-        """P, for one seed and one grid point."""
+        """Returns P, for one seed and one grid point."""
 
 
 class _OfTraining(PreconditionerKeys):

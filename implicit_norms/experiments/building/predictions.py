@@ -35,7 +35,7 @@ _CHANGES_THE_PATH = (
 
 
 def is_predictable(optimizer: OptimizerKeys) -> bool:
-    """Whether the optimizer is plain GD or PGD, or their limit, whose risks have closed forms."""
+    """Returns whether it is plain GD or PGD, or their limit, whose risks have closed forms."""
     plain = all(getattr(optimizer, name, None) in (None, ()) for name in _CHANGES_THE_PATH)
     return plain and isinstance(optimizer, Sgd | Solution) and not isinstance(optimizer, Equivalent)
 

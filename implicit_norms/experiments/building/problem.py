@@ -73,7 +73,7 @@ def _features(config: Config, start: Params, sample: Sample, train: slice) -> ja
 
 
 def precision(config: Config) -> contextlib.AbstractContextManager[object]:
-    """The context to draw a config's problems in: a key gives other data in float64."""
+    """Returns the context to draw a config's problems in: a key gives other data in float64."""
     return jax.enable_x64(config.training.float64 or bool(jax.config.read("jax_enable_x64")))
 
 

@@ -64,7 +64,7 @@ class DataSource(Keys):
         return sum(self.sizes.values())
 
     def resolve(self, softmax: bool) -> Self:
-        """Checks the keys against the data, and fills in those that depend on them."""
+        """Returns the keys checked against the data, with those that depend on them filled in."""
         return self
 
     @abc.abstractmethod
@@ -72,13 +72,13 @@ class DataSource(Keys):
         """Returns fresh rows for a seed. It is traced, and so are the tunable keys."""
 
     def draw_classes(self, key: Key) -> Sample:
-        """As `draw`, with one-hot targets. By default, their sign decides between two classes."""
+        """Returns what `draw` does, with one-hot targets: by default two classes, by sign."""
         sample = self.draw(key)
         clean, noisy = (jax.nn.one_hot(1 * (y > 0), 2) for y in (sample.clean, sample.noisy))
         return Sample(sample.inputs, clean, noisy)
 
     def with_test_rows(self, name: str, available: int) -> Self:
-        """By default, the test rows are all the others."""
+        """Returns the keys with `test` set: by default, to all the other rows."""
         given = "test" in self.model_fields_set
         counted = self if given else self.at(test=0)
         if counted.rows > available:

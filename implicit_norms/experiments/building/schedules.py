@@ -89,7 +89,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
 
 
 def read_schedule(given: object, key: str, steps: int) -> Schedule:
-    """Checks a schedule's table, or its bare name."""
+    """Returns the checked schedule of a table, or of a bare name."""
     table = given if isinstance(given, dict) else {"kind": given}
     kind = read_selector(table, key, "kind", SCHEDULES, Schedule.model_fields)
     return SCHEDULES[kind].read(table, key).lasting(steps, key)

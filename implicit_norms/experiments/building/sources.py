@@ -26,12 +26,12 @@ SOURCES: dict[str, type[DataSource]] = {
 
 
 def data_axes() -> list[str]:
-    """The keys of [data] that some source or teacher can tune."""
+    """Returns the keys of [data] that some source or teacher can tune."""
     return [name for keys in (*SOURCES.values(), *TEACHERS.values()) for name in keys.tunable()]
 
 
 def read_data(given: Toml, grid: Toml, softmax: bool) -> DataSource:
-    """Checks the [data] table."""
+    """Returns the checked [data] table."""
     keys = SOURCES[read_selector(given, "data", "source", SOURCES, DataSource.model_fields)]
     if "teacher" in given:
         keys = combined(keys, TEACHERS[require_among(given["teacher"], TEACHERS, "data.teacher")])

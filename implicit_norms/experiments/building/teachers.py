@@ -3,9 +3,11 @@
 import abc
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.types import Key, Params
+from implicit_norms.experiments.building.kernel_fisher import KernelFisher
 from implicit_norms.experiments.building.networks import Architecture, build_network, build_resnet20
 from implicit_norms.experiments.schema.keys import (
     Keys,
@@ -33,17 +35,24 @@ class TeacherKeys(Keys):
     def outputs(
         self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
     ) -> jax.Array:
-        """The new targets of `inputs`, whose own are `y`. The student starts at `start`."""
+        """Returns the new targets of `inputs`, whose own are `y`. The student starts at `start`."""
 
 
 class _AlongFisher(TeacherKeys):
     alignment: Tunable[Number]
     teacher_distance: Positive = 1.0
+    teacher_damping: Positive | None = None
 
     def outputs(
         self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
     ) -> jax.Array:
         inputs, apply = student.shaped(inputs), build_network(student).apply
+        if self.teacher_damping is not None:
+            fisher = KernelFisher(student, inputs, self.teacher_damping, -self.alignment / 2)
+            step = fisher.apply(fisher.factorise(start), optax.tree.random_like(key, start))
+            change = jax.jvp(lambda params: apply(params, inputs), (start,), (step,))[1]
+            scale = self.teacher_distance / jnp.sqrt(jnp.mean(change**2))
+            return apply(optax.tree.add_scale(start, scale, step), inputs).ravel()
         teacher = teachers.along_fisher(
             key, apply, start, inputs, alignment=self.alignment, distance=self.teacher_distance
         )

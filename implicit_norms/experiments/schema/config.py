@@ -171,13 +171,14 @@ def _read_optimizers(given: list[Toml], grid: Toml, steps: int) -> dict[str, Opt
 
 
 def read_config(given: Toml, content: str, name: str) -> Config:
-    """Reads the tables of one case. `name` is its title unless it has one."""
+    """Returns the tables of one case. `name` is its title unless it has one."""
     top = Top.read(given, "")
     _check_grid(top)
     grid, training = top.grid, Training.read(top.training, "training")
     data, features = read_data(top.data, grid, training.softmax), _read_features(top.features)
     usual = ("train_loss", "test_loss") if data.test else ("train_loss",)
-    needed = [training.select_by, "train_loss"] if training.diverges_above else [training.select_by]
+    watches_loss = training.diverges_above or training.stop_at_loss
+    needed = [training.select_by, "train_loss"] if watches_loss else [training.select_by]
     metrics = tuple(dict.fromkeys([*(training.metrics or usual), *needed]))
     optimizers = _read_optimizers(top.optimizers, grid, training.steps)
     axes = list(dict.fromkeys(a for part in (data, *optimizers.values()) for a in part.axes))

@@ -30,6 +30,10 @@ def _check_training(config: Config) -> None:
         fail("features.offset", "has one output, and softmax needs several")
     if (training.batch_size or 0) > data.train:
         fail("training.batch_size", f"exceeds data.train, which is {data.train}")
+    if training.stop_at_loss and (training.batch_size or data.train) < data.train:
+        fail("training.stop_at_loss", "needs full batches, since a step sees only its batch's loss")
+    if getattr(data, "teacher_damping", None) and config.network and config.network.channels:
+        fail("data.teacher_damping", "needs a network without convolutions")
     if isinstance(training.record, tuple) and max(training.record) > training.steps:
         fail("training.record", f"lists a step beyond training.steps, {training.steps}")
     if training.select_by in predictions.NAMES:
@@ -50,6 +54,8 @@ def _check_training(config: Config) -> None:
             fail(key, f"{metric} needs two classes, and no features.offset")
         if metric in _POPULATION_METRICS and not config.has_population:
             fail(key, f'{metric} {_NO_POPULATION}; the nearest is "test_loss"')
+        if metric.startswith("exact_") and training.stop_at_loss:
+            fail(key, f"{metric} follows the whole path, so it needs no training.stop_at_loss")
         if metric in predictions.NAMES and not any(map(is_predictable, config.optimizers.values())):
             fail(key, f'{metric} needs kind = "solution", or {_PLAIN}')
         if metric.startswith("exact_") and training.batch_size:
@@ -108,6 +114,12 @@ def _check_optimizer(config: Config, optimizer: OptimizerKeys, key: str) -> None
         available = data.train if optimizer.fisher == "training" else data.unlabeled
         if (optimizer.fisher_rows or 0) > available:
             fail(f"{key}.fisher_rows", f"exceeds the {available} {optimizer.fisher} rows")
+        dense = config.features.kind == "network" and config.network and not config.network.channels
+        if optimizer.by_kernel and not (dense and config.training.loss == "squared"):
+            fail(
+                f"{key}.by_kernel",
+                'needs the squared loss, and features.kind = "network" without convolutions',
+            )
     to_margin = isinstance(optimizer, BallKeys) and optimizer.radius == "max_margin"
     if config.features.kind == "network":
         if isinstance(optimizer, PreconditionerKeys) or optimizer.needs_linear_problem:
@@ -168,13 +180,13 @@ def check_config(config: Config) -> None:
         if is_predicted(figure) and not (risk and _follows_theory(config)):
             fail(
                 f"figures[{index}].predicted",
-                f'needs metric = "population_risk", full batches, and {_PLAIN}',
+                f'needs metric = "population_risk", full batches, no stop_at_loss, and {_PLAIN}',
             )
 
 
 def _follows_theory(config: Config) -> bool:
     plain = any(map(is_predictable, config.optimizers.values()))
-    return plain and not config.training.batch_size
+    return plain and not config.training.batch_size and not config.training.stop_at_loss
 
 
 def _check_selections(config: Config, figure: Panels, key: str) -> None:

@@ -11,7 +11,7 @@ class ConfigError(ValueError):
 
 
 def show(value: object) -> str:
-    """Writes a value on one line, much as TOML would."""
+    """Returns a value on one line, much as TOML would write it."""
     written = json.dumps(value, default=str, ensure_ascii=False)
     return written if len(written) <= 60 else written[:57] + "..."
 
@@ -21,7 +21,7 @@ def fail(key: str, problem: str) -> NoReturn:
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
-    """Names the nearest of `choices`, then all of them."""
+    """Returns a phrase that names the nearest of `choices`, then all of them."""
     if not choices:
         return "there is none to choose from here"
     typed = str(word).lower()

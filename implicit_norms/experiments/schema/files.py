@@ -22,7 +22,7 @@ _DEEPEST = 20
 
 
 def bundled_configs() -> dict[str, Path]:
-    """Maps the name of each bundled config to its file."""
+    """Returns the file of each bundled config, by name."""
     package = Path(__file__).resolve().parents[2]
     # A wheel holds the configs inside the package; a checkout holds them beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
@@ -45,7 +45,7 @@ def find_config(name: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with plain line endings."""
+    """Returns the file's text, with plain line endings."""
     try:
         content = decode(path.read_bytes())
     except OSError as error:

@@ -16,6 +16,7 @@ from implicit_norms.experiments.schema.keys import (
 _LATER = (
     *("classes", "transpose", "nonzeros", "start", "keep_state"),
     *("weight_decay", "schedule", "norm", "potential", "ball_norm"),
+    *("stop_at_loss", "by_kernel", "line_search", "teacher_damping"),
 )
 # These grow, or act only on finished runs.
 _MAY_CHANGE = ("seeds", "steps", "record", "keep_state", "select_by", "compare", "diverges_above")
@@ -43,14 +44,14 @@ def _hashed(parts: object) -> str:
 
 
 def growth_key(case: Config, *place: object) -> str:
-    """Names a sweep without what may grow. `sweep` itself tells whether the optimizers changed."""
+    """Returns a sweep's name without what may grow. `sweep` itself tells changed optimizers."""
     free = {*case.data.axes, *_MAY_CHANGE}
     tables = map(_plain, (case.data, case.features, case.network, case.training))
     return _hashed((place, [{n: v for n, v in table.items() if n not in free} for table in tables]))
 
 
 def settings_key(config: Config) -> str:
-    """Texts, claims and the look of figures are no part of it."""
+    """Returns a hash of the settings. Texts, claims and the look of figures are no part of it."""
     parts = [
         (
             name,

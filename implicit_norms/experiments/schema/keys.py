@@ -62,7 +62,7 @@ class Keys(BaseModel):
 
     @classmethod
     def read(cls, given: Toml, key: str, grid: Toml | None = None) -> Self:
-        """Checks the table at `key`. A tunable key that it does not set comes from `grid`."""
+        """Returns the checked table at `key`. A tunable key that it lacks comes from `grid`."""
         shared = {n: v for n, v in (grid or {}).items() if n in cls.tunable() and n not in given}
         for name, values in shared.items():
             if not isinstance(values, list | dict):
@@ -94,7 +94,7 @@ class Keys(BaseModel):
         return {name: value for name, value in values.items() if isinstance(value, tuple)}
 
     def at(self, **values: object) -> Self:
-        """A copy with these values, which may be traced, and so are not checked."""
+        """Returns a copy with these values, which may be traced, and so are not checked."""
         return self.model_copy(update=values)
 
 
@@ -123,14 +123,14 @@ def _combined(*parts: type[Keys]) -> type[Keys]:
 
 
 def combined(main: type[_Keys], *more: type[Keys]) -> type[_Keys]:
-    """A table with the keys and methods of all these, in their order."""
+    """Returns a table with the keys and methods of all these, in their order."""
     return cast(type[_Keys], _combined(cast(type[Keys], main), *more)) if more else main
 
 
 def read_selector(
     given: Toml, key: str, name: str, choices: Collection[str], others: Collection[str]
 ) -> str:
-    """Reads the key that decides which other keys a table may have."""
+    """Returns the value of the key that decides which other keys a table may have."""
     if name not in given:
         unknown = [word for word in given if word not in others]
         for word in difflib.get_close_matches(name, unknown, n=1):

@@ -11,6 +11,7 @@ from implicit_norms.experiments.schema.values import (
     Boolean,
     Count,
     Number,
+    Positive,
     Several,
     Subtable,
     Subtables,
@@ -79,6 +80,7 @@ class Training(Keys):
     spacing: Annotated[str, choice(("log", "linear"))] = "log"
     select_by: MetricName = "train_loss"
     diverges_above: AboveOne | None = None
+    stop_at_loss: Positive | None = None
     compare: Several[Text] = ()
     route: Annotated[str, choice(("auto", "general"))] = "auto"
     float64: Boolean = False

@@ -35,7 +35,7 @@ def _expecting(wanted: str) -> WrapValidator:
 
 
 def choice(choices: Collection[str]) -> PlainValidator:
-    """One of `choices`, as they are when a config is read."""
+    """Returns a validator for one of `choices`, as they are when a config is read."""
 
     def validate(value: object) -> str:
         if not isinstance(value, str) or value not in choices:
@@ -46,7 +46,7 @@ def choice(choices: Collection[str]) -> PlainValidator:
 
 
 def by_type(kind: type, then: object, otherwise: object) -> PlainValidator:
-    """A union that reports only the error of the branch that the value's own type selects."""
+    """Returns a union that reports only the error of the branch that the value's type selects."""
 
     @functools.cache
     def branch(is_kind: bool) -> TypeAdapter[object]:
@@ -80,7 +80,7 @@ def at_most(limit: int) -> AfterValidator:
 
 
 def at_least(limit: int) -> PlainValidator:
-    """A whole number from `limit` on, which an int32 holds."""
+    """Returns a validator for a whole number from `limit` on, which an int32 holds."""
     whole: TypeAdapter[int] = TypeAdapter(
         Annotated[
             int,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.experiments.building.networks import Architecture
 from implicit_norms.experiments.building.norms import POTENTIALS, NormName, named_norm
 from implicit_norms.experiments.building.optimizers.base import (
     Descent,
@@ -21,6 +22,7 @@ from implicit_norms.experiments.building.optimizers.base import (
 )
 from implicit_norms.experiments.building.optimizers.from_optax import optax_factories, optax_keys
 from implicit_norms.experiments.building.optimizers.kinds import KINDS
+from implicit_norms.experiments.building.optimizers.step_control import stopped_at
 from implicit_norms.experiments.building.preconditioners import (
     PRECONDITIONERS,
     as_linear,
@@ -82,12 +84,12 @@ def _tables(given: Iterable[Toml]) -> list[type[Keys]]:
 
 
 def optimizer_axes(given: Iterable[Toml]) -> list[str]:
-    """The keys that this library's optimizers, or those of Optax in `given`, can tune."""
+    """Returns the keys that this library's optimizers, or those of Optax in `given`, can tune."""
     return [name for keys in _tables(given) for name in keys.tunable()]
 
 
 def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKeys:
-    """Checks one [[optimizers]] table, for a run of so many steps."""
+    """Returns one checked [[optimizers]] table, for a run of so many steps."""
     known = {name for keys in _tables([]) for name in keys.model_fields}
     kinds = dict.fromkeys([*KINDS, *optax_factories()])
     kind = _kind(given.get("kind")) or KINDS[read_selector(given, key, "kind", kinds, known)]
@@ -149,8 +151,10 @@ def _decayed(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _build(problem: Problem, keys: OptimizerKeys) -> optax.GradientTransformation:
-    parts = Parts(problem, build_preconditioner(problem, keys), [])
+def _build(
+    network: Architecture | None, stop_at_loss: float | None, problem: Problem, keys: OptimizerKeys
+) -> optax.GradientTransformation:
+    parts = Parts(problem, build_preconditioner(problem, keys), [], network)
     if "span" in keys.project:
         parts.sets.append(parts.span())
     if isinstance(keys, BallKeys):
@@ -174,9 +178,11 @@ def _build(problem: Problem, keys: OptimizerKeys) -> optax.GradientTransformatio
         optimizer = switch_to_gd(optimizer, keys.switch_learning_rate, keys.switch_at, project=span)
     if isinstance(keys, Descent) and keys.weight_decay is not None and not keys.decays_itself:
         optimizer = _decayed(optimizer, keys.weight_decay)
-    return optimizer
+    return optimizer if stop_at_loss is None else stopped_at(optimizer, stop_at_loss)
 
 
-def optimizer_factory(keys: OptimizerKeys) -> Callable[..., optax.GradientTransformation]:
+def optimizer_factory(
+    keys: OptimizerKeys, network: Architecture | None = None, stop_at_loss: float | None = None
+) -> Callable[..., optax.GradientTransformation]:
     """Returns the function from a problem, and the optimizer's axes, to its transformation."""
-    return with_axes(_build, keys)
+    return with_axes(functools.partial(_build, network, stop_at_loss), keys)

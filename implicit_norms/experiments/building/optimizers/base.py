@@ -10,6 +10,7 @@ from pydantic import InstanceOf
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.types import ScalarOrSchedule
+from implicit_norms.experiments.building.networks import Architecture
 from implicit_norms.experiments.building.norms import PotentialKeys, named_norm
 from implicit_norms.experiments.building.schedules import Schedule
 from implicit_norms.experiments.schema.keys import (
@@ -42,6 +43,7 @@ class Parts(NamedTuple):
     problem: Problem
     preconditioner: Preconditioner | None
     sets: list[Span | Ball]
+    network: Architecture | None = None
 
     def span(self) -> Span:
         problem = self.problem
@@ -65,7 +67,7 @@ class OptimizerKeys(Keys):
 
     @abc.abstractmethod
     def build(self, parts: Parts) -> optax.GradientTransformation:
-        """The bare optimizer. It is traced, and so are the tunable keys."""
+        """Returns the bare optimizer. It is traced, and so are the tunable keys."""
 
     def check(self, key: str) -> None:
         """Raises ConfigError if the keys do not go together."""
@@ -92,7 +94,7 @@ class Rated(Descent):
 
 
 def own_norm(keys: OptimizerKeys, preconditioner: Preconditioner | None = None) -> Norm | None:
-    """The norm that the table names, or else its preconditioner's. None is the Euclidean one."""
+    """Returns the norm that the table names, or else its preconditioner's. None is ℓ2."""
     return named_norm(getattr(keys, "norm", None) or "") or preconditioner
 
 
@@ -111,7 +113,7 @@ def max_margin(problem: LinearProblem, norm: Norm | None) -> MaxMargin:
 def limit(
     problem: LinearProblem, keys: OptimizerKeys, preconditioner: Preconditioner | None
 ) -> jax.Array:
-    """The smallest least-squares solution, or the maximum margin, in the table's own geometry."""
+    """Returns the smallest least-squares solution, or maximum margin, in the table's geometry."""
     norm = own_norm(keys, preconditioner)
     if problem.loss == "squared":
         targets = problem.y if problem.offset is None else problem.y - problem.offset

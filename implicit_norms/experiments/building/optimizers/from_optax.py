@@ -41,7 +41,7 @@ _UNUSABLE = ("dpsgd", "schedule_free")
 
 @functools.cache
 def optax_factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
-    """The functions of `optax` and `optax.contrib` that make a whole optimizer."""
+    """Returns the functions of `optax` and `optax.contrib` that make a whole optimizer."""
     return {
         name: function
         for module in (optax.contrib, optax)
@@ -106,7 +106,7 @@ def _value_type(argument: inspect.Parameter) -> object:
 
 @functools.cache
 def optax_keys(name: str) -> type[OptimizerKeys]:
-    """The table of the Optax optimizer of that name."""
+    """Returns the table of the Optax optimizer of that name."""
     arguments = inspect.signature(optax_factories()[name]).parameters
     fields: dict[str, Any] = {
         argument.name: (

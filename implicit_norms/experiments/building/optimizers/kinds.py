@@ -4,6 +4,8 @@ from typing import Annotated, ClassVar
 
 import optax
 
+from implicit_norms.core.types import ScalarOrSchedule
+from implicit_norms.experiments.building.kernel_fisher import KernelFisher
 from implicit_norms.experiments.building.norms import NormName
 from implicit_norms.experiments.building.optimizers.base import (
     Descent,
@@ -18,6 +20,7 @@ from implicit_norms.experiments.building.optimizers.other_norms import (
     PotentialName,
     SteepestDescent,
 )
+from implicit_norms.experiments.building.optimizers.step_control import with_line_search
 from implicit_norms.experiments.building.preconditioners import PRECONDITIONERS, as_linear, rows
 from implicit_norms.experiments.schema.errors import fail
 from implicit_norms.experiments.schema.keys import Keys, Tunable
@@ -90,13 +93,25 @@ class NaturalGradient(Rated):
     refresh: Count | None = None
     damping: Tunable[Positive]
     power: Tunable[NonNegative] = 1.0
+    by_kernel: Boolean = False
+    line_search: Boolean = False
 
     def build(self, parts: Parts) -> optax.GradientTransformation:
+        if self.line_search:
+            return with_line_search(self._descent(parts, 1.0), self.rate)
+        return self._descent(parts, self.rate)
+
+    def _descent(self, parts: Parts, rate: ScalarOrSchedule) -> optax.GradientTransformation:
         problem = parts.problem
+        inputs = rows(problem, self.fisher)[: self.fisher_rows]
+        if self.by_kernel:
+            assert parts.network is not None
+            fisher = KernelFisher(parts.network, inputs, self.damping, self.power)
+            return optax.chain(fisher.scaling(self.refresh), optax.scale_by_learning_rate(rate))
         return natural_gradient(
-            self.rate,
+            rate,
             problem.predict,
-            rows(problem, self.fisher)[: self.fisher_rows],
+            inputs,
             loss=str(problem.loss) if problem.loss in ("logistic", "softmax") else "squared",
             damping=self.damping,
             power=self.power,
