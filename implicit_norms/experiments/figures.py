@@ -35,6 +35,7 @@ from implicit_norms.reports.pages import Image
 from implicit_norms.sweeps.selection import select_best
 
 _MOST_COLUMNS = 3
+_MOST_NAMED_TICKS = 3
 
 
 def figure_names(config: Config) -> list[str]:
@@ -102,6 +103,10 @@ def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: A
         label = os.path.commonprefix(settings.overlay).rpartition("_")[0] or "overlay"
         label = overlay if len(settings.metric) == 1 else label
         plots.predicted(part.assign({label: part[overlay]}), label, axis=axis, by=by, ax=ax)
+    if axis is not None and ax.get_xscale() == "log" and part.sizes[axis] <= _MOST_NAMED_TICKS:
+        # Over about one decade, matplotlib labels the minor ticks too, and those labels collide.
+        ax.set_xticks(part[axis].values, [f"{value:g}" for value in part[axis].values])
+        ax.set_xticks([], minor=True)
     if axis == CASE:
         ax.set_xlabel(style.literal(config.case_label))
     if metric in settings.log or metric in settings.linear:

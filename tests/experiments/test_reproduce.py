@@ -198,3 +198,16 @@ def test_boundaries_are_drawn_over_the_rows_that_were_trained_on(monkeypatch):
     assert list(figures.render_figures(config, sweep_config(config))) == ["boundaries.png"]
     X, y, lines = drawn
     np.testing.assert_allclose(lines["sgd"], np.asarray(y) @ np.asarray(X) / 5)
+
+
+def test_a_short_logarithmic_axis_is_labelled_by_its_values(monkeypatch):
+    text = """
+        data = { source = "points", inputs = [[1]], targets = [1], train = 1 }
+        training = { steps = 1, seeds = 1 }
+        optimizers = [{ kind = "sgd", learning_rate = [0.035, 0.14, 0.42] }]
+        figures = [{ kind = "sensitivity", metric = "train_loss" }]"""
+    config, drawn = parse_config(text, "name"), []
+    monkeypatch.setattr(figures.Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    figures.render_figures(config, sweep_config(config))
+    labels = drawn[0].axes[0].get_xticklabels(which="both")
+    assert [label.get_text() for label in labels] == ["0.035", "0.14", "0.42"]
