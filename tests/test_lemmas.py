@@ -211,9 +211,9 @@ def test_scaling_onto_the_ball_stalls_adam_unless_the_normal_component_is_remove
         return optax.projections.projection_l2_ball(w + updates, radius) - w, state
 
     scaled = optax.chain(optax.adam(1e-3), optax.GradientTransformation(lambda _: (), rescale))
-    mended = inorm.projected(optax.adam(1e-3), inorm.norm_ball(radius))
+    projected = inorm.projected(optax.adam(1e-3), inorm.norm_ball(radius))
     stalled, reached = (
-        path(o, squared_hinge(z), np.zeros(2), 20_000)[-1] for o in (scaled, mended)
+        path(o, squared_hinge(z), np.zeros(2), 20_000)[-1] for o in (scaled, projected)
     )
     assert degrees(stalled, z[0]) == pytest.approx(18.43, abs=0.01)
     assert degrees(reached, z[0]) < 3

@@ -118,7 +118,7 @@ def run(
     quick: bool = False,
     data: str | os.PathLike[str] | None = None,
 ) -> xr.Dataset:
-    """Does what `implicit-norms run CONFIG --out OUT` does, and returns the sweep's result.
+    """Runs a config and writes its report, as `implicit-norms run CONFIG --out OUT` does.
 
     Args:
       config: the path of a TOML file, or the name of a bundled config.
@@ -128,6 +128,10 @@ def run(
       device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
       quick: apply the config's [quick] table.
       data: the folder of published data sets, for a config that names none.
+
+    Returns:
+      The dataset that results.nc holds. It is that of `sweep`, with a dimension `case` if the
+      config has cases.
 
     Raises:
       ConfigError: before any work, if the config or the folder cannot be used.

@@ -95,10 +95,10 @@ def bregman_projection(system: System, potential: Potential, start: Array) -> Pr
 def _gap(system: System, potential: Potential, z: Array, value: Array, solve: NewtonSolve) -> Array:
     """One more Newton step is feasible, and its duality gap is its divergence from w."""
     w = potential.to_primal(z)
-    mend, _ = solve(jnp.zeros_like(z), system.b - system.A.times(w))
+    repair, _ = solve(jnp.zeros_like(z), system.b - system.A.times(w))
     # The divergence taken both ways bounds it, and does not cancel.
-    bound = mend * (potential.to_dual(w + mend) - z)
+    bound = repair * (potential.to_dual(w + repair) - z)
     # An entry that the step takes out of the domain is on its way to the edge.
-    bound = jnp.where(jnp.isfinite(bound), bound, jnp.abs(mend * z))
-    excess = jnp.sum(jnp.where(jnp.abs(mend) > 4 * epsilon(w) * jnp.max(jnp.abs(w)), bound, 0))
+    bound = jnp.where(jnp.isfinite(bound), bound, jnp.abs(repair * z))
+    excess = jnp.sum(jnp.where(jnp.abs(repair) > 4 * epsilon(w) * jnp.max(jnp.abs(w)), bound, 0))
     return jnp.maximum(safe_divide(excess, jnp.maximum(value, excess)), _misfit(system, w))

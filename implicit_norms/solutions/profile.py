@@ -98,9 +98,9 @@ class _NormShare(Share):
         matrix, restore = self.columns.matrix(as_arrays(w, "w"), "X", self.rows.dtype)
         _require_outputs(matrix, self.start)
         move = matrix - self.start
-        mend = self.basis.T @ (self.coordinates - self.basis @ move)
-        misfit = safe_divide(safe_norm(self.rows @ mend), safe_norm(self.rows @ (move + mend)))
-        return self.columns.without_frozen(restore(move + mend)), misfit
+        repair = self.basis.T @ (self.coordinates - self.basis @ move)
+        misfit = safe_divide(safe_norm(self.rows @ repair), safe_norm(self.rows @ (move + repair)))
+        return self.columns.without_frozen(restore(move + repair)), misfit
 
     @precise
     def misfit(self, w: Params) -> Array:

@@ -181,8 +181,8 @@ def newton_solver(
             w = compliance * (r + A.transposed(duals))
             if not refine and epsilon(w) < 1e-10:
                 return w, duals
-            mend = by_rows(t - A.times(w) - softness * duals)
-            return w + compliance * A.transposed(mend), duals + mend
+            repair = by_rows(t - A.times(w) - softness * duals)
+            return w + compliance * A.transposed(repair), duals + repair
 
         return solve
 
@@ -192,8 +192,8 @@ def newton_solver(
         w = by_columns(r + A.transposed(t / softness))
         duals = (t - A.times(w)) / softness
         # Dividing by a tiny E magnifies rounding, which one more pass takes out of A'dν.
-        mend = by_columns(r + A.transposed(duals) - w / compliance)
-        return w + mend, duals - A.times(mend) / softness
+        repair = by_columns(r + A.transposed(duals) - w / compliance)
+        return w + repair, duals - A.times(repair) / softness
 
     return solve_tall
 

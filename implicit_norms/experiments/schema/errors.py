@@ -7,7 +7,7 @@ from typing import NoReturn
 
 
 class ConfigError(ValueError):
-    """A config or an output folder cannot be used. The message is one line and names the mend."""
+    """A config or an output folder cannot be used. The one-line message says what to change."""
 
 
 def show(value: object) -> str:
