@@ -13,6 +13,8 @@ if not os.environ.get("OPTIMISED_TESTS"):
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # an unknown flag is fatal
         flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         flags += " --xla_llvm_disable_expensive_passes=true"
+    else:
+        flags += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
     os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
