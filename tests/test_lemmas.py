@@ -10,7 +10,7 @@ import implicit_norms as inorm
 from implicit_norms import theory
 from tests.solutions.margin_oracle import definite, degrees, distance, oracle
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
 N, D = 6, 14
 _rng = np.random.default_rng(0)

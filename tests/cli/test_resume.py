@@ -96,6 +96,7 @@ def test_a_full_disk_is_one_line_and_the_run_goes_on_elsewhere(config, tmp_path,
     assert experiments.run(config, (tmp_path / "full").rename(tmp_path / "roomy")).ran.all()
 
 
+@pytest.mark.slow
 def test_the_device_reaches_predicted_curves(config, tmp_path, monkeypatch):
     def risks(*arguments):
         used.append(jax.config.jax_default_device)

@@ -71,6 +71,7 @@ def test_run_from_config_to_report_and_again(tmp_path, monkeypatch):
     assert names == {"results.nc", "report.html", "test_loss-step.png", "notes.txt", ".checkpoint"}
 
 
+@pytest.mark.slow
 def test_a_data_axis_is_reported_and_never_tuned_even_if_every_run_diverges(tmp_path):
     text = edited("train = 12", "train = 12\nlabel_noise = [0, 0.4]", "0.01, 100", "100, 1000")
     text += '[[figures]]\nkind = "curves"\nmetric = "test_loss"\n'
@@ -103,6 +104,7 @@ def test_a_config_that_cannot_fit_is_refused_with_its_size(tmp_path, text):
     assert done.exit_code == 1 and " GB" in done.stderr and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_maximum_margin_radius_of_inseparable_data_is_an_error(tmp_path):
     ball = '"sgd"\nproject = ["ball"]\nradius = "max_margin"'
     text = edited("train = 12", "train = 150\nlabel_noise = 0.5", '"sgd"', ball)

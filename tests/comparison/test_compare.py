@@ -54,6 +54,7 @@ def test_regression_is_recovered_and_applied_by_name():
     assert Path("out/scores.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features, classes", [("raw", 3), ("ntk", 2)])
 def test_classes_are_recovered_and_names_stay_text(features, classes):
     names, target = np.array(["=1+1", "$^$", "<b>"]), "<i>$_$葱"

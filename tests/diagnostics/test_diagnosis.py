@@ -73,6 +73,7 @@ def test_frames_and_sparse_matrices_are_read_as_arrays():
         assert inorm.diagnose([1, 1], X, pd.Series([2])).angle == pytest.approx(45)
 
 
+@pytest.mark.slow
 def test_a_separator_against_the_maximum_margin():
     rng = np.random.default_rng(0)
     X, w = rng.normal(size=(30, 5)), rng.normal(size=5)
@@ -127,6 +128,7 @@ def test_one_huge_column_hides_no_other_direction(dtype, size):
     assert report.outside_span < 1e-3 and report.angle < 0.1
 
 
+@pytest.mark.slow
 def test_rounding_adds_no_direction_to_the_span():
     rng = np.random.default_rng(0)
     basis = rng.normal(size=(5, 300)) * np.geomspace(1, 1e3, 300)

@@ -64,6 +64,7 @@ def reproduce(out, *options):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_reproduce_judges_each_case_and_resumes(bundled, tmp_path, monkeypatch):
     out = tmp_path / "out"
     rows = reproduce(out)
@@ -116,6 +117,7 @@ def test_mistakes_in_cases(old, new, message):
         parse_config(CASES.replace(old, new), "name")
 
 
+@pytest.mark.slow
 def test_closed_forms_and_their_risks_against_numpy():
     config = parse_config(
         """
@@ -144,6 +146,7 @@ def test_closed_forms_and_their_risks_against_numpy():
     np.testing.assert_allclose(found["asymptotic_risk"].sel(alpha=1), 0.75, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_equivalent_preconditioner_follows_each_seeds_own_solution():
     text = """
         data = { source = "gaussian", dimension = 6, train = 2, condition_number = 10 }
@@ -185,6 +188,7 @@ def test_a_run_that_overshoots_and_recovers_can_count_as_diverged():
     assert result["train_loss"].isel(step=-1).max() < 1e-6
 
 
+@pytest.mark.slow
 def test_boundaries_are_drawn_over_the_rows_that_were_trained_on(monkeypatch):
     text = """
         data = { source = "relative_margin", train = 5, test = 2 }

@@ -47,6 +47,7 @@ def test_little_damping_warns_and_does_not_cancel_inside_the_span(damping):
     assert relative_error(X @ np.asarray(P.apply(v)), expected) < 1e-5 + 1e-11 / damping
 
 
+@pytest.mark.slow
 def test_derivatives_in_rows_damping_and_power(x64):
     def apply(X, damping, power):
         return inorm.inverse_covariance(X, damping=damping, power=power).apply(gaussian(1, 4))

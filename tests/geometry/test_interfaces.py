@@ -43,6 +43,7 @@ class Weighted(inorm.Norm):
         return u / self.norm(u)
 
 
+@pytest.mark.slow
 def test_a_preconditioner_needs_only_its_product():
     P, inverse = Smoothing(D, 3.0), np.linalg.inv(MATRIX)
     assert isinstance(P, inorm.Norm)

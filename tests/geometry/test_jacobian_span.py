@@ -64,6 +64,7 @@ def test_finds_the_true_rank(kind):
     assert span.rank == 10 and error(span.project(v), projection(base, v)) < 1e-4
 
 
+@pytest.mark.slow
 def test_stays_accurate_where_the_float32_kernel_is_singular():
     rows, v = with_condition(1e4), RNG.normal(size=200)
     span = jacobian_span(linear, jnp.zeros(200), rows)
@@ -71,6 +72,7 @@ def test_stays_accurate_where_the_float32_kernel_is_singular():
     assert span.rank == 60 and error(span.project(v), projection(rows, v)) < 1.2e-7 * 1e4
 
 
+@pytest.mark.slow
 def test_refinement_lowers_the_reported_residual():
     rows, v = with_condition(30), RNG.normal(size=200)
     rough, fine = (jacobian_span(linear, jnp.zeros(200), rows, refinements=k) for k in (0, 2))
@@ -79,6 +81,7 @@ def test_refinement_lowers_the_reported_residual():
     assert fine.residual(v) < rough.residual(v) / 2
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(x64):
     rows, (v, u) = X[:2], RNG.normal(size=(2, 3))
     direction = RNG.normal(size=rows.shape)

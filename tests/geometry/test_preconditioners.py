@@ -31,6 +31,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "float64"])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_acts_like_its_matrix(form, precision, request):
@@ -55,12 +56,14 @@ def test_every_form_acts_like_its_matrix(form, precision, request):
         assert relative_error(actual, reference) < (2e-5 if precision == "float32" else 1e-11)
 
 
+@pytest.mark.slow
 def test_the_root_beside_a_diagonal_holds_over_eight_decades(x64):
     base, factors, v = np.geomspace(1e-4, 1e4, 300), gaussian(0, 300, 4), gaussian(1, 300)
     expected = dense_power(np.diag(base) + factors @ factors.T, 0.5) @ v
     assert relative_error(inorm.LowRank(factors, 1.0, base).sqrt().apply(v), expected) < 1e-9
 
 
+@pytest.mark.slow
 def test_a_matrix_free_root_converges_early_or_says_that_it_did_not():
     matrix, v = definite(0, 200), gaussian(1, 200)
     P = inorm.MatrixFree(lambda v: matrix @ v, 200, max_iterations=30)
@@ -116,6 +119,7 @@ def test_a_wrong_size_is_named():
         inorm.pgd(0.1, MATRIX).init(jnp.zeros(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -38,6 +38,7 @@ def test_the_true_rank_is_found_in_float32(case):
     assert relative_error(span.project(w), projector(same_span) @ w) < 1e-4
 
 
+@pytest.mark.slow
 def test_ill_conditioned_ntk_features_are_projected_accurately_in_float32():
     x = load_breast_cancer().data[:300]
     X = sigmoid_features((x - x.mean(0)) / x.std(0), width=50).astype(np.float32)

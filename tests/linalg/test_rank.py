@@ -46,6 +46,7 @@ def test_the_rank_is_right_at_large_sizes(kind, n, d):
         assert inorm.data_span(X).rank == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2])
 @pytest.mark.parametrize(
     "order", [np.arange(1000) % 20, np.arange(1000) // 50], ids=["cycled", "runs"]
@@ -58,6 +59,7 @@ def test_twenty_rows_repeated_to_a_thousand(order, seed):
     assert relative_error(w, np.linalg.pinv(rows) @ rows @ v) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_large_singular_matrix_has_its_pseudo_inverse():
     U = gaussian(0, 3, 3)[np.arange(900) % 3]
     P, v = U @ U.T, gaussian(1, 900)

@@ -69,6 +69,7 @@ def test_gradient_flow_on_the_features_is_that_of_neural_tangents(x64):
     np.testing.assert_allclose(features(test) @ w, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_empirical_kernel_approaches_the_analytic_one():
     limit = erf_network()[2](X, None, "ntk")
 

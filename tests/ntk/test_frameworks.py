@@ -77,6 +77,7 @@ def test_adam_stays_in_the_span_of_the_initial_jacobian(build, train):
     assert np.mean((apply(end, X) - Y) ** 2) < before / 10
 
 
+@pytest.mark.slow
 @FRAMEWORKS
 @pytest.mark.parametrize("solver", ["exact", "iterative"])
 def test_natural_gradient_fits_and_agrees_with_model_problem(build, train, solver):

@@ -35,6 +35,7 @@ assert neural_tangents.stax is modules[0]
 """
 
 
+@pytest.mark.slow
 def test_loads_lazily_from_threads_after_a_failed_import_and_leaves_jax_alone():
     done = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -60,6 +60,7 @@ def test_ill_conditioned_population():
     assert np.linalg.norm(problem.teacher) == pytest.approx(1, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_splits_are_disjoint_and_a_population_can_be_kept():
     make = functools.partial(
         synthetic.ill_conditioned, n=3, d=4, validation=4, unlabeled=5, test=6, noise=1.0

@@ -139,12 +139,13 @@ def assert_follows_the_loop(problem, optimizers, steps=12):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout, loss",
     [
         ("matrix", "squared"),
-        pytest.param("pytree", "squared", marks=pytest.mark.slow),
-        pytest.param("flat", "logistic", marks=pytest.mark.slow),
+        ("pytree", "squared"),
+        ("flat", "logistic"),
     ],
 )
 def test_proved_optimizers_follow_the_loop_from_any_start(layout, loss, x64):
@@ -191,6 +192,7 @@ def test_random_chains_follow_the_loop(seed, x64):
     assert "general" not in result.route.sel(optimizer=honest).values
 
 
+@pytest.mark.slow
 def test_our_wrappers_around_a_stock_optimizer(x64):
     span, problem = inorm.data_span(X), problem_of("flat")
     optimizers = {
@@ -205,6 +207,7 @@ def test_our_wrappers_around_a_stock_optimizer(x64):
     assert result.route.item() == "spectral"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["matrix", "pytree"])
 def test_chains_around_a_preconditioner(layout, x64):
     scale, other = inorm.scale_by_preconditioner(P), inorm.scale_by_preconditioner(P @ P)

@@ -25,6 +25,7 @@ def hard(kind, seed, n, d):
     return np.float64(np.float32(X)), np.float64(np.float32(gaussian(seed + 2, n)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 50), (50, 12)], ids=["wide", "tall"])
 def test_each_route_stays_near_the_float64_loop(shape):
     kinds = ["plain", "one huge column", "repeated rows", "deficient rank"]

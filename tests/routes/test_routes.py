@@ -55,8 +55,8 @@ def factories(P):
     [
         ("squared", None, ()),
         pytest.param("squared", None, (2,), marks=pytest.mark.slow),
-        ("squared", 2, ()),
-        ("logistic", None, (2,)),
+        pytest.param("squared", 2, (), marks=pytest.mark.slow),
+        pytest.param("logistic", None, (2,), marks=pytest.mark.slow),
         pytest.param("exponential", 4, (), marks=pytest.mark.slow),
         pytest.param("squared_hinge", None, (), marks=pytest.mark.slow),
     ],
@@ -192,6 +192,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHOICES)
 def test_the_route_depends_on_what_the_optimizer_is(name, x64):
     route, make = CHOICES[name]
@@ -240,6 +241,7 @@ def test_a_test_split_may_share_the_rows_but_not_the_offset():
     assert run.metrics["test_loss"][-1] == pytest.approx(0.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_route_can_be_forced_or_is_refused():
     problem = inorm.LinearProblem(X, Y)
     for route in ("spectral", "reduced", "deferred", "general"):

@@ -35,6 +35,7 @@ def lemma_matrix(w, normal):
     )
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 10**6), x_power=st.integers(-10, 10), y_power=st.integers(-10, 10))
 def test_w_is_the_smallest_interpolant_whatever_the_units(seed, x_power, y_power):
     w, X, y = interpolant(seed)
@@ -68,6 +69,7 @@ def test_w_has_the_largest_margin_whatever_the_units(seed, n, power):
     assert degrees(oracle(X, y, P), w) < 0.1
 
 
+@pytest.mark.slow
 def test_tied_support_vectors_get_non_negative_weights(x64):
     X, y = separable(2, 50, D)
     w = oracle(X, y, definite(3, D))
@@ -123,6 +125,7 @@ def test_a_bad_lane_is_flagged(margin):
     assert distance(matrices[0], dense(build(w, X, y))) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["interpolant", "separator"])
 def test_derivatives_match_finite_differences(x64, case):
     w, X, y = separator(0) if case == "separator" else interpolant(0)
@@ -143,6 +146,7 @@ def test_derivatives_match_finite_differences(x64, case):
     assert distance(jax.jit(jax.jacfwd(ours))(jnp.zeros(())), expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_solution_far_outside_the_span_keeps_its_norm():
     w, X, _ = interpolant(0)
     inside = np.linalg.pinv(X) @ X @ w

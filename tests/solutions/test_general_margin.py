@@ -55,6 +55,7 @@ def test_lp_margins_agree_with_scipy_and_inseparable_data_get_a_proof(shape, p, 
     np.testing.assert_allclose(found.duals @ (X * y[:, None]), 0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_float32_lanes_that_are_good_inseparable_zero_and_nan():
     X, y = binary(WIDE)
     lanes = np.stack([X] * 4)

@@ -50,6 +50,7 @@ def least_norm(Z, B, p):
     return found.fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("X", [WIDE, TALL], ids=["wide", "tall"])
 def test_the_quadratic_margin_is_that_of_a_hard_svc_wherever_the_rows_lie(x64, X):
     y = labels(X, 2)
@@ -121,6 +122,7 @@ def test_an_intercept_needs_every_class():
         inorm.max_margin_solution(WIDE, np.ones(12), intercept=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("X", [WIDE, TALL], ids=["wide", "tall"])
 def test_a_ridge_path_with_outputs_and_a_preconditioner(x64, X):
     (n, d), ridges = X.shape, np.array([0, 1e-3, 1.0])
@@ -145,6 +147,7 @@ def test_derivatives_of_ridge(x64, X):
     assert_derivatives(solution, X, gaussian(3, len(X)), 0.3, np.zeros(X.shape[1]))
 
 
+@pytest.mark.slow
 def test_least_squares_forms_centre_their_rows(x64):
     y = gaussian(3, 12) + 5
     A, b = WIDE - WIDE.mean(0), y - y.mean()
@@ -168,6 +171,7 @@ def test_the_l1_interpolant_leaves_its_intercept_free(x64):
     assert intercept == pytest.approx(best.x[-1], 1e-6)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_batch_is_the_batch_of_gradients():
     def size(scales):
         return jnp.sum(inorm.ridge_solution(WIDE[:3, :4], WIDE[:3, 5], 0.1, scales) ** 2)

@@ -36,6 +36,7 @@ def test_lp_interpolants_agree_with_scipy(p, x64):
         assert relative_error(w, expected) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [1, 3])
 def test_float32_reports_the_gap_that_it_reached_in_any_units(p):
     best = np.linalg.norm(least_lp(X, Y, p), p)
@@ -110,6 +111,7 @@ MIRRORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIRRORS)
 def test_a_bregman_projection_meets_its_optimality_conditions(name, x64):
     potential, to_dual, to_primal = MIRRORS[name]
@@ -126,6 +128,7 @@ def test_a_bregman_projection_meets_its_optimality_conditions(name, x64):
     assert relative_error(status.value, np.trapezoid(slopes @ (expected - w0), dx=1 / 20000)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_hyperbolic_potential_leads_from_l2_to_l1(x64):
     assert relative_error(solve(X, Y, potentials.hyperbolic(1e6))[0], np.linalg.pinv(X) @ Y) < 1e-9
     w, status = solve(X, Y, potentials.hyperbolic(1e-100))

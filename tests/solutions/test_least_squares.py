@@ -75,6 +75,7 @@ def test_the_exact_iterate_equals_iteration(outputs, x64):
         assert relative_error(path, descend(X, y, rate, 60, P=P, w0=w0)[steps]) < 1e-10
 
 
+@pytest.mark.slow
 def test_slow_modes_are_not_rounded_away_in_float32():
     X, y = np.diag([1.0, 1e-4]), np.ones(2)
     expected = (1 - (1 - np.array([1, 1e-8]) / 2) ** 1e6) / [1, 1e-4]
@@ -120,6 +121,7 @@ def test_the_iterate_is_smooth_where_dependent_rows_part(n, d, x64):
     assert relative_error(slope, (expected[0] - expected[1]) / 2e-6) < 1e-6
 
 
+@pytest.mark.slow
 def test_bad_input_is_named_or_flagged():
     X = gaussian(0, 3, 5)
     with pytest.raises(ValueError, match=r"y must have shape \(3,\)"):

@@ -72,11 +72,13 @@ def test_thin_margin_in_float64(x64):
     assert distance(solution.weights, oracle(X, 2 * y - 1)) < 1e-6
 
 
+@pytest.mark.slow
 def test_thin_margin_in_float32():
     X, y = breast_cancer()
     assert distance(max_margin_solution(X, y).weights, oracle(X, 2 * y - 1)) < 1e-3
 
 
+@pytest.mark.slow
 @shapes
 @pytest.mark.parametrize("form", ["scalar", "diagonal", "dense", "low rank", "matrix-free"])
 def test_every_form_of_preconditioner(x64, shape, form):
@@ -96,6 +98,7 @@ def test_every_form_of_preconditioner(x64, shape, form):
     assert float(solution.margin) == pytest.approx((w @ np.linalg.solve(matrix, w)) ** -0.5)
 
 
+@pytest.mark.slow
 def test_relative_margin_ignores_the_units_of_each_feature():
     X, y = separable(3, *TALL)
     units = np.logspace(-3, 3, TALL[1])
@@ -125,6 +128,7 @@ def test_solution_meets_the_optimality_conditions(seed, shape, kind):
     assert distance(p * (X.T @ (y * duals)), w) < tolerance
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 10**6),
     shape=st.sampled_from([WIDE, TALL]),
@@ -165,6 +169,7 @@ def unit_problem(X, y):
     return jnp.asarray(X * (y / lengths)[:, None]), jnp.asarray(lengths.min() / lengths)
 
 
+@pytest.mark.slow
 def test_solvers_finish_in_few_steps():
     X, y = separable(0, 520, 900)  # enough rows for the Gram matrix to be built in blocks
     pivot = jax.jit(pivoting.solve)
@@ -191,6 +196,7 @@ def test_bad_lanes_leave_their_neighbours_alone(shape):
     assert distance(solution.weights[0], oracle(X, y)) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_inseparable_lane_adds_nothing_to_a_gradient():
     X, y = separable(0, *TALL)
     bad = np.r_[X[1:2] * -y[0] * y[1], X[1:]]
@@ -255,6 +261,7 @@ def test_pytree_rows_give_pytree_weights_under_strict_promotion():
     assert distance(np.append(weights["b"], weights["w"]), oracle(X, y)) < 1e-4
 
 
+@pytest.mark.slow
 def test_float32_input_stays_float32_when_float64_is_on(x64):
     X, y = separable(0, *WIDE)
     solution = max_margin_solution(X.astype(np.float32), y, np.ones(WIDE[1]))

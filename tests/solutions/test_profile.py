@@ -66,6 +66,7 @@ def test_a_winner_is_named_only_when_it_is_clear():
         assert Profile(zip("ab", shares, strict=True)).winner is None
 
 
+@pytest.mark.slow
 def test_bad_requests_are_named():
     with pytest.raises(ValueError, match="Unknown loss 'hinge'"):
         inorm.norm_profile(X[0], X, Y, "hinge")

@@ -43,6 +43,7 @@ def computed(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_an_identical_result(tmp_path, computed):
     program = f"""
 import os, signal

@@ -56,6 +56,7 @@ def stepped(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [1, 3])
 def test_only_new_runs_are_computed(together, tmp_path, computed, monkeypatch):
     monkeypatch.setattr(Placement, "instances_per_call", lambda *_: together)
@@ -90,6 +91,7 @@ def test_an_axis_of_python_numbers_grows_too(tmp_path, computed):
     np.testing.assert_allclose(grown.params[0, :, 1], grown.params[0, :, 2], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_more_steps_go_on_from_the_stored_states(batch_size, tmp_path, stepped):
     options = {"keep_state": True, "batch_size": batch_size}

@@ -37,6 +37,7 @@ def run(problem=fresh, **options):
     return inorm.sweep(problem, optimizers, grid, steps=6, seeds=5, keep_params=True, **options)
 
 
+@pytest.mark.slow
 def test_a_small_budget_means_more_chunks_of_one_program(monkeypatch):
     whole, calls, original = run(), [], Task.__call__
     monkeypatch.setattr(Task, "__call__", lambda job, *a: calls.append(job) or original(job, *a))

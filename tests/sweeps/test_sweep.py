@@ -27,6 +27,7 @@ def data(seed, **arguments):
     return np.float64(problem.X), np.float64(problem.y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["a seed a call", "seeds together, lanes in chunks"])
 def test_axes_reach_the_functions_that_name_them(layout, monkeypatch):
     if layout != "a seed a call":
@@ -164,6 +165,7 @@ def compiled_program(d, steps):
     return next(reversed(programs._compiled.values())).executable
 
 
+@pytest.mark.slow
 def test_the_program_grows_with_neither_the_data_nor_the_steps():
     small, wide, long = (
         compiled_program(50, 100),
@@ -186,6 +188,7 @@ def test_traced_data_may_be_huge_but_not_infinite():
         call([np.inf])
 
 
+@pytest.mark.slow
 def test_checks_on_traced_values_still_raise_and_warn():
     def spoiled(key):
         rows = jax.random.normal(key, (6, 10))

@@ -80,6 +80,7 @@ def test_matrices_that_do_not_commute():
     np.testing.assert_allclose(theory.asymptotic_risk(6, P, **KNOWN)[:2], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_low_rank_forms_are_never_made_dense():
     d, rng = 400, np.random.default_rng(0)
     s, teacher, U = rng.uniform(0.1, 3, d), rng.normal(size=d), rng.normal(size=(d, 3))
@@ -98,6 +99,7 @@ def test_low_rank_forms_are_never_made_dense():
         theory.asymptotic_risk(100, metric, covariance=s, prior=1.0, noise_variance=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["diagonal", "dense", "low rank"])
 def test_implicit_derivatives_match_finite_differences(x64, form):
     d = 300 if form == "low rank" else D

@@ -50,6 +50,7 @@ def reference_rates(metric, k=500, rate=0.2):
     ]
 
 
+@pytest.mark.slow
 def test_margin_rates_and_their_derivatives(x64):
     def rates(t):
         metric = METRIC + t * np.eye(2)
@@ -65,6 +66,7 @@ def test_margin_rates_and_their_derivatives(x64):
     np.testing.assert_allclose(derivatives, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_conditions_are_enforced():
     with pytest.raises(ValueError, match=r"at most 1 / \(R² f0\) = 0\.8197"):
         theory.exponential_margin_rate(Z, ONES, 1.0, 10)

@@ -79,6 +79,7 @@ def best_alpha(kind, n, s, t, noise_variance):
     return best.x, best.fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["additive", "geometric"])
 def test_best_interpolation_for_each_noise_level(kind):
     def best(prior, noise_variance):
@@ -91,6 +92,7 @@ def test_best_interpolation_for_each_noise_level(kind):
     np.testing.assert_allclose(found.risk.total, [total, 0.212959, 0.7], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_best_interpolation_with_a_dense_covariance_and_its_derivative(x64):
     def ours(t):
         known = {"covariance": COVARIANCE + t * P, "prior": PRIOR, "noise_variance": 4 + t}
@@ -150,6 +152,7 @@ def test_optimal_preconditioner_for_a_teacher_is_definite(noise_variance):
     assert total == pytest.approx(lowest_risk(X, prior, noise_variance), abs=1e-8)
 
 
+@pytest.mark.slow
 def test_derivative_of_the_optimal_preconditioner(x64):
     def ours(t):
         known = {"covariance": COVARIANCE + t * P, "prior": 1 + t, "noise_variance": 2 + t}
@@ -162,6 +165,7 @@ def test_derivative_of_the_optimal_preconditioner(x64):
     assert distance(jax.jit(jax.jacfwd(ours))(0.0), slope(reference)) < 1e-6
 
 
+@pytest.mark.slow
 def test_derivative_with_a_low_rank_prior_inside_the_span_of_the_rows(x64):
     factor = lambda t: X[:1].T + t * TEACHER[:, None]
 

@@ -139,6 +139,7 @@ def best_time(metric, noise_variance):
     return minimize_scalar(total, bounds=(0, 5), options={"xatol": 1e-12})
 
 
+@pytest.mark.slow
 def test_best_stopping_time_and_its_derivative(x64):
     def ours(t):
         known = {**KNOWN, "noise_variance": 9 + t}

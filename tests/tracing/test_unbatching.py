@@ -41,6 +41,7 @@ def test_the_values_stay_and_no_batch_is_left(function, oracle):
     np.testing.assert_allclose(found, oracle(np.float64(A)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120, method="thread")
 def test_independent_factorisations_in_one_program_finish():
     A, device = definite(8, 150), jax.devices("cpu")[0]

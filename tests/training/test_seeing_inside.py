@@ -83,6 +83,7 @@ def test_derivatives_pass_through_idle_steps(x64):
     assert relative_error(jax.jacrev(end)(0.05), tangent) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["squared", "logistic", "softmax"])
 def test_optimality_follows_the_share_of_the_l1_optimum(loss, x64):
     y = {"squared": Y, "logistic": np.sign(Y), "softmax": np.arange(8) % 3}[loss]

@@ -106,6 +106,7 @@ def test_a_logarithmic_schedule_and_no_steps():
     assert inorm.train(problem, gd, steps=0).metrics["train_loss"].tolist() == [0.5]
 
 
+@pytest.mark.slow
 def test_hypergradients_in_the_step_size_preconditioner_and_data(x64):
     def test_losses(rate, log_p, rows):
         problem = inorm.LinearProblem(rows, Y, "logistic", test=TEST)

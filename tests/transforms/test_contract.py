@@ -100,6 +100,7 @@ def assert_matches(params, name, tolerance=2e-5):
     np.testing.assert_allclose(flat(params).astype(np.float32), reference(name), atol=tolerance)
 
 
+@pytest.mark.slow
 def test_without_jit_and_with_extra_arguments(name):
     optimizer, params = build(name), start()
     assert isinstance(optimizer, optax.GradientTransformationExtraArgs)
@@ -133,6 +134,7 @@ def test_vmap_over_step_sizes_with_strict_promotion(name):
     assert np.abs(lanes[0] - lanes[1]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_float64_and_derivatives_in_the_step_size(name, x64):
     final = run(build(name, jnp.float64(0.2)), start(np.float32))
     chex.assert_type(jax.tree.leaves(final), np.float32)

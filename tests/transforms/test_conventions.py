@@ -71,6 +71,7 @@ def test_a_loop_beyond_32_bits_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_closed_forms_take_counts_beyond_32_bits():
     fitted = 1 - np.exp(-1.0)
     for steps in HUGE, np.array([HUGE]):

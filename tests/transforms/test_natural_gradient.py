@@ -61,6 +61,7 @@ def test_frozen_leaves_do_not_move(solver):
     np.testing.assert_array_equal(update["v"], 0)
 
 
+@pytest.mark.slow
 def test_for_a_linear_model_it_is_pgd_and_the_sample_fisher_leads_where_gd_does():
     rng = np.random.default_rng(5)
     rows, y = rng.normal(size=(60, 12)) * np.geomspace(0.3, 3, 12), rng.normal(size=4)

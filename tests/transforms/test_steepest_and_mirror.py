@@ -60,6 +60,7 @@ def test_they_follow_the_exact_path_far_past_underflow(name):
     assert relative_error(found - start, w - start) < 1e-2 and np.min(Z @ w) > 402
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "potential",
     [potentials.power(1.5), potentials.hyperbolic(0.1), potentials.entropy()],
@@ -105,6 +106,7 @@ def test_a_switch_starts_mirror_descent_where_the_first_optimizer_ended():
     assert relative_error(optax_loop(optimizer, loss, W0, 2)[0], w) < 1e-5
 
 
+@pytest.mark.slow
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="steepest_descent"):
         inorm.mirror_descent(0.1, inorm.lp_norm(1))

@@ -81,6 +81,7 @@ def test_a_run_stays_where_it_first_reaches_the_loss_or_counts_as_diverged():
     assert result["diverged"].values.tolist() == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_damped_fisher_teacher_has_the_stated_prior():
     text = """
         features.kind = "network"

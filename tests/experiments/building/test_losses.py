@@ -19,6 +19,7 @@ def problem_of(text):
     return jax.jit(problem_factory(parse_config(text, "name")))(jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_linear_softmax_equals_the_loop():
     text = edited(*SOFTMAX, "steps = 20", 'steps = 20\nmetrics = ["test_loss", "test_accuracy"]')
     found = sweep_config(parse_config(text, "name")).sel(learning_rate=0.01, step=20).squeeze()

@@ -63,6 +63,7 @@ def test_wine_ntk_features_are_the_gradients_of_a_true_sigmoid_network():
     assert not np.allclose(other[0][0], W)
 
 
+@pytest.mark.slow
 def test_an_offset_makes_the_linear_problem_start_where_the_network_does():
     network = problem_of(with_network("network", "hidden = [5]"))
     text = with_network("empirical_ntk", "hidden = [5]")
@@ -97,6 +98,7 @@ def test_wide_convolutional_networks_approach_their_analytic_kernels(network):
     np.testing.assert_allclose(ntk.empirical_kernel(built.apply, start, x), limit, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_trained_teacher_learns_the_source_labels():
     data = 'train = 12\nteacher = "trained"\nteacher_steps = [0, 300]\nteacher_hidden = [30]'
     text = with_network("network", "hidden = [2]", "train = 12", data)
