@@ -57,9 +57,11 @@ def _activation(name: str) -> StaxNetwork:
     stax = ntk.stax
     if name in _CLOSED_FORM:
         return getattr(stax, _CLOSED_FORM[name])()
+    function = BY_QUADRATURE[name]
+    derivative = jnp.vectorize(jax.grad(function))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Numerical Activation Layer|Using JAX autodiff")
-        return stax.ElementwiseNumerical(BY_QUADRATURE[name], _QUADRATURE_POINTS)
+        warnings.filterwarnings("ignore", "Numerical Activation Layer")
+        return stax.ElementwiseNumerical(function, _QUADRATURE_POINTS, df=derivative)
 
 
 def build_layers(network: Architecture, outputs: int = 1) -> list[StaxNetwork]:
