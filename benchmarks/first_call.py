@@ -62,7 +62,7 @@ def _first_call(row: str, side: str) -> tuple[float, np.ndarray]:
 
 def first_calls(repeats: int = 5) -> Iterator[dict[str, Any]]:
     names = {row: replace(_SGD, optimizer=row).name for row in ("optax.sgd", "optax.adam")}
-    names["sizes"] = f"inorm.pgd over {len(_SIZES)} static values of n, d = {_FEATURES}"
+    names["sizes"] = f"inorm.pgd over {len(_SIZES)} values of n, d = {_FEATURES}"
     sides = ("library", "library, importing", "peer")
     for row, name in names.items():
         runs = [[in_new_process(_first_call, row, side) for side in sides] for _ in range(repeats)]
