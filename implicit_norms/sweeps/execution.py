@@ -75,7 +75,7 @@ class Execution:
                 importlib.import_module("xarray")  # for the result, while the workers are busy
                 self._wait_until(0)
             except BaseException:
-                # Long runs end after their present block, and save their state.
+                # Long runs end after their present stretch, and save their state.
                 self._stop.set()
                 futures.wait([future for future in self._pending if not future.cancel()])
                 raise

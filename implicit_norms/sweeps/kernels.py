@@ -1,4 +1,4 @@
-"""A traced run, compiled for a batch of instances and lanes: whole, or block by block."""
+"""A traced run, compiled for a batch of instances and lanes: whole, or in stretches."""
 
 import abc
 import dataclasses
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from implicit_norms.core.types import Device, PyTree
+from implicit_norms.core.types import Device, Key, PyTree
 from implicit_norms.routes.base import Speeds
 from implicit_norms.sweeps.batching import Arrays, Varies, Widths, stacked_flags
 from implicit_norms.sweeps.compiler import compiler_options
@@ -22,12 +22,14 @@ from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import evaluate, propagate, shapes_of
 from implicit_norms.tracing.summaries import summarise
-from implicit_norms.training.blocks import Blocks
-from implicit_norms.training.loop import no_shuffles, run_block, run_whole
+from implicit_norms.training.blocks import Blocks, Stretch
+from implicit_norms.training.loop import no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Trajectory
 
-# A call that would take longer goes block by block, so that it can be stopped, saved and watched.
+# A call that would take longer goes in stretches, so that it can be stopped, saved and watched.
 _LONGEST_CALL_SECONDS, _BLOCK_SECONDS = 1.0, 0.1
+# What one run's records may take in a stretch, unless a single one is larger.
+_STRETCH_RECORD_BYTES = 2**12
 # A product with fewer lanes than this is bound by memory, and no quicker.
 _LANES_OF_ONE_PRODUCT = 4
 
@@ -138,7 +140,7 @@ class WholeKernel(Kernel):
 
 
 class BlockKernel(Kernel):
-    """Three programs: one that sets a run up, one that takes a block of steps, one that reads it.
+    """Three programs: one that sets a run up, one that takes a stretch of blocks, one that ends it.
 
     An array gets an axis for instances or lanes only if it depends on them. So the data are not
     copied for each lane, and a condition on an optimizer's count stays a real branch.
@@ -150,15 +152,21 @@ class BlockKernel(Kernel):
         super().__init__(run, widths, shared, device, pool)
         settings, step = run.settings, run.trajectory.step
         assert step is not None
-        longest = _BLOCK_SECONDS / _seconds(step, widths, settings.speeds)
+        stepping = _seconds(step, widths, settings.speeds)
+        longest = _BLOCK_SECONDS / stepping
         self.blocks = Blocks.of(settings.recorded, run.examples, run.batch_size, longest)
         if settings.resumed_at:
             self.blocks = dataclasses.replace(self.blocks, resumed_at=settings.resumed_at)
+        read = run.trajectory.read
+        each = self.blocks.length * stepping + _seconds(read, widths, settings.speeds)
+        record_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(read.shapes))
+        most = min(_LONGEST_CALL_SECONDS / each, _STRETCH_RECORD_BYTES / record_bytes)
+        self.stretch_size = max(1, int(most))
         self._shuffles = jax.eval_shape(lambda: no_shuffles(self.blocks))
         self._varies = self._dependence(step)
         self._compile_start()
-        self._compile_block()
-        self._compile_readers()
+        self._compile_stretch()
+        self._compile_finish()
 
     def _dependence(self, step: Staged) -> list[Varies]:
         """What each leaf of the trajectory depends on. `_places` has their indices for leaves."""
@@ -223,38 +231,38 @@ class BlockKernel(Kernel):
         inputs = [*(self._varies[i] for i in indices), *extra_varies]
         return self._compile(name, flat, examples, inputs, outputs)
 
-    def _compile_block(self) -> None:
-        blocks, places, index = self.blocks, self._places, jax.ShapeDtypeStruct((), jnp.int32)
+    def _compile_stretch(self) -> None:
+        blocks, places = self.blocks, self._places
         self._shuffled = [Varies(), self._varies[places.key]] if self._shuffles else []
+        bounds = next(blocks.stretches(self.stretch_size, None))
+        records = [Varies(True, True)] * (len(self.run.metric_names) + 1)
 
-        def block(step: Staged, key: jax.Array, carry: Arrays, *rest: PyTree) -> PyTree:
-            shuffles, end, count = rest
-            return run_block(step, key, blocks, (carry, shuffles), end, count)
+        def stretch(step: Staged, read: Staged, key: Key, carry: Arrays, *rest: PyTree) -> PyTree:
+            shuffles, bounds = rest
+            return run_stretch(step, read, key, blocks, (carry, shuffles), bounds)
 
-        self._block = self._compile_part(
-            ("block", blocks.length, blocks.has_idle_steps, blocks.epochs, blocks.examples),
-            block,
-            (places.step, places.key, places.start),
-            (self._shuffles, index, index),
-            [*self._shuffled, Varies(), Varies()],
-            [*(self._varies[i] for i in places.start), *self._shuffled],
+        self._stretch = self._compile_part(
+            ("stretch", blocks.length, blocks.has_idle_steps, blocks.epochs, blocks.examples),
+            stretch,
+            (places.step, places.read, places.key, places.start),
+            (self._shuffles, shapes_of(bounds)),
+            [*self._shuffled, *[Varies()] * len(bounds)],
+            [*(self._varies[i] for i in places.start), *self._shuffled, *records],
         )
 
-    def _compile_readers(self) -> None:
+    def _compile_finish(self) -> None:
         places, index = self._places, (jax.ShapeDtypeStruct((), jnp.int32),)
 
         def finish(function: Staged, scale: jax.Array, carry: Arrays, step: jax.Array) -> PyTree:
             final = function(carry, step)
             return scale, final.finite, final.params
 
-        parts: PyTree = (places.read, places.start)
-        self._read = self._compile_part("read", Staged.__call__, parts, index, [Varies()])
         parts = (places.finish, places.scale, places.start)
         self._finish = self._compile_part("finish", finish, parts, index, [Varies()])
 
     @property
     def working_bytes(self) -> int:
-        later = max(program.working_bytes for program in (self._block, self._read, self._finish))
+        later = max(program.working_bytes for program in (self._stretch, self._finish))
         return self._start.working_bytes + later
 
     def start(self, inputs: Arrays) -> tuple[Checked, Trajectory]:
@@ -267,17 +275,18 @@ class BlockKernel(Kernel):
         return [np.full(self.widths.shape(*pair).shape, -1, np.int32) for pair in pairs]
 
     def advance(
-        self, trajectory: Trajectory, shuffles: Sequence[PyTree], end: int, count: int
-    ) -> tuple[Trajectory, Arrays]:
-        """The trajectory, starting now at step `end`."""
-        carried = len(trajectory.start)
-        parts = (trajectory.step, trajectory.key, trajectory.start, shuffles)
-        outputs = self._block(parts, np.int32(end), np.int32(count))
-        return trajectory._replace(start=outputs[:carried]), outputs[carried:]
-
-    def read(self, trajectory: Trajectory, step: int) -> list[np.ndarray]:
-        outputs = self._read(trajectory.read, trajectory.start, np.int32(step))
-        return list(map(self.widths.on_host, outputs))
+        self, now: Trajectory, shuffles: Sequence[PyTree], stretch: Stretch
+    ) -> tuple[Trajectory, Arrays, dict[int, list[np.ndarray]]]:
+        """The trajectory, starting now at the stretch's end, and the records of its steps."""
+        carried, kept = len(now.start), len(now.start) + len(shuffles)
+        outputs = self._stretch(now.step, now.read, now.key, now.start, shuffles, stretch)
+        due = stretch.is_recorded
+        columns = [self.widths.on_host(output)[:, :, due] for output in outputs[kept:]]
+        records = {
+            step: [column[:, :, index] for column in columns]
+            for index, step in enumerate(stretch.ends[due].tolist())
+        }
+        return now._replace(start=outputs[:carried]), outputs[carried:kept], records
 
     def finish(self, trajectory: Trajectory, records: list[np.ndarray], step: int) -> Ending:
         outputs = self._finish(

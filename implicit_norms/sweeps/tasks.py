@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -109,18 +109,18 @@ class Task:
             return result, None
         blocks, file, steps = kernel.blocks, self.state_file, kernel.blocks.recorded[-1]
         progress = file.load(now, blocks.recorded) if file else None
-        if progress is None or progress.step not in blocks.ends:
-            progress = SavedRun(0, {0: kernel.read(now, 0)})
-        else:
+        reached, records = None, {}
+        if progress is not None and progress.step in blocks.ends:
+            reached, records = progress.step, progress.records
             now = now._replace(start=jax.device_put(progress.carry, kernel.device))
-        step, records, _ = progress
         del progress
-        shuffles, saved_at, wanted = kernel.first_shuffles(), time.monotonic(), set(blocks.recorded)
-        for end in blocks.ends[blocks.ends > step].tolist():
-            now, shuffles = kernel.advance(now, shuffles, end, end - step)  # type: ignore[assignment]
-            step, self.fraction = end, end / steps
-            if step in wanted:
-                records[step] = kernel.read(now, step)
+        shuffles: Sequence[PyTree] = kernel.first_shuffles()
+        saved_at = time.monotonic()
+        for stretch in blocks.stretches(kernel.stretch_size, reached):
+            now, shuffles, new_records = kernel.advance(now, shuffles, stretch)
+            records |= new_records
+            step = int(stretch.ends[-1])
+            self.fraction = step / max(steps, 1)
             due = stop.is_set() or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
             if file and (kernel.run.settings.keep_state if step == steps else due):
                 file.save(now, SavedRun(step, records, now.start))

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,14 @@ import numpy as np
 _BLOCK_OVERHEAD, _MASK_OVERHEAD = 4, 0.1
 # The batches of a whole block are laid out before it starts.
 _LONGEST_WITH_BATCHES = 1024
+
+
+class Stretch(NamedTuple):
+    """Blocks in a row, which one call takes. One with a count of 0 takes no steps."""
+
+    ends: np.ndarray
+    counts: np.ndarray
+    is_recorded: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +77,17 @@ class Blocks:
         """The most epochs that one block touches."""
         first, last = (self.ends - self.counts) // self.batches, (self.ends - 1) // self.batches
         return int(np.max(last - first, initial=0)) + 1
+
+    def stretches(self, size: int, after: int | None) -> Iterator[Stretch]:
+        """What is left after a step, `size` blocks at a time. With None, step 0 is recorded too."""
+        left = self.ends > (after or 0)
+        ends, counts, is_recorded = self.ends[left], self.counts[left], self.is_recorded[left]
+        if after is None:
+            ends, counts = np.pad(ends, (1, 0)), np.pad(counts, (1, 0))
+            is_recorded = np.append(True, is_recorded)
+        filling = (0, -len(ends) % size)
+        filled = np.pad(ends, filling, "edge"), *(np.pad(x, filling) for x in (counts, is_recorded))
+        return map(Stretch, *(x.reshape(-1, size) for x in filled))
 
 
 @functools.lru_cache(64)

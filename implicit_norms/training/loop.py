@@ -11,7 +11,7 @@ from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.types import Key, PyTree
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.summaries import summarise
-from implicit_norms.training.blocks import Blocks
+from implicit_norms.training.blocks import Blocks, Stretch
 from implicit_norms.training.schedule import epoch_order
 from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
 
@@ -77,6 +77,27 @@ def run_block(
     body = jax.checkpoint(one_step) if rematerialise else one_step
     (carry, _), _ = jax.lax.scan(body, (carry, end - blocks.length), length=blocks.length)
     return carry, shuffles
+
+
+def run_stretch(
+    step: Staged,
+    read: Staged,
+    key: Key,
+    blocks: Blocks,
+    position: tuple[Carry, Shuffles | None],
+    stretch: Stretch,
+) -> tuple[tuple[Carry, Shuffles | None], Record]:
+    """Take some blocks in a row. Each gives the record at its end, or zeros if that has none."""
+
+    def block(
+        position: tuple[Carry, Shuffles | None], bounds: PyTree
+    ) -> tuple[tuple[Carry, Shuffles | None], Record]:
+        end, count, is_recorded = bounds
+        advance = functools.partial(run_block, step, key, blocks, position, end, count)
+        after = jax.lax.cond(count > 0, advance, lambda: position)
+        return after, jax.lax.cond(is_recorded, lambda: read(after[0], end), read.zeros)
+
+    return jax.lax.scan(block, position, stretch)
 
 
 def run_whole(

@@ -69,9 +69,9 @@ def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, compute
 
 @pytest.mark.slow
 def test_more_steps_go_on_from_kept_states(run, monkeypatch):
-    def advance(kernel, now, shuffles, end, count):
-        taken.append(count)
-        return original(kernel, now, shuffles, end, count)
+    def advance(kernel, now, shuffles, stretch):
+        taken.append(stretch.counts.sum())
+        return original(kernel, now, shuffles, stretch)
 
     text = CONFIG.replace("seeds = 2", "seeds = 1, keep_state = true")
     run(text)

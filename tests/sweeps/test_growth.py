@@ -49,9 +49,9 @@ def computed(monkeypatch):
 
 @pytest.fixture
 def stepped(monkeypatch):
-    """The number of steps in each block that was taken."""
+    """The number of steps in each call that was taken."""
     counts, original = [], kernels.BlockKernel.advance
-    counted = lambda *args: counts.append(args[-1]) or original(*args)
+    counted = lambda *args: counts.append(args[-1].counts.sum()) or original(*args)
     monkeypatch.setattr(kernels.BlockKernel, "advance", counted)
     return counts
 
@@ -134,6 +134,26 @@ def test_a_long_run_is_saved_as_it_goes_and_shows_its_progress(tmp_path, stepped
     assert shown == [1] and 20 <= sum(stepped) < 40
     xarray.testing.assert_identical(run(tmp_path, **options), whole)
     assert sum(stepped) == 40 and not list(tmp_path.glob("*.state.npz"))
+
+
+@pytest.mark.parametrize("record, blocks_in_a_call", [(40, 7), ([1, 2, 11, 37], 3)])
+def test_a_call_takes_several_blocks_and_records_each(
+    record, blocks_in_a_call, tmp_path, stepped, monkeypatch
+):
+    monkeypatch.setattr(kernels, "_STRETCH_RECORD_BYTES", 8 * blocks_in_a_call)  # two float32s
+    options = {"optimizers": {"adagrad": optax.adagrad}, "seeds": 1, "batch_size": 2}
+    found = run(tmp_path, keep_state=True, record=record, metrics=["train_loss"], **options)
+    assert sum(stepped) == 40 and 1 < len(stepped) < found.step.size
+    X = np.float64(fresh(jax.random.key(0)).X)
+    batches = np.asarray(inorm.batch_indices(jax.random.key(0), 6, 2, 40))
+    path = descend(X, Y, 0.3, 40, loss="logistic", adagrad=True, batches=batches)
+    losses = np.logaddexp(0, -Y * (np.asarray(path)[found.step] @ X.T)).mean(axis=1)
+    np.testing.assert_allclose(found.train_loss[0, 0, 1], losses, rtol=1e-4)
+
+
+def test_a_run_of_no_steps_keeps_its_state_and_records_its_start(tmp_path):
+    found = run(tmp_path, keep_state=True, steps=0, seeds=1, optimizers={"adam": optax.adam})
+    np.testing.assert_allclose(found.train_loss, np.full((1, 1, 2, 1), np.log(2)), rtol=1e-6)
 
 
 LONG = """
