@@ -48,6 +48,7 @@ class Request:
         needs_state: something reads the optimizer's own state.
         differentiable: the caller may take derivatives in the data.
         careful: a quick decomposition was not accurate on these data.
+        independent: it did show that the rows of X are independent.
     """
 
     problem: Problem
@@ -59,6 +60,7 @@ class Request:
     needs_state: bool = False
     differentiable: bool = False
     careful: bool = False
+    independent: bool = False
 
     @functools.cached_property
     def reduction(self) -> Reduction | str:
@@ -107,6 +109,7 @@ class Plan(NamedTuple):
         accurate: if not, ask again with `careful`.
         closed_form: the variables after any number of steps, if no loop is needed.
         anchor: numbers that tell one choice of coordinates from another.
+        independent: what to ask again with, if not `accurate`.
     """
 
     problem: Problem
@@ -116,6 +119,7 @@ class Plan(NamedTuple):
     accurate: Flag = True
     closed_form: Callable[[jax.Array], jax.Array] | None = None
     anchor: jax.Array | None = None
+    independent: Flag = False
 
 
 class Route(abc.ABC):

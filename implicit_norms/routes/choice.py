@@ -24,15 +24,19 @@ ROUTES: dict[str, Route] = {
 
 
 class Attempt(NamedTuple):
-    """The routes that are still open to a run, and whether its decomposition must be careful."""
+    """The routes that are still open to a run, and how to decompose its data, as in `Request`."""
 
     allowed: tuple[str, ...]
     careful: bool = False
+    independent: bool = False
 
     @classmethod
     def of(cls, route: str) -> "Attempt":
         require_choice(route, ("auto", *ROUTES), "route")
         return cls(tuple(ROUTES) if route == "auto" else (route,))
+
+    def more_careful(self, independent: bool) -> "Attempt":
+        return Attempt(self.allowed, True, independent)
 
     def without(self, name: str, subject: str) -> "Attempt":
         """What is left once the data have shown that a route is not exact."""

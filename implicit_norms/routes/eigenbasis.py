@@ -14,12 +14,15 @@ from implicit_norms.linalg.svd import svd
 
 # Random rows are ill-conditioned from about this ratio of the shorter side to the longer.
 _NEARLY_SQUARE = 0.88
+# A quick method may lose eps to the minus this power, which is under half of the digits.
+_DIGITS_LOST = 0.45
 
 
 class Eigenbasis(NamedTuple):
     """`basis` is P⁻¹-orthonormal and spans P X', and X basis = modes diag(singular).
 
-    It counts only if `complete`, and is worth a careful try only if not `accurate`.
+    It counts only if `complete`, and is worth a careful try only if not `accurate`. That try
+    is cheaper if the rows of X were seen to be `independent`.
     """
 
     basis: jax.Array
@@ -27,13 +30,19 @@ class Eigenbasis(NamedTuple):
     singular: jax.Array
     complete: jax.Array | bool
     accurate: jax.Array | bool
+    independent: jax.Array | bool = False
 
 
-def eigenbasis(X: jax.Array, P: Preconditioner, careful: bool, ranked: bool) -> Eigenbasis:
+def eigenbasis(
+    X: jax.Array, P: Preconditioner, careful: bool, independent: bool, ranked: bool
+) -> Eigenbasis:
     """With `ranked`, every direction in it is above rounding, as curvature methods need."""
     (n, d), scalar = X.shape, isinstance(P, Scalar)
     if not careful and min(n, d) <= _NEARLY_SQUARE * max(n, d) and (n < d or scalar):
-        basis, modes, singular, accurate = _from_gram(X, P)
+        basis, modes, singular, accurate, clear = _from_gram(X, P)
+        return Eigenbasis(basis, modes, singular, True, accurate, n < d and scalar and clear)
+    if independent:
+        basis, modes, singular, accurate = _from_triangle(X, P)
         return Eigenbasis(basis, modes, singular, True, accurate)
     basis, modes, singular, complete = _from_rows(X, P, ranked)
     return Eigenbasis(basis, modes, singular, complete, True)
@@ -50,11 +59,29 @@ def _from_gram(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
         gram = X @ P.matmul(X.T)
     vectors, eigenvalues = jax.lax.linalg.eigh(gram, symmetrize_input=False)
     singular = jnp.sqrt(eigenvalues)
-    accurate = eigenvalues[0] > epsilon(X) ** 0.45 * eigenvalues[-1]
+    least = epsilon(X) ** _DIGITS_LOST
+    # The second is whether `_from_triangle` would do, with a margin for the rounding here.
+    flags = [eigenvalues[0] > ratio * eigenvalues[-1] for ratio in (least, (2 * least) ** 2)]
     if wide:
-        return P.matmul(X.T @ (vectors / singular[None, :])), vectors, singular, accurate
+        return P.matmul(X.T @ (vectors / singular[None, :])), vectors, singular, *flags
     basis = P.sqrt().matmul(vectors)
-    return basis, X @ (basis / singular[None, :]), singular, accurate
+    return basis, X @ (basis / singular[None, :]), singular, *flags
+
+
+@jax.jit
+@precise
+def _from_triangle(X: jax.Array, P: Scalar) -> tuple[jax.Array, ...]:
+    """From X = L Q' without forming Q, for independent rows. It loses eps times X's condition.
+
+    It does not suit a tall X, whose least-squares solution would lose the square of that.
+    """
+    lower = jnp.linalg.qr(X.T, mode="r").T
+    modes, singular, Vt = svd(lower)
+    accurate = singular[-1] > epsilon(X) ** _DIGITS_LOST * singular[0]
+    # Solved column by column, so that a small column of X keeps its own digits.
+    rows = jax.lax.linalg.triangular_solve(lower, X, left_side=True, lower=True)
+    scale = jnp.sqrt(P.value).astype(X.dtype)
+    return scale * (Vt @ rows).T, modes, scale * singular, accurate
 
 
 @functools.partial(jax.jit, static_argnums=2)

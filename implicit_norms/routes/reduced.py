@@ -55,7 +55,8 @@ class ReducedRoute(Route):
             return _differentiable_plan(problem, reduction)
         diagonal = request.least_squares_obstacle is None
         rows = weighted_rows(problem, problem.X) if diagonal else problem.X
-        found = eigenbasis(rows, reduction.preconditioner, request.careful, reduction.curvature)
+        P = reduction.preconditioner
+        found = eigenbasis(rows, P, request.careful, request.independent, reduction.curvature)
         view: View
         solved: Problem
         if diagonal:
@@ -73,7 +74,8 @@ class ReducedRoute(Route):
             view = ProjectedView(view, reduction.span)
         optimizer = reduction.whitened(_small_ball(reduction))
         anchor = found.modes[0] + found.modes[-1] / 3
-        return Plan(solved, optimizer, view, valid & found.complete, found.accurate, None, anchor)
+        valid &= found.complete
+        return Plan(solved, optimizer, view, valid, found.accurate, None, anchor, found.independent)
 
 
 def _differentiable_plan(problem: LinearProblem, reduction: Reduction) -> Plan:

@@ -157,7 +157,7 @@ class Execution:
         for rows, lanes, how in checkpoint.unfinished(run, portion):
             if missing[np.ix_(rows, lanes)].all():
                 missing[np.ix_(rows, lanes)] = False
-                attempt = Attempt((how["route"],), how["careful"])
+                attempt = Attempt((how["route"],), how["careful"], how.get("independent", False))
                 widths, fell_back = Widths(*how["widths"]), how["fell_back"]
                 self._start(assignment, attempt, widths, rows, lanes, device, fell_back)
 
@@ -222,6 +222,7 @@ class Execution:
         if self._checkpoint is not None and assignment.counts:
             how: Json = {"route": kernel.run.choice.route.name, "careful": attempt.careful}
             how |= {"widths": list(widths), "fell_back": fell_back}
+            how |= {"independent": attempt.independent}
             state_file = self._checkpoint.state_file(variants.first, portion, rows, lanes, how)
         task = Task(kernel, portion, rows, lanes, assignment.deliver, state_file, fell_back)
         self._hold(portion, 1)
@@ -271,17 +272,14 @@ class Execution:
         if assignment.counts:
             self._finished += int(result.done.sum()) * len(task.lanes)
         run = task.kernel.run
-        for careful, rows in (
-            (True, result.inaccurate),
-            (False, ~result.done & ~result.inaccurate),
+        for again, rows in (
+            (attempt.more_careful(True), result.inaccurate & result.independent),
+            (attempt.more_careful(False), result.inaccurate & ~result.independent),
+            (None, ~result.done & ~result.inaccurate),
         ):
             if rows.any():
                 subject = f"The optimizer {run.job.name!r}"
-                following = (
-                    attempt._replace(careful=True)
-                    if careful
-                    else attempt.without(run.choice.route.name, subject)
-                )
+                following = again or attempt.without(run.choice.route.name, subject)
                 whole = (bool(rows.all()), assignment.variants.is_usual(task.kernel))
                 device = task.kernel.device
                 self._submit(assignment, following, task.rows[rows], task.lanes, device, whole)

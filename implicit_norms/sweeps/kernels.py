@@ -39,6 +39,7 @@ class Checked(NamedTuple):
 
     accurate: np.ndarray
     valid: np.ndarray
+    independent: np.ndarray
     passed: np.ndarray
 
 
@@ -96,11 +97,12 @@ class Kernel(abc.ABC):
         doubts = [
             True if flag is None else flag for flag in (trajectory.accurate, trajectory.valid)
         ]
-        return trajectory, stacked_flags([*doubts, *verdicts.passed])
+        independent = False if trajectory.independent is None else trajectory.independent
+        return trajectory, stacked_flags([*doubts, independent, *verdicts.passed])
 
     def _checked(self, flags: jax.Array) -> Checked:
         host = self.widths.on_host(flags)
-        return Checked(host[..., 0], host[..., 1], host[..., 2:])
+        return Checked(host[..., 0], host[..., 1], host[..., 2], host[..., 3:])
 
     @property
     @abc.abstractmethod

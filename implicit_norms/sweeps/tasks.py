@@ -25,10 +25,14 @@ class Stopped(Exception):
 
 
 class Result(NamedTuple):
-    """Which of a task's rows are done, and which need a careful decomposition. Others fall back."""
+    """Which of a task's rows are done, and which need a careful decomposition. Others fall back.
+
+    `independent` is as in `Plan`.
+    """
 
     done: np.ndarray
     inaccurate: np.ndarray
+    independent: np.ndarray
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,7 +88,8 @@ class Task:
 
     def _judged(self, checked: Checked) -> Result:
         run = self.kernel.run
-        accurate, valid, passed = (np.array(x[: len(self.rows)].all(axis=1)) for x in checked)
+        flags = (np.array(x[: len(self.rows)].all(axis=1)) for x in checked)
+        accurate, valid, independent, passed = flags
 
         def context(row: int) -> str:
             return f"{self.portion.instances.describe(self.rows[row])}, optimizer {run.job.name!r}"
@@ -92,7 +97,7 @@ class Task:
         # A route that is about to be dropped has nothing to complain of.
         passed |= ~(accurate & valid)[:, None]
         raise_failures(run.verdicts.complaints, passed, context, run.warned)
-        return Result(accurate & valid, ~accurate)
+        return Result(accurate & valid, ~accurate, independent)
 
     def _outcome(self, ending: Ending, done: np.ndarray) -> Outcome:
         *metrics, losses = ending.records

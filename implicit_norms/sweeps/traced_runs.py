@@ -108,6 +108,7 @@ class TracedRun:
             speeds=settings.speeds,
             needs_state=outputs.needs_state,
             careful=self.attempt.careful,
+            independent=self.attempt.independent,
         )
         subject = f"The optimizer {job.name!r}"
         self.choice = choose_route(request, self.attempt, -_NEGLIGIBLE_SECONDS, subject)

@@ -133,7 +133,7 @@ def train(
         attempt = Attempt.of("general")
 
     def prepare(attempt: Attempt) -> tuple[str, Trajectory]:
-        asked = request(attempt.careful)
+        asked = request(attempt.careful, attempt.independent)
         chosen = choose_route(asked, attempt, _LEAST_GAIN_SECONDS, "The optimizer").route
         if chosen.name != "general" and is_sharded(problem):  # a factorisation needs all of X
             asked = dataclasses.replace(asked, problem=gathered(problem))
@@ -178,9 +178,10 @@ def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Endin
         tried.append(name)
         return trajectory
 
-    ending, valid, accurate, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
+    ending, flags, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
+    valid, accurate, independent = flags
     if accurate is not None and not np.all(accurate):
-        return _concrete_run(prepare, attempt._replace(careful=True), blocks)
+        return _concrete_run(prepare, attempt.more_careful(bool(independent)), blocks)
     if valid is not None and not np.all(valid):
         return _concrete_run(prepare, attempt.without(tried[0], "The optimizer"), blocks)
     verdicts.repeat()
@@ -188,9 +189,10 @@ def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Endin
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, PyTree, Verdicts]:
+def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, Verdicts]:
     trajectory, verdicts = set_up()
-    return _ending(trajectory, blocks, False), trajectory.valid, trajectory.accurate, verdicts
+    flags = trajectory.valid, trajectory.accurate, trajectory.independent
+    return _ending(trajectory, blocks, False), flags, verdicts
 
 
 def _traced_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:

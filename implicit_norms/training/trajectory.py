@@ -50,7 +50,7 @@ class Trajectory(NamedTuple):
         step: (carry, index, rows) -> carry, or None if `read` needs no steps to be taken.
         read, finish: (carry, step) -> a `Record`, and a `Final`.
         scale: the loss of zero predictions.
-        valid, accurate, anchor: as in `Plan`, but None where there is no doubt.
+        valid, accurate, anchor, independent: as in `Plan`, but None where there is no doubt.
     """
 
     start: Carry
@@ -62,6 +62,7 @@ class Trajectory(NamedTuple):
     valid: Flag | None
     accurate: Flag | None
     anchor: jax.Array | None
+    independent: Flag | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +150,8 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
         (Staged(read, start, index), Staged(finish, start, index)),
         _loss_of_zeros(view.problem),
     )
-    return Trajectory(start, step, *readers, key, scale, valid, accurate, plan.anchor)
+    independent = None if plan.independent is False else plan.independent
+    return Trajectory(start, step, *readers, key, scale, valid, accurate, plan.anchor, independent)
 
 
 def _strongly_typed(leaf: jax.Array) -> jax.Array:

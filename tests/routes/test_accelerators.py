@@ -19,13 +19,14 @@ from implicit_norms.training.trajectory import Outputs, trajectory_of
 from tests.oracles import gaussian
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route):
+@pytest.mark.parametrize("route, independent", [*((r, False) for r in ROUTES), ("reduced", True)])
+def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route, independent):
     def one_run(key, rate):
         shape = (9, 4) if route == "compressed" else (4, 60)
         problem = inorm.LinearProblem(jax.random.normal(key, shape), np.ones(shape[0]))
         optimizer = inorm.projected(optax.sgd(rate, 0.5), inorm.data_span(problem.X))
-        plan = ROUTES[route].plan(Request(problem, optimizer, 10, careful=route == "reduced"))
+        care = {"careful": route == "reduced", "independent": independent}
+        plan = ROUTES[route].plan(Request(problem, optimizer, 10, **care))
         trajectory = trajectory_of(plan, Outputs(resolve(None, problem), True, None, {}), None, key)
         return jax.tree.leaves(run_whole(trajectory, Blocks.of((0, 5, 10), shape[0], None, 10)))
 
