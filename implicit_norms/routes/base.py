@@ -48,7 +48,7 @@ class Request:
         needs_state: something reads the optimizer's own state.
         differentiable: the caller may take derivatives in the data.
         careful: a quick decomposition was not accurate on these data.
-        independent: it did show that the rows of X are independent.
+        independent: that quick decomposition showed that the rows of X are independent.
     """
 
     problem: Problem
@@ -109,7 +109,7 @@ class Plan(NamedTuple):
         accurate: if not, ask again with `careful`.
         closed_form: the variables after any number of steps, if no loop is needed.
         anchor: numbers that tell one choice of coordinates from another.
-        independent: what to ask again with, if not `accurate`.
+        independent: the value of `Request.independent` for that second request.
     """
 
     problem: Problem

@@ -14,7 +14,7 @@ from implicit_norms.linalg.svd import svd
 
 # Random rows are ill-conditioned from about this ratio of the shorter side to the longer.
 _NEARLY_SQUARE = 0.88
-# A quick method may lose eps to the minus this power, which is under half of the digits.
+# The share of the digits that a quick method may lose.
 _DIGITS_LOST = 0.45
 
 
@@ -60,7 +60,7 @@ def _from_gram(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
     vectors, eigenvalues = jax.lax.linalg.eigh(gram, symmetrize_input=False)
     singular = jnp.sqrt(eigenvalues)
     least = epsilon(X) ** _DIGITS_LOST
-    # The second is whether `_from_triangle` would do, with a margin for the rounding here.
+    # The first is `accurate`. The second is whether `_from_triangle` would do, with a margin.
     flags = [eigenvalues[0] > ratio * eigenvalues[-1] for ratio in (least, (2 * least) ** 2)]
     if wide:
         return P.matmul(X.T @ (vectors / singular[None, :])), vectors, singular, *flags

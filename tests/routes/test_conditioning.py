@@ -6,9 +6,10 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.geometry.preconditioners import Diagonal, Scalar
 from implicit_norms.routes import eigenbasis as decompositions
 from implicit_norms.routes.eigenbasis import eigenbasis
+from implicit_norms.sweeps.kernels import BlockKernel
 from tests.oracles import gaussian, relative_error
 
 pytestmark = pytest.mark.accuracy
@@ -36,6 +37,12 @@ def test_the_quick_try_says_whether_the_cheap_retry_will_do(condition, cheap):
 
 def test_tall_data_never_take_the_cheap_retry():
     quick = decomposed(rows(0, 100).T)
+    assert not quick.accurate and not quick.independent
+
+
+def test_a_preconditioner_rules_out_the_cheap_retry():
+    P = Diagonal(np.linspace(1, 2, 60, dtype=np.float32))
+    quick = eigenbasis(jnp.asarray(rows(0, 100), jnp.float32), P, False, False, False)
     assert not quick.accurate and not quick.independent
 
 
@@ -82,3 +89,24 @@ def test_every_seed_gets_the_decomposition_that_it_needs(how, monkeypatch):
     assert len(traced) == 3
     for X, params in zip(data, found, strict=True):
         assert relative_error(params, descended(X, y, 10.0, steps)) < 1e-3
+
+
+def test_a_saved_run_goes_on_in_the_basis_of_its_retry(tmp_path, monkeypatch):
+    X, y = rows(0, 300), np.float64(np.float32(gaussian(9, 20)))
+    options = {"record": [100], "route": "reduced", "keep_params": True, "keep_state": True}
+
+    def swept(steps):
+        problem, optimizers = inorm.LinearProblem(X, y), {"sgd": optax.sgd(10.0)}
+        return inorm.sweep(problem, optimizers, steps=steps, checkpoint=tmp_path, **options)
+
+    swept(200)
+    ends, advance = [], BlockKernel.advance
+
+    def noted(self, now, shuffles, stretch):
+        ends.extend(stretch.ends.tolist())
+        return advance(self, now, shuffles, stretch)
+
+    monkeypatch.setattr(BlockKernel, "advance", noted)
+    longer = swept(400)
+    assert min(ends) > 200
+    assert relative_error(longer.params[0, 0], descended(X, y, 10.0, 400)) < 1e-3
