@@ -9,6 +9,7 @@ import click
 import implicit_norms as inorm
 
 MODULES = ["", "metrics", "ntk", "theory", "synthetic", "teachers", "plots", "experiments"]
+MODULES += ["potentials", "estimators", "comparison"]
 
 
 def parameters(function):
@@ -25,6 +26,8 @@ def of_class(name, kind):
         yield name, parameters(kind)
     for attribute, value in inspect.getmembers(kind):
         defined_here = inspect.isfunction(value) or inspect.ismethod(value)
+        if (getattr(getattr(value, "fget", value), "__module__", None) or "").startswith("sklearn"):
+            continue
         if not attribute.startswith("_") and (defined_here or isinstance(value, property)):
             yield f"{name}.{attribute}", parameters(value) if defined_here else []
 
@@ -32,8 +35,6 @@ def of_class(name, kind):
 def interface():
     found = {}
     for path in MODULES:
-        if path in ("plots", "experiments"):
-            importlib.import_module(f"implicit_norms.{path}")
         module = getattr(inorm, path) if path else inorm
         for attribute in set(module.__all__) - {"stax"}:
             name, value = f"{path}.{attribute}".lstrip("."), getattr(module, attribute)

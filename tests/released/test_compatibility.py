@@ -1,4 +1,4 @@
-"""Programs written against release 0.1 keep working, and what they stored keeps opening.
+"""Programs written against a release keep working, and what they stored keeps opening.
 
 Stored optimizer states, configs, models, results and checkpoints have their fixtures beside the
 tests of the code that reads them.
@@ -37,12 +37,14 @@ def keeps_working(name, released, present):
     return same and places[1][: len(places[0])] == places[0] and (optional or not released)
 
 
-def test_every_released_name_argument_flag_and_tuple_is_still_there():
-    released, present = json.loads((HERE / "interface_0_1.json").read_text()), interface()
-    # This default became None, so that a fitted classifier can bring its own loss.
-    next(p for p in present["diagnose"] if p[0] == "loss")[2] = repr(
-        inorm.diagnose([1.0], [[1.0]], [1.0]).loss
-    )
+@pytest.mark.parametrize("release", ["interface_0_1.json", "commit_73da61a/interface.json"])
+def test_every_released_name_argument_flag_and_tuple_is_still_there(release):
+    released, present = json.loads((HERE / release).read_text()), interface()
+    if release == "interface_0_1.json":
+        # This default became None, so that a fitted classifier can bring its own loss.
+        next(p for p in present["diagnose"] if p[0] == "loss")[2] = repr(
+            inorm.diagnose([1.0], [[1.0]], [1.0]).loss
+        )
     broken = [k for k, value in released.items() if not keeps_working(k, value, present.get(k))]
     assert broken == []
 
