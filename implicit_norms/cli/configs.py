@@ -42,9 +42,9 @@ def _out_option(default: str) -> Callable[[FC], FC]:
 def run(config: str, out: Path | None, device: str | None, quick: bool, data: Path | None) -> None:
     """Run CONFIG, a TOML file or a name from `list`.
 
-    Writes results.nc, PNG figures and report.html. They replace an earlier result in the same
-    folder; other files there are left alone. An interrupted run resumes where it stopped, and
-    more seeds, grid values or optimizers compute only the new runs.
+    Writes results.nc, PNG figures and report.html. Another experiment's result in the same folder
+    moves to a subfolder; other files there are left alone. An interrupted run resumes where it
+    stopped, and more seeds, grid values or optimizers compute only the new runs.
     """
     from implicit_norms.experiments.loading import load_config
     from implicit_norms.experiments.running import check_output, compute, publish

@@ -1,6 +1,7 @@
 """What `compare` returns, and the folder that it writes."""
 
 import dataclasses
+import filecmp
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,10 @@ class _ComparisonFolder(ResultFolder):
 
     def wrote(self, file: Path) -> bool:
         return is_marked(file, _MARKS[file.name])
+
+    def is_repeated_in(self, new: Path) -> bool:
+        same, _, _ = filecmp.cmpfiles(self.path, new, ["scores.csv", MODEL], shallow=False)
+        return len(same) == 2
 
 
 def check_output(out: Path) -> None:
@@ -99,7 +104,10 @@ class Compared:
         return self.labels[class_numbers(outputs)] if self.saved.classes else outputs[:, 0]
 
     def save(self, folder: Location) -> None:
-        """Writes the report, the scores, and the model that `implicit-norms predict` reads."""
+        """Writes the report, the scores, and the model that `implicit-norms predict` reads.
+
+        Another comparison in that folder moves to a subfolder, which a warning names.
+        """
         page = render(self.title, self.setup, self.notes, self.result, self.saved, self.targets)
         files = {REPORT: page, **_tables(self.result), MODEL: dump(self.saved)}
         check_output(Path(folder))

@@ -13,15 +13,15 @@ from implicit_norms.experiments.schema.identity import settings_key
 from implicit_norms.sweeps.folders import AnotherSweep
 
 FOLDER = ".checkpoint"
-# Marks the sweeps of the last run that finished.
-_FINISHED = "finished"
+# These mark the sweeps of the last run that finished, and those that only earlier ones used.
+_FINISHED, _UNUSED = "finished", "unused"
 
 
 class Checkpoints:
     """A folder for each sweep of a config.
 
-    Only a run that finishes removes anything, and only what an earlier finished run left and it
-    did not use. So an interrupted run stays resumable, whatever else is run in the meantime.
+    No runs are ever deleted. Those of an earlier finished run that the last one did not use go
+    with their result. So an interrupted run stays resumable, whatever else is run in the meantime.
     """
 
     def __init__(self, config: Config, out: Path) -> None:
@@ -62,10 +62,18 @@ class Checkpoints:
                 with contextlib.suppress(OSError):
                     self._root.parent.rmdir()
             raise
+        for mark in list(self._root.glob(f"*/{_FINISHED}")):
+            mark.replace(mark.with_name(_UNUSED))
         for folder in self._used:
+            (folder / _UNUSED).unlink(missing_ok=True)
             (folder / _FINISHED).touch()
-        for folder in {mark.parent for mark in self._root.glob(f"*/{_FINISHED}")} - self._used:
-            shutil.rmtree(folder)
+
+
+def move_unused(out: Path, kept: Path) -> None:
+    """Moves the sweeps that the last run did not use, so that they resume with `--out kept`."""
+    for mark in list((out / FOLDER).glob(f"*/{_UNUSED}")):
+        (kept / FOLDER).mkdir(exist_ok=True)
+        mark.parent.rename(kept / FOLDER / mark.parent.name)
 
 
 def _remove_empty(root: Path) -> None:

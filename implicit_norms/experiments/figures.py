@@ -31,6 +31,7 @@ from implicit_norms.experiments.schema.tables import (
 )
 from implicit_norms.experiments.summary import conditions
 from implicit_norms.plots import style
+from implicit_norms.plots.grid_sensitivity import final_name
 from implicit_norms.reports.pages import Image
 from implicit_norms.sweeps.selection import select_best
 
@@ -115,7 +116,7 @@ def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: A
     if metric in settings.limits:
         ax.set_ylim(settings.limits[metric][0], settings.limits[metric][1])
     if config.training.steps == 1:  # closed forms have no course that could be "final"
-        ax.set_ylabel(ax.get_ylabel().removeprefix("final "))
+        ax.set_ylabel(ax.get_ylabel().removeprefix(f"{final_name(metric, by)} "))
 
 
 def _share_legend(figure: Figure, names: list[str]) -> None:

@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import h5netcdf
+import numpy as np
+import xarray as xr
 
+from implicit_norms.experiments.checkpoints import move_unused
 from implicit_norms.experiments.schema.errors import ConfigError
 from implicit_norms.reports.folders import ResultFolder, is_marked
+from implicit_norms.sweeps.storage import load_results
 
 RESULTS, CLAIMS = "results.nc", "claims.csv"
 _CLAIMS_HEADER = "experiment,claim,paper,measured,verdict\n"
@@ -21,6 +25,17 @@ def _attribute(path: Path, name: str) -> str:
         return ""
 
 
+def _holds(new: xr.Dataset, old: xr.Dataset) -> bool:
+    """Whether every number of `old` is in `new`, as after more seeds, values or optimizers."""
+    part = new.sel({axis: old[axis].values for axis in old.indexes})
+    return all(
+        part[name].dims == values.dims
+        and np.all(np.isclose(part[name].values, values.values, atol=0) | np.isnan(values.values))
+        for name, values in old.data_vars.items()
+        if values.dtype.kind == "f"
+    )
+
+
 class RunFolder(ResultFolder):
     work, refusal = "run", ConfigError
 
@@ -29,5 +44,17 @@ class RunFolder(ResultFolder):
             return _attribute(file, "generator") == SIGNATURE
         return is_marked(file, _CLAIMS_HEADER if file.name == CLAIMS else SIGNATURE)
 
+    def is_repeated_in(self, new: Path) -> bool:
+        # Numbers decide, not configs: a data file can change under an unchanged config.
+        if not (self.path / RESULTS).exists() and not (new / RESULTS).exists():
+            return True  # the index of `reproduce` is made anew from its experiments' folders
+        try:
+            return _holds(load_results(new / RESULTS), load_results(self.path / RESULTS))
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return False
+
+    def hand_over(self, kept: Path) -> None:
+        move_unused(self.path, kept)
+
     def optional_files(self) -> list[str]:
-        return [*_attribute(self.path / RESULTS, "figures").split(), CLAIMS]
+        return [*_attribute(self.path / RESULTS, "figures").split(), CLAIMS, RESULTS]

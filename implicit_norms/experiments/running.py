@@ -123,7 +123,8 @@ def run(
     Args:
       config: the path of a TOML file, or the name of a bundled config.
       out: the folder for results.nc, the PNG figures and report.html. It keeps the runs, so a
-        config with more seeds, grid values or optimizers computes only the new ones.
+        config with more seeds, grid values or optimizers computes only the new ones. Another
+        experiment's result there moves to a subfolder, which a warning names.
       progress: as in `sweep`.
       device: `cpu`, `gpu` or `tpu`; by default JAX's own choice.
       quick: apply the config's [quick] table.

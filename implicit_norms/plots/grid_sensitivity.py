@@ -7,20 +7,30 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 
 from implicit_norms.plots import style
-from implicit_norms.sweeps.selection import final_value, select_best
+from implicit_norms.sweeps.selection import final_value, score_name, score_of, select_best
 
 _MARKERS = "osD^vP<>"
 
 
-def final_values(result: xr.Dataset, metric: str, axis: str, by: str) -> xr.Dataset:
-    """Returns `final`, `diverged` and `ran` over optimizer, seed and `axis`."""
+def final_name(metric: str, by: str) -> str:
+    """The words for what `final_values` takes of a curve."""
+    return score_name(metric) if metric == by else "final"
+
+
+def final_values(
+    result: xr.Dataset, metric: str, axis: str, by: str, direction: str | None
+) -> xr.Dataset:
+    """Returns `final`, `diverged` and `ran` over optimizer, seed and `axis`.
+
+    The metric that tunes is taken as `select_best` ranks it, so that both show the same winner.
+    """
     others = [name for name in style.grid_axes(result, metric) if name != axis]
     columns = []
     for index in range(result.sizes[axis]):
         part = result.isel({axis: index}, drop=True)
-        best = select_best(part, by=by, over=others) if others else part
+        best = select_best(part, by=by, over=others, direction=direction) if others else part
         ran = part["ran"].broadcast_like(part["diverged"]).any(others)
-        final = final_value(best, metric).where(~best["diverged"])
+        final = (score_of if metric == by else final_value)(best, metric).where(~best["diverged"])
         column = {"final": final, "diverged": best["diverged"], "ran": ran}
         columns.append(xr.Dataset({k: v.reset_coords(drop=True) for k, v in column.items()}))
     return xr.concat(columns, axis).transpose("optimizer", "seed", axis)
@@ -32,19 +42,22 @@ def sensitivity(
     *,
     axis: str = "learning_rate",
     by: str = "train_loss",
+    direction: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draws the median final value of a metric against a grid axis, in its interquartile band.
 
     Diverged runs are left out of the statistics. A cross at the top marks each value at
     which an optimizer diverged on one seed or more. Each value of another axis of the
-    problem gets a line of its own.
+    problem gets a line of its own. If `metric` is `by`, the line is the score by which
+    `select_best` ranks the runs: for `train_loss`, the mean of its halfway and final values.
 
     Args:
       result: from `sweep`, or a selection from it.
       metric: the name of a recorded metric.
       axis: the grid axis to put on the horizontal.
       by: how `select_best` tunes the other grid axes, at each value of `axis`.
+      direction: as in `select_best`, for a `by` whose name does not tell.
       ax: where to draw; by default, a new pyplot figure.
 
     Returns:
@@ -67,7 +80,7 @@ def sensitivity(
     numeric = np.issubdtype(result[axis].dtype, np.number)
     result = result.sortby(axis) if numeric else result
     x = result[axis].values if numeric else np.arange(result.sizes[axis])
-    finals = final_values(result, metric, axis, by)
+    finals = final_values(result, metric, axis, by, direction)
     ax = style.new_axes() if ax is None else ax
     handles, labels, rows = [], [], 0
     for index, name in enumerate(result["optimizer"].values):
@@ -100,5 +113,5 @@ def sensitivity(
         ax.set_xscale("symlog", linthresh=x[1], linscale=0.5)
     ax.set_xlabel(style.words(axis))
     style.scale_y(ax, result, metric, style.quartiles(finals["final"].values.swapaxes(0, 1)))
-    ax.set_ylabel(f"final {ax.get_ylabel()}")
+    ax.set_ylabel(f"{final_name(metric, by)} {ax.get_ylabel()}")
     return style.finish(ax, handles, labels, result.sizes["seed"])

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
 from implicit_norms.plots import style
-from implicit_norms.plots.grid_sensitivity import final_values
+from implicit_norms.plots.grid_sensitivity import final_name, final_values
 
 
 def heatmap(
@@ -16,12 +16,13 @@ def heatmap(
     x: str,
     y: str,
     by: str = "train_loss",
+    direction: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Colours each cell of two axes by the median over seeds of a metric's final value.
 
     Diverged runs are left out, and a cross marks each cell that has one. A cell with no finished
-    run is blank.
+    run is blank. If `metric` is `by`, the value is the score by which `select_best` ranks the runs.
 
     Args:
       result: from `sweep`, or a selection from it; of one optimizer, unless `y` is "optimizer".
@@ -29,6 +30,7 @@ def heatmap(
       x: a grid axis.
       y: another grid axis, or "optimizer".
       by: how `select_best` tunes the other grid axes, in each cell.
+      direction: as in `select_best`, for a `by` whose name does not tell.
       ax: where to draw; by default, a new pyplot figure.
 
     Returns:
@@ -60,7 +62,7 @@ def heatmap(
         result.isel({y: [index]}) if y == "optimizer" else result.isel({y: index}, drop=True)
         for index in range(result.sizes[y])
     )
-    rows = [final_values(part, metric, x, by).isel(optimizer=0) for part in parts]
+    rows = [final_values(part, metric, x, by, direction).isel(optimizer=0) for part in parts]
     values = np.array([style.quartiles(row["final"].values)[1] for row in rows])
     lost = np.array([(row["diverged"] & row["ran"]).any("seed").values for row in rows])
 
@@ -69,7 +71,7 @@ def heatmap(
     wide = len(finite) and finite.min() > 0 and finite.max() > 30 * finite.min()
     norm = LogNorm() if wide else None
     image = ax.imshow(values, cmap="viridis", norm=norm, origin="lower", aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label=f"median final {style.words(metric)}")
+    ax.figure.colorbar(image, ax=ax, label=f"median {final_name(metric, by)} {style.words(metric)}")
     if lost.any():
         rows_at, columns_at = np.nonzero(lost)
         label = "one seed or more diverged"

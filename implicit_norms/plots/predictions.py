@@ -12,7 +12,13 @@ from implicit_norms.sweeps.selection import select_best
 
 
 def predicted(
-    result: xr.Dataset, variable: str, *, ax: Axes, axis: str | None = None, by: str = "train_loss"
+    result: xr.Dataset,
+    variable: str,
+    *,
+    ax: Axes,
+    axis: str | None = None,
+    by: str = "train_loss",
+    direction: str | None = None,
 ) -> Axes:
     """Marks each optimizer's predicted curve, in its colour, on axes that `curves` has drawn.
 
@@ -22,8 +28,8 @@ def predicted(
         as the risk at convergence, is drawn as a level line. The median over seeds is drawn;
         an optimizer whose values are NaN is left out.
       ax: the axes that `curves` returned.
-      axis: for axes that `sensitivity` has drawn instead, the numeric axis that it was given.
-      by: as in `curves`, so that both show the same runs.
+      axis: for axes that `sensitivity` has drawn instead, the axis that it was given.
+      by, direction: as in `curves`, so that both show the same runs.
 
     Returns:
       The same axes.
@@ -48,10 +54,14 @@ def predicted(
     spread = result[variable].broadcast_like(result["diverged"]).broadcast_like(result["step"])
     result = style.prepare(result.assign({variable: spread}), variable, [axis] if axis else [])
     if axis is None:
-        best = select_best(result, by=by) if style.grid_axes(result, variable) else result
+        best = (
+            select_best(result, by=by, direction=direction)
+            if style.grid_axes(result, variable)
+            else result
+        )
         values = best[variable].where(~best["diverged"]).transpose("optimizer", "seed", "step")
     else:
-        values = final_values(result, variable, axis, by)["final"]
+        values = final_values(result, variable, axis, by, direction)["final"]
     marks: style.LineStyle = {
         "linestyle": "none",
         "marker": "o",
@@ -60,11 +70,13 @@ def predicted(
     }
     if level and axis is None:
         marks = {"linestyle": ":", "linewidth": 1.2}
+    x = result[axis or "step"].values
+    x = x if np.issubdtype(x.dtype, np.number) else np.arange(len(x))
     for index, curves in enumerate(values.values):
         median = style.quartiles(curves)[1]
         if np.isfinite(median).any():
             colour = style.line_style(index, result)["color"]
-            ax.plot(result[axis or "step"].values, median, color=colour, **marks)
+            ax.plot(x, median, color=colour, **marks)
     handles: list[Artist] = [Line2D([], [], color="grey", **marks)]
     labels = [variable.replace("_", " ")]
     if legend := ax.get_legend():

@@ -9,7 +9,12 @@ from implicit_norms.sweeps.selection import select_best
 
 
 def curves(
-    result: xr.Dataset, metric: str, *, by: str = "train_loss", ax: Axes | None = None
+    result: xr.Dataset,
+    metric: str,
+    *,
+    by: str = "train_loss",
+    direction: str | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draws each optimizer's median over seeds against the step, in its interquartile band.
 
@@ -20,6 +25,7 @@ def curves(
       result: from `sweep` or `select_best`, or a selection from either.
       metric: the name of a recorded metric.
       by: how `select_best` tunes any grid axes that are left, for each optimizer and seed.
+      direction: as in `select_best`, for a `by` whose name does not tell.
       ax: where to draw; by default, a new pyplot figure.
 
     Returns:
@@ -37,7 +43,7 @@ def curves(
     """
     result = style.prepare(result, metric)
     if style.grid_axes(result, metric):
-        result = select_best(result, by=by)
+        result = select_best(result, by=by, direction=direction)
     ax = style.new_axes() if ax is None else ax
     steps, seeds = result["step"].values, result.sizes["seed"]
     values = result[metric].where(~result["diverged"]).transpose("optimizer", "seed", "step").values

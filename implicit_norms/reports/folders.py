@@ -1,13 +1,16 @@
-"""Replaces the files of a result together, and never a file that is the user's own."""
+"""Replaces the files of a result together, and loses neither another result nor a user's file."""
 
 import abc
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import ClassVar
+
+from implicit_norms.core.checks import warn
 
 _MARK_WITHIN = 512
 
@@ -31,6 +34,13 @@ class ResultFolder(abc.ABC):
     @abc.abstractmethod
     def wrote(self, file: Path) -> bool:
         """Whether an earlier use of the command wrote this file."""
+
+    @abc.abstractmethod
+    def is_repeated_in(self, new: Path) -> bool:
+        """Whether the result in the folder `new` holds all that the earlier one does."""
+
+    def hand_over(self, kept: Path) -> None:  # noqa: B027
+        """Moves whatever else belongs to the earlier result into the folder that keeps it."""
 
     def optional_files(self) -> Collection[str]:
         """The files of the earlier result that go if the new one lacks them."""
@@ -56,7 +66,10 @@ class ResultFolder(abc.ABC):
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields an empty folder. On success its files replace the earlier result."""
+        """Yields an empty folder. On success its files replace the earlier result.
+
+        If they do not repeat that result, it is kept in a subfolder, which a warning names.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         # Inside the folder, because a rename is atomic only within one file system.
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as scratch:
@@ -75,6 +88,10 @@ class ResultFolder(abc.ABC):
             if (out / name).exists():
                 # A copy, so that even a killed process leaves a whole file under every name.
                 shutil.copy2(out / name, backup / name)
+        keep = any(backup.iterdir()) and not self.is_repeated_in(new)
+        if keep:
+            places = (out / f"earlier-{number}" for number in itertools.count(1))
+            backup = backup.rename(next(path for path in places if not os.path.lexists(path)))
         try:
             for name in names:
                 os.replace(new / name, out / name)
@@ -88,4 +105,8 @@ class ResultFolder(abc.ABC):
                     os.replace(backup / name, out / name)
                 else:
                     (out / name).unlink(missing_ok=True)
+            shutil.rmtree(backup)
             raise
+        if keep:
+            self.hand_over(backup)
+            warn(f"{out} held the result of another {self.work}, which is now in {backup}.")

@@ -75,7 +75,9 @@ class Results:
         before = shape if old is None else old.shape[len(self._shape) :]
         require(len(before) == len(shape), f"The metric {name!r} changes its number of axes.")
         if old is None or any(map(int.__gt__, shape, before)):
-            dtype = np.float64 if dtype == np.float64 else np.float32
+            # NaN marks a missing run, so whole numbers need a float that holds them exactly.
+            wide = dtype == np.float64 or np.issubdtype(dtype, np.integer)
+            dtype = np.float64 if wide else np.float32
             arrays[name] = np.full((*self._shape, *map(max, shape, before)), np.nan, dtype)
             if old is not None:
                 _corner(arrays[name], before)[...] = old
@@ -159,7 +161,11 @@ def _corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def _coordinate(values: tuple[GridValue, ...]) -> np.ndarray:
-    """Numbers, flags and strings stay as they are; a mixture is stored as text."""
-    uniform = any(all(isinstance(v, kind) for v in values) for kind in (int | float, str))
-    array = np.asarray(values if uniform else [str(value) for value in values])
+    """Each value stays what it is, in an array of objects if need be; None among words is one."""
+    if {type(value) for value in values} == {str, type(None)}:
+        # When such results are joined, pandas takes the None among words for a missing label.
+        return np.array([str(value) for value in values])
+    if not any(all(isinstance(v, kind) for v in values) for kind in (int | float, str)):
+        return np.fromiter(values, object)
+    array = np.asarray(values)
     return array.astype(float) if array.dtype == object else array  # integers beyond int64

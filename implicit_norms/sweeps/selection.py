@@ -1,5 +1,6 @@
 """Picking the best grid point for each optimizer."""
 
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,37 @@ if TYPE_CHECKING:
     import xarray
 
 _NOT_GRID = ("optimizer", "seed", "step", "parameter")
-_LARGER_IS_BETTER = ("accuracy", "margin", "optimality")
+# The last words of the usual names of metrics.
+_BEST_AT = {
+    "max": "acc accuracy ap auc auprc auroc bleu correlation dice f1 iou likelihood margin mcc miou "
+    "optimality precision psnr r2 recall return reward",
+    "min": "angle bias brier cer cost distance drift err error gap logloss loss mae mape "
+    "misspecification mse nll norm perplexity ppl regret residual risk rmse sharpness span "
+    "variance wer",
+}
+# Words that say where or how a metric is taken, and those that turn it round.
+_NEUTRAL = re.compile(
+    r"train|training|val|valid|validation|dev|eval|test|mean|avg|macro|micro|weighted|rate|at|"
+    r"(top)?\d*"
+)
+_REVERSING = {"neg", "negative", "minus", "inv", "inverse", "explained"}
+
+
+def _usual_direction(metric: str) -> str:
+    """Only a name that is known decides, since a wrong guess would pick the worst run."""
+    words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric).lower())
+    words = [word for word in words if not _NEUTRAL.fullmatch(word)]
+    if words == ["score"]:
+        return "max"
+    # A Brier score is a loss, so the word before "score" decides.
+    words = [word for word in words if word != "score"]
+    for direction, known in _BEST_AT.items():
+        if words and words[-1] in known.split() and _REVERSING.isdisjoint(words):
+            return direction
+    raise ValueError(
+        f"The name {metric!r} does not say whether more or less is better. Pass "
+        'direction="max" or direction="min".'
+    )
 
 
 def problem_axes(result: "xarray.Dataset") -> list[str]:
@@ -69,8 +100,8 @@ def select_best(
             by the mean of its halfway and final values, as in Vaswani et al. (2020), Appendix E.2.
         over: the axes to choose along; by default all of the grid. Leave out axes that change the
             problem, such as a noise level, or it picks the easiest problem, with a warning.
-        direction: `min` or `max`. By default `max` if the metric's name ends in `accuracy`,
-            `margin` or `optimality`, and otherwise `min`.
+        direction: `min` or `max`. Every built-in metric and the usual names, such as `val_acc`,
+            `r2` or `rmse`, have their own. Any other name needs it.
         mean_over_seeds: choose one point for all seeds, by their mean score. A point at which any
             seed diverged is ruled out.
 
@@ -88,8 +119,8 @@ def select_best(
     (0.5, False)
     """
     require(by in result, f"The result has no {by}; add it to the sweep's metrics.")
-    direction = direction or ("max" if by.endswith(_LARGER_IS_BETTER) else "min")
-    require_choice(direction, ("min", "max"), "direction")
+    if direction is not None:
+        require_choice(direction, ("min", "max"), "direction")
     result = with_plain_flags(result)
     grid = [str(dim) for dim in result["diverged"].dims if dim not in _NOT_GRID]
     axes = grid if over is None else [over] if isinstance(over, str) else list(over)
@@ -102,14 +133,20 @@ def select_best(
             f"select_best is also choosing the problem's own {', '.join(own)}, and so picks the "
             f"easiest problem. Pass over={[axis for axis in axes if axis not in own]} to keep it."
         )
-    score = _score(result, by) * (1 if direction == "min" else -1)
+    score = score_of(result, by) * (1 if (direction or _usual_direction(by)) == "min" else -1)
     score = score.where(result["ran"] & ~result["diverged"] & np.isfinite(score), np.inf)
     if mean_over_seeds and "seed" in score.dims:
         score = score.where(result["ran"]).mean("seed").fillna(np.inf)
     return _chosen(result, score, axes)
 
 
-def _score(result: "xarray.Dataset", by: str) -> "xarray.DataArray":
+def score_name(metric: str) -> str:
+    """What `score_of` takes of a metric's curve."""
+    return "mean of halfway and final" if metric == "train_loss" else "final"
+
+
+def score_of(result: "xarray.Dataset", by: str) -> "xarray.DataArray":
+    """The number by which `select_best` ranks each run."""
     extra = [str(dim) for dim in result[by].dims if dim not in (*result["ran"].dims, "step")]
     require(not extra, f"{by} is an array over {extra}; reduce it to one number a run first.")
     score = final_value(result, by)
@@ -128,7 +165,8 @@ def _chosen(
     best, found = result.isel(indexers), np.isfinite(score.min(axes))
     assert isinstance(found, xarray.DataArray)
     for name, variable in [*best.data_vars.items(), *((axis, best[axis]) for axis in axes)]:
-        numeric = variable.dtype.kind in "fiu" and set(found.dims) <= set(variable.dims)
+        kinds = "fiuO" if name in axes else "fiu"
+        numeric = variable.dtype.kind in kinds and set(found.dims) <= set(variable.dims)
         if numeric and not found.all():
             masked = xarray.where(found, variable, np.nan).transpose(*variable.dims).variable
             best = (
@@ -145,12 +183,15 @@ def _at_edge(
 ) -> "xarray.DataArray":
     lowest = score.min(axes)
     flagged = lowest < -np.inf
-    for axis in (axis for axis in axes if result[axis].dtype.kind in "fiu"):
-        ran = result["ran"].any([dim for dim in result["ran"].dims if dim not in score.dims])
-        tried = result[axis].where(ran)
+    ran = result["ran"].any([dim for dim in result["ran"].dims if dim not in score.dims])
+    for axis in axes:
+        # Only numbers have an edge, also where they stand beside None or a name.
+        numbers = [v if type(v) in (int, float) else np.nan for v in result[axis].values.tolist()]
+        values = result[axis].copy(data=np.array(numbers, float))
+        tried = values.where(ran)
         low, high = tried.min(axes), tried.max(axes)
         # Zero is as far down as a decay, a momentum or a damping goes.
         for edge, open_ended in ((low, low != 0), (high, True)):
-            elsewhere = score.where(result[axis] != edge, np.inf).min(axes)
+            elsewhere = score.where(values != edge, np.inf).min(axes)
             flagged = flagged | ((lowest < elsewhere) & (low < high) & open_ended)
     return flagged

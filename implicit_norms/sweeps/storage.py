@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import io
 import json
+import numbers
 import os
 import urllib.parse
 import uuid
@@ -13,13 +14,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
-from implicit_norms.core.types import Device
+from implicit_norms.core.types import Device, Json
 
 if TYPE_CHECKING:
     import xarray
 
 FORMAT_VERSION = 1
+# The attribute of a variable whose entries are each stored as JSON text.
+_AS_JSON = "stored_as_json"
 
 
 @functools.cache
@@ -58,6 +62,10 @@ def require_readable(version: int, newest: int, path: str | os.PathLike[str]) ->
 
 def as_netcdf(result: "xarray.Dataset") -> bytes:
     """The file's bytes. They are made in memory, since HDF5 crashes once a write has failed."""
+    # An encoding holds the types of the file that was opened, which values joined since may outgrow.
+    result = result.drop_encoding()
+    objects = {name: each for name, each in result.variables.items() if each.dtype.kind == "O"}
+    result = result.assign({name: _storable(each) for name, each in objects.items()})
     # NetCDF reads a slash in a name as a group, and refuses some other characters.
     illegal = sorted(filter(_is_illegal, map(str, {*result.variables, *result.dims})))
     stored = {name: "_" + urllib.parse.quote(name, safe="") for name in illegal}
@@ -67,6 +75,31 @@ def as_netcdf(result: "xarray.Dataset") -> bytes:
     buffer = io.BytesIO()
     result.rename(stored).assign_attrs(attrs).to_netcdf(buffer, engine="h5netcdf")  # type: ignore[call-overload]
     return buffer.getvalue()
+
+
+def _storable(variable: "xarray.Variable") -> "xarray.Variable":
+    """NetCDF gives a variable one type, so a mixture such as [None, 0.9] needs an encoding."""
+    import xarray
+
+    values, attrs = np.asarray(variable.values).ravel().tolist(), variable.attrs
+    if not any(all(isinstance(v, kind) for v in values) for kind in (str, numbers.Real | np.bool_)):
+        values, attrs = [json.dumps(v, default=_plain) for v in values], attrs | {_AS_JSON: 1}
+    return xarray.Variable(variable.dims, np.reshape(values, variable.shape), attrs)
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def _restored(variable: "xarray.Variable") -> "xarray.Variable":
+    import xarray
+
+    def with_tuples(value: Json) -> object:
+        return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+    values = np.fromiter((with_tuples(json.loads(text)) for text in variable.values.flat), object)
+    attrs = {name: value for name, value in variable.attrs.items() if name != _AS_JSON}
+    return xarray.Variable(variable.dims, values.reshape(variable.shape), attrs)
 
 
 def _is_illegal(name: str) -> bool:
@@ -99,11 +132,13 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no results file at {path}.")
     try:
-        result = xarray.load_dataset(path, engine="h5netcdf")
+        result = xarray.load_dataset(path, engine="h5netcdf").drop_encoding()
     except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not a readable NetCDF 4 file: {error}") from error
     version = result.attrs.get("format_version")
     if version is None:
         raise ValueError(f"{path} has no format_version, so it is not a sweep's result.")
     require_readable(version, FORMAT_VERSION, path)
+    mixed = {name: each for name, each in result.variables.items() if _AS_JSON in each.attrs}
+    result = result.assign({name: _restored(each) for name, each in mixed.items()})
     return result.rename(json.loads(result.attrs.pop("true_names", "{}")))

@@ -1,10 +1,12 @@
 """A config that is run again into the same folder."""
 
+import re
+
 import numpy as np
 import pytest
 import xarray as xr
 
-from implicit_norms import experiments
+from implicit_norms import experiments, load_results
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.schema.identity import settings_key
 from implicit_norms.experiments.sweeping import sweep_config
@@ -53,7 +55,7 @@ def interrupt(done, total):
 
 
 @pytest.mark.slow
-def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, computed):
+def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, computed, tmp_path):
     text = CONFIG
     run(text)
     for old, new, runs in [
@@ -63,7 +65,7 @@ def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, compute
     ]:
         computed.clear()
         found = run(text := text.replace(old, new))
-        assert sum(computed) == runs
+        assert sum(computed) == runs and not (tmp_path / "out" / "earlier-1").exists()
     assert_as_one_run(found, text)
 
 
@@ -82,20 +84,23 @@ def test_more_steps_go_on_from_kept_states(run, monkeypatch):
     assert_as_one_run(found, text)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "old, new",
     [
-        ("b1 = 0.9", "b1 = 0.5"),
         ("test = 4", "test = 4, noise = 1"),
-        ("steps = 10", "steps = 12"),
-        ("[0, 5, 10]", "[0, 10]"),
+        pytest.param("b1 = 0.9", "b1 = 0.5", marks=pytest.mark.slow),
+        pytest.param("steps = 10", "steps = 12", marks=pytest.mark.slow),
     ],
 )
-def test_any_other_edit_runs_again_and_replaces_the_old_runs(run, tmp_path, old, new):
-    run(CONFIG)
-    assert_as_one_run(run(CONFIG.replace(old, new)), CONFIG.replace(old, new))
-    assert len(list((tmp_path / "out" / ".checkpoint").iterdir())) == 1
+def test_any_other_edit_keeps_the_earlier_result_and_its_runs(run, tmp_path, computed, old, new):
+    first, kept = run(CONFIG), tmp_path / "out" / "earlier-1"
+    with pytest.warns(UserWarning, match=re.escape(str(kept))):
+        assert_as_one_run(run(CONFIG.replace(old, new)), CONFIG.replace(old, new))
+    xr.testing.assert_identical(load_results(kept / "results.nc"), first)
+    computed.clear()
+    (tmp_path / "first.toml").write_text(CONFIG)
+    experiments.run(tmp_path / "first.toml", kept)
+    assert not computed
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import xarray
 from matplotlib.figure import Figure
 
 import implicit_norms as inorm
+from implicit_norms.experiments.building import metrics
 from tests.oracles import gaussian
 
 X, Y = gaussian(0, 6, 10), gaussian(1, 6)
@@ -56,7 +57,7 @@ def test_joined_results_are_chosen_from_and_drawn():
     lines = inorm.plots.curves(joined, "train_loss", ax=Figure().subplots()).lines
     assert [line.get_xdata().tolist() for line in lines] == [[0, 5, 10], [0, 12, 24]]
     drawn = inorm.plots.sensitivity(joined, "train_loss", ax=Figure().subplots()).lines[0]
-    np.testing.assert_allclose(drawn.get_ydata()[:2], first.train_loss[0, 0, :2, -1])
+    np.testing.assert_allclose(drawn.get_ydata()[:2], first.train_loss[0, 0, :2, 1:].mean("step"))
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,8 @@ def test_plots_draw_each_value_of_a_problems_axis(plot, noisy):
     labels = [text.get_text() for text in ax.get_legend().get_texts()]
     assert labels == ["gd, noise=0", "gd, noise=3"]
     ends = [line.get_ydata()[-1] for line in ax.lines]
-    np.testing.assert_allclose(ends, noisy.train_loss[0, 0, 1, :, -1])
+    steps = [4] if plot == "curves" else [2, 4]
+    np.testing.assert_allclose(ends, noisy.train_loss[0, 0, 1].sel(step=steps).mean("step"))
 
 
 def test_a_prediction_without_steps_is_a_level_line(noisy):
@@ -89,3 +91,42 @@ def test_a_prediction_without_steps_is_a_level_line(noisy):
     ax = inorm.plots.curves(result, "train_loss", ax=Figure().subplots())
     lines = inorm.plots.predicted(result, "limit", ax=ax).lines[2:]
     assert [set(line.get_ydata()) for line in lines] == [{0.25}, {2.0}]
+
+
+@pytest.mark.parametrize(
+    "names, best",
+    [
+        (["r2", "f1", "auc", "acc", "val_acc", "Accuracy", "score", "val/acc@5", "testAUC"], 4),
+        (["f1_macro", "roc_auc_score", "l1_5_optimality", "log_likelihood", "margin"], 4),
+        (["rmse", "brier_score", "error_rate", "margin_loss", "accuracy_gap", "loss_val"], 1),
+        ([name for name in metrics.NAMES if not name.endswith(("accuracy", "margin"))], 1),
+    ],
+)
+def test_the_usual_names_have_their_own_direction(names, best):
+    result = scored(**dict.fromkeys(names, [[0.1, 0.5, 0.9]]))
+    assert {name: inorm.select_best(result, name).rate.item() for name in names} == dict.fromkeys(
+        names, best
+    )
+
+
+@pytest.mark.parametrize("name", ["quality", "neg_mean_squared_error", "anomaly_score", "acc_drop"])
+def test_any_other_name_asks_for_its_direction_also_in_plots(name):
+    result = scored(**{name: [[0.1, 0.5, 0.9]]})
+    with pytest.raises(ValueError, match='direction="max"'):
+        inorm.select_best(result, name)
+    with pytest.raises(ValueError, match='direction="max"'):
+        inorm.plots.curves(result, name, by=name, ax=Figure().subplots())
+    ax = inorm.plots.curves(result, name, by=name, direction="max", ax=Figure().subplots())
+    assert ax.lines[0].get_ydata().tolist() == [0.9]
+
+
+def test_plots_of_the_metric_that_tunes_show_the_winner_of_select_best():
+    # The first rate ends lowest, and the second is far ahead at halfway.
+    steps = [scored(train_loss=[row]) for row in ([9, 9, 9], [8, 2, 5], [0.1, 1, 3])]
+    result = xarray.concat(steps, "step", data_vars="minimal").assign_coords(step=[0, 5, 10])
+    assert inorm.select_best(result).rate.item() == 2
+    ax = inorm.plots.sensitivity(result, "train_loss", axis="rate", ax=Figure().subplots())
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [4.05, 1.5, 4])
+    assert "halfway" in ax.get_ylabel()
+    ax = inorm.plots.heatmap(result, "train_loss", x="rate", y="optimizer", ax=Figure().subplots())
+    np.testing.assert_allclose(ax.images[0].get_array(), [[4.05, 1.5, 4]])
