@@ -21,6 +21,7 @@ from implicit_norms.comparison.methods import (
     Task,
 )
 from implicit_norms.diagnostics.families import class_numbers, errors
+from implicit_norms.diagnostics.intervals import paired_interval
 
 
 class Difference(NamedTuple):
@@ -46,16 +47,24 @@ class Comparison:
     model: FittedModel
     # The best method's outputs for each row while it was held out, in the first repeat.
     held_out: np.ndarray
+    # Each method's error on every row while it was held out, of shape (repeats, rows).
+    row_errors: dict[str, np.ndarray]
+    classify: bool
 
     def difference(self, method: str, reference: str) -> Difference:
-        """Nadeau and Bengio's corrected t interval, which allows for overlapping training sets."""
+        """Nadeau and Bengio's corrected t interval, which allows for overlapping training sets.
+
+        A few folds can agree by chance, so it is never narrower than the rows themselves allow.
+        """
+        by_row = self.row_errors[method] - self.row_errors[reference]
+        rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
+        if np.abs(by_row).mean() <= rounding:
+            return Difference(0.0, 0.0, 0.0)
         paired = self.scores[method] - self.scores[reference]
         spread = np.sqrt((1 / len(paired) + 1 / (self.folds - 1)) * paired.var(ddof=1))
-        rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
-        if np.abs(paired).mean() <= rounding:
-            return Difference(0.0, 0.0, 0.0)
-        half = stats.t.ppf(0.975, len(paired) - 1) * spread
-        return Difference(*(float(paired.mean() + shift) for shift in (0, -half, half)))
+        mean, half = float(paired.mean()), float(stats.t.ppf(0.975, len(paired) - 1) * spread)
+        low, high = paired_interval(by_row, self.classify)
+        return Difference(mean, min(mean - half, low), max(mean + half, high))
 
     def findings(self) -> list[str]:
         others = [name for name in self.scores if name != self.best]
@@ -99,6 +108,7 @@ def cross_validate(
     methods = task.methods
     scores: dict[str, list[float]] = {name: [] for name in methods}
     settings: dict[str, list[str]] = {name: [] for name in methods}
+    row_errors = {name: np.zeros((repeats, len(task.X))) for name in methods}
     outputs = {name: np.zeros_like(task.Y) for name in methods}
     # These matrices are small, and BLAS threads would only contend with XLA's.
     with threadpool_limits(1):
@@ -110,7 +120,9 @@ def cross_validate(
                     del scores[name]
                     continue
                 output = fitted[0](task.X[test])
-                scores[name].append(errors(output, task.Y[test], task.classify).mean())
+                each = errors(output, task.Y[test], task.classify)
+                row_errors[name][index // folds, test] = each
+                scores[name].append(each.mean())
                 settings[name].append(fitted[1])
                 if index < folds:
                     outputs[name][test] = output
@@ -121,4 +133,13 @@ def cross_validate(
         while (final := whole.fit(names[0])) is None:
             del names[0]
     ranked = {name: np.array(scores[name]) for name in names}
-    return Comparison(ranked, settings, folds, names[0], final[0], outputs[names[0]])
+    return Comparison(
+        scores=ranked,
+        settings=settings,
+        folds=folds,
+        best=names[0],
+        model=final[0],
+        held_out=outputs[names[0]],
+        row_errors=row_errors,
+        classify=task.classify,
+    )

@@ -18,12 +18,14 @@ from implicit_norms.diagnostics.families import (
     Linear,
     choose,
 )
-from implicit_norms.estimators.ntk_features import inverse_root
-from implicit_norms.linalg.host_svd import factorise
+from implicit_norms.estimators.ntk_features import KERNEL_ROUNDING
+from implicit_norms.linalg.host_svd import factorise, inverse_root
 
 BASELINE, MIN_NORM, L1_NORM, SPAN = "no features", "minimum norm", "minimum l1 norm", " + span"
 MARGINS, PROBE = ("maximum margin", "relative margin"), "logistic regression"
 INNER_FOLDS = 3
+# A spreadsheet keeps 15 digits, and centring a column or taking a kernel's root costs a few.
+_ROUNDING = 1e-11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +59,12 @@ def lost_directions(task: Task) -> int:
     inputs = fit_inputs(task.X, task.features, task.standardize)
     with threadpool_limits(1):
         if inputs.anchors is None:
-            return factorise(inputs(task.X)).lost
+            return factorise(inputs(task.X), _ROUNDING).lost
         # The kernel is positive definite on distinct rows.
-        return len(np.unique(inputs.anchors, axis=0)) - inverse_root(inputs(task.X))[1]
+        return (
+            len(np.unique(inputs.anchors, axis=0))
+            - inverse_root(inputs(task.X), KERNEL_ROUNDING)[1]
+        )
 
 
 class Fold:
@@ -70,10 +75,12 @@ class Fold:
         self._inputs = fit_inputs(X, task.features, task.standardize)
         raw = self._inputs(X)
         self._centre = raw.mean(0)
-        self._root = inverse_root(raw)[0] if task.features == "ntk" else None
+        self._root = inverse_root(raw, KERNEL_ROUNDING)[0] if task.features == "ntk" else None
         self._columns = np.flatnonzero(self._inputs.scale) if self._inputs.scale.any() else [0]
         unlabeled = None if task.unlabeled is None else self.features(task.unlabeled)
-        self._fits = Families(self.features(X), task.Y[rows], unlabeled, intercept=True)
+        self._fits = Families(
+            self.features(X), task.Y[rows], unlabeled, intercept=True, eps=_ROUNDING
+        )
         self._adaptive: dict[str, Linear] = {}
 
     def features(self, X: np.ndarray) -> np.ndarray:

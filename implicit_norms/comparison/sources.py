@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
+from implicit_norms.core.arrays import densify
 from implicit_norms.core.types import ArrayLike
 from implicit_norms.data.tables.reading import Location, Parsed, parse
 
@@ -16,7 +16,7 @@ TableLike: TypeAlias = Location | pd.DataFrame | ArrayLike
 def as_source(table: TableLike) -> Location | pd.DataFrame:
     if isinstance(table, str | os.PathLike | pd.DataFrame):
         return table
-    array = table.toarray() if sparse.issparse(table) else np.asarray(table)  # type: ignore[union-attr]
+    array = np.asarray(densify(table))
     if array.ndim != 2:
         raise ValueError(f"A table must have shape (rows, columns), not {array.shape}.")
     names = [f"column {index + 1}" for index in range(array.shape[1])]

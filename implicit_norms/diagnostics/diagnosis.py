@@ -19,6 +19,7 @@ from implicit_norms.diagnostics.families import (
 )
 from implicit_norms.diagnostics.findings import Diagnosis, Score
 from implicit_norms.diagnostics.inputs import Case, read_case
+from implicit_norms.diagnostics.intervals import paired_interval
 from implicit_norms.diagnostics.shares import shares
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.preconditioners import NormLike, Preconditioner
@@ -77,15 +78,10 @@ def _tuned(whole: Families, classify: bool) -> dict[str, Linear]:
 
 
 def _score(own: np.ndarray, reference: np.ndarray, rounding: float, classify: bool) -> Score:
-    from scipy import stats
-
-    difference, n = own - reference, len(own)
+    difference = own - reference
     if np.mean(np.abs(difference)) <= rounding:
         return Score(float(own.mean()), 0.0, 0.0)
-    # Errors come in whole rows; a continuity correction keeps a few from passing for a gain.
-    half = stats.t.ppf(0.975, n - 1) * stats.sem(difference) + classify / n
-    mean = difference.mean()
-    return Score(float(own.mean()), float(mean - half), float(mean + half))
+    return Score(float(own.mean()), *paired_interval(difference[None], classify))
 
 
 def _scores(
@@ -132,7 +128,8 @@ def diagnose(
     Args:
         w: a vector or pytree of d entries, a (d, classes) matrix, or a fitted scikit-learn linear
             model, whose intercept and classes are then used.
-        X: shape (n, d), or a pytree shaped like `w` with a leading example axis.
+        X: shape (n, d), or a pytree shaped like `w` with a leading example axis. The columns of
+            data frames are matched by name, in `validation` and `unlabeled` too.
         y: shape (n,). Labels may be numbers or words, which name the classes in their order.
         loss: "squared", the default unless `w` is a fitted classifier; or a classification loss:
             "logistic", "exponential", "squared_hinge" or "softmax".
@@ -170,8 +167,8 @@ def diagnose(
     whole = Families(case.X, case.Y, case.unlabeled, case.has_intercept, case.rounding)
     require(
         whole.paths.lost == 0,
-        f"The columns of X differ so much in size that float64 loses {whole.paths.lost} of its "
-        "directions, and the diagnosis leaves them out. Rescale the columns, and w with them.",
+        f"The rows or columns of X differ so much in size that float64 loses {whole.paths.lost} of "
+        "its directions, and the diagnosis leaves them out. Rescale them, and w or y with them.",
         fatal=False,
     )
     weights, projection, (residual, fits) = (

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from implicit_norms.core.arrays import densify, is_sparse
 from implicit_norms.core.checks import require_choice, require_finite
 from implicit_norms.core.flatten import Columns, as_rows, as_targets, is_array_like
+from implicit_norms.core.frames import Names, column_names, in_order_of
 from implicit_norms.core.labels import as_signs
 from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.diagnostics.families import Linear
@@ -38,21 +40,27 @@ def _plain(value: PyTree) -> PyTree:
     """Sparse matrices, frames of mixed types and arrays on any device, as NumPy arrays."""
 
     def leaf(array: PyTree) -> ArrayLike:
-        if isinstance(array, jax.Array):
+        if isinstance(array := densify(array), jax.Array):
             return np.asarray(array)
         if hasattr(array, "detach"):
             return array.detach().cpu().numpy()
         if hasattr(array, "columns") and all(dtype.kind in "biuf" for dtype in array.dtypes):
             return array.to_numpy(None if array.to_numpy().dtype != object else float)
-        return array.toarray() if hasattr(array, "toarray") else array
+        return array
 
-    return value if isinstance(value, list) and is_array_like(value) else jax.tree.map(leaf, value)
+    if isinstance(value, list) and is_array_like(value):
+        return value
+    return jax.tree.map(leaf, value, is_leaf=is_sparse)
 
 
-def _matrix(X: Inputs, name: str, like: Columns) -> np.ndarray:
-    rows, columns = as_rows(_plain(X), name)
+def _matrix(X: Inputs, name: str, like: Columns, names: Names) -> np.ndarray:
+    rows, columns = as_rows(_plain(in_order_of(names, X, name)), name)
     if columns.size != like.size:
         raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
+    if columns.leaves and like.leaves and columns.leaves != like.leaves:
+        raise ValueError(
+            f"{name} has the leaves {dict(columns.leaves)}, but X {dict(like.leaves)}."
+        )
     return np.asarray(rows, float)
 
 
@@ -93,7 +101,7 @@ def _against_the_rest(
     return [np.where(part[:, None] == classes, 1.0, -1.0) for part in labels]
 
 
-def _of_estimator(model: PyTree, X: Inputs) -> tuple[np.ndarray, ArrayLike | None]:
+def _of_estimator(model: PyTree, rows: np.ndarray) -> tuple[np.ndarray, ArrayLike | None]:
     """The weights, with a column for each output, and the intercept if it has one."""
     kind = type(model).__name__
     if not hasattr(model, "coef_"):
@@ -103,15 +111,59 @@ def _of_estimator(model: PyTree, X: Inputs) -> tuple[np.ndarray, ArrayLike | Non
         )
     if hasattr(model, "dual_coef_") and len(getattr(model, "classes_", ())) > 2:
         raise ValueError(f"{kind} fits each pair of classes apart. Diagnose one pair at a time.")
-    names = getattr(model, "feature_names_in_", None)
-    if names is not None and list(getattr(X, "columns", names)) != list(names):
-        raise ValueError(f"X must have the columns that this {kind} was fitted on, in that order.")
+    W = np.transpose(_plain(model.coef_))
+    if len(W) != rows.shape[1]:
+        raise ValueError(f"This {kind} has {len(W)} weights, but X has {rows.shape[1]} columns.")
     intercept = model.intercept_ if getattr(model, "fit_intercept", True) else None
-    return np.transpose(_plain(model.coef_)), intercept
+    own = _own_outputs(model, rows)
+    if own is None:
+        return W, intercept
+    # Its attributes need not be what it predicts by: PLS centres the rows, and a GLM has a link.
+    matrix = W.reshape(len(W), -1)
+    eps = max(np.finfo(np.result_type(each, np.float32)).eps for each in (W, rows))
+    slack = 1e-6 * np.ptp(own) + 100 * eps * np.max(np.abs(rows) @ np.abs(matrix) + np.abs(own))
+    if own.shape[1] == matrix.shape[1]:
+        shifts = own - rows @ matrix
+        for shift in (intercept, shifts.mean(0)):
+            if np.all(np.abs(shifts - np.ravel(0 if shift is None else shift)) <= slack):
+                return W, shift
+    raise ValueError(
+        f"The outputs of this {kind} are not X @ coef_ plus a constant, so it is no linear model "
+        "of y. If it has a link function, diagnose its coef_ and intercept_ on the link of y."
+    )
+
+
+def _own_outputs(model: PyTree, rows: np.ndarray) -> np.ndarray | None:
+    """A classifier's scores or a regressor's predictions, a column each, if it offers them."""
+    import pandas as pd
+
+    method = getattr(model, "decision_function" if hasattr(model, "classes_") else "predict", None)
+    if method is None:
+        return None
+    names = getattr(model, "feature_names_in_", None)
+    outputs = method(rows if names is None else pd.DataFrame(rows, columns=names))
+    return np.asarray(outputs, float).reshape(len(rows), -1)
+
+
+def _require_linear(w: Params, columns: Columns) -> None:
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w) if hasattr(leaf, "shape")]
+    if (
+        len(shapes) > 1
+        and not columns.leaves
+        and sum(map(np.size, jax.tree.leaves(w))) != columns.size
+    ):
+        raise ValueError(
+            f"diagnose takes a linear model, with a weight for each of the {columns.size} columns "
+            f"of X, but w has arrays of shapes {shapes[:6]}. For one dense layer, pass its kernel "
+            "as w and its bias as intercept=. For a network, diagnose its linearisation: X is "
+            "inorm.ntk.empirical_features(apply_fn, start, inputs), w is the trained parameters "
+            "less start, and a regression's y is the targets less the outputs at start."
+        )
 
 
 def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Linear, np.dtype]:
     w = _plain(w)
+    _require_linear(w, columns)
     if is_array_like(w) and np.ndim(w) == 2 and np.shape(w)[0] != np.shape(w)[1] == columns.size:
         w = np.transpose(w)  # scikit-learn and PyTorch keep one output a row
     given = np.asarray(columns.matrix(w, "X")[0])
@@ -149,12 +201,21 @@ def read_case(
     intercept: ArrayLike | None,
 ) -> Case:
     """Call it with float64 on: rounding the rows would lose the small directions of their span."""
-    classes = None
+    classes, names = None, tuple(getattr(w, "feature_names_in_", ())) or column_names(X)
+    rows, columns = as_rows(_plain(in_order_of(names, X, "X")))
+    if (
+        names
+        and hasattr(w, "loc")
+        and w.ndim == 1
+        and set(w.index) == set(names)
+        and w.index.is_unique
+    ):
+        w = w.loc[list(names)]
     if hasattr(w, "fit"):
         if intercept is not None:
             raise ValueError("A fitted model brings its own intercept, so leave that argument out.")
         classes = getattr(w, "classes_", None)
-        w, intercept = _of_estimator(w, X)
+        w, intercept = _of_estimator(w, np.asarray(rows))
     if loss is None:
         loss = "squared" if classes is None else "logistic"
     require_choice(loss, LOSSES, "loss")
@@ -162,7 +223,6 @@ def read_case(
         isinstance(validation, tuple | list) and len(validation) == 2
     ):
         raise ValueError("validation must be a pair (X, y).")
-    rows, columns = as_rows(_plain(X))
     model, dtype = _model(w, intercept, columns)
     labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if validation else [y])]
     labels = _targets(labels, loss != "squared", model.weights.shape[1], classes)
@@ -170,7 +230,7 @@ def read_case(
         model = Linear(np.diff(model.weights), np.diff(model.intercept))
     outputs, held = model.weights.shape[1], None
     if validation:
-        others = _matrix(validation[0], "the validation X", columns)
+        others = _matrix(validation[0], "the validation X", columns, names)
         held = others, _columns(labels[1], len(others), outputs, "the validation y")
         if min(len(others), len(rows)) < 2:
             raise ValueError("Scores need two training rows and two validation rows, or more.")
@@ -182,7 +242,7 @@ def read_case(
         np.asarray(rows, float),
         _columns(labels[0], len(rows), outputs, "y"),
         held,
-        None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns),
+        None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns, names),
         rounding,
         max(rounding, float(np.finfo(dtype).eps)),
     )

@@ -1,17 +1,19 @@
 """What the estimators share: checks of their input, prediction, and pickling."""
 
 import numbers
-from typing import TypeAlias
+from collections.abc import Hashable
+from typing import Literal, TypeAlias
 
 import cloudpickle
 import jax
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils import Tags, check_array, check_consistent_length, compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import require_choice
 from implicit_norms.core.types import ArrayLike
 from implicit_norms.geometry.norm import Norm
@@ -23,6 +25,7 @@ from implicit_norms.solutions.profile import default_norms
 
 # The names are those of `norm_profile`.
 NormChoice: TypeAlias = str | NormLike
+ClassWeight: TypeAlias = dict[Hashable, float] | Literal["balanced"] | None
 _FLOATS = (np.float64, np.float32)
 
 
@@ -68,8 +71,8 @@ def times_root(P: Norm | Potential | None, matrix: np.ndarray) -> np.ndarray:
 
 
 def checked_weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(len(X))
+    if sample_weight is None or isinstance(sample_weight, numbers.Real):
+        sample_weight = np.full(len(X), 1.0 if sample_weight is None else sample_weight)
     weight = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     check_consistent_length(X, weight)
     if weight.ndim != 1 or weight.min() < 0:
@@ -79,7 +82,16 @@ def checked_weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarra
     return weight
 
 
-class LinearModel(BaseEstimator):
+class TakesSparse(BaseEstimator):
+    """Fits a sparse X as the dense matrix that it stands for."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class LinearModel(TakesSparse):
     """Outputs X coef_' + intercept_."""
 
     coef_: np.ndarray
@@ -87,13 +99,19 @@ class LinearModel(BaseEstimator):
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "coef_")
-        return validate_data(self, X, reset=False, dtype=float) @ self.coef_.T + self.intercept_
+        X = X if sparse.issparse(X) else densify(X)
+        return (
+            validate_data(self, X, reset=False, dtype=float, accept_sparse="csr") @ self.coef_.T
+            + self.intercept_
+        )
 
 
 class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
     def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        rows, given = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
-        return rows, np.asarray(given.toarray() if sparse.issparse(given) else given, float)
+        rows, given = validate_data(
+            self, densify(X), densify(y), dtype=_FLOATS, multi_output=True, y_numeric=True
+        )
+        return rows, np.asarray(given, float)
 
     def _keep(self, W: np.ndarray, intercept: np.ndarray, y: np.ndarray) -> None:
         self.coef_, self.intercept_ = (W[:, 0], intercept[0]) if y.ndim == 1 else (W.T, intercept)
@@ -104,14 +122,32 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
 
 
 class LinearClassifier(ClassifierMixin, LinearModel):
-    def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """X, and each row's number in `classes_`."""
-        rows, given = validate_data(self, X, y, dtype=_FLOATS)
+    # An estimator that was pickled without this argument finds it here.
+    class_weight: ClassWeight = None
+
+    def _training_data(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """X, each row's number in `classes_`, and its weight times that of its class."""
+        rows, given = validate_data(self, densify(X), y, dtype=_FLOATS)
         check_classification_targets(given)
         self.classes_, labels = np.unique(given, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError(f"y holds only one class, {given[0]}; a classifier needs two or more.")
-        return rows, labels
+        weight = checked_weights(sample_weight, rows)
+        if self.class_weight == "balanced":
+            # Before 1.7, scikit-learn's own function ignores the weights of the rows.
+            totals = np.bincount(labels, weight)
+            by_class = totals.mean() / np.where(totals > 0, totals, np.inf)
+        else:
+            by_class = compute_class_weight(self.class_weight, classes=self.classes_, y=given)
+        if not np.all(np.isfinite(by_class) & (by_class >= 0)):
+            raise ValueError("class_weight needs a number of zero or more for each class.")
+        weight = weight * by_class[labels]
+        if len(present := np.unique(given[weight > 0])) < 2:
+            raise ValueError(
+                f"The rows that have any weight hold one class at most, {present.tolist()}; a "
+                "classifier needs two or more."
+            )
+        return rows, labels, weight
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """Scores each row of X for each class.

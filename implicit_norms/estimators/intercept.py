@@ -1,13 +1,15 @@
 """Training an intercept beside the weights, out of the optimizer's sight."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.core.types import OptState
+from implicit_norms.core.types import OptState, PyTree
 from implicit_norms.losses.base import Objective
+from implicit_norms.transforms import conventions
 from implicit_norms.transforms.base import (
     ExtraArgument,
     Optimizer,
@@ -35,6 +37,23 @@ def _joined(weights: jax.Array, intercept: jax.Array) -> jax.Array:
     return jnp.concatenate([weights, intercept])
 
 
+def _weights(params: PyTree) -> PyTree:
+    """A pytree, since `optax.lookahead` carries two sets of parameters."""
+    return jax.tree.map(lambda leaf: leaf[:-1], params)
+
+
+def _for_weights(extra: dict[str, ExtraArgument], intercept: jax.Array) -> dict[str, ExtraArgument]:
+    """The extra arguments of an update, with the intercept held fixed."""
+    join = functools.partial(_joined, intercept=intercept)
+    restricted = {
+        "grad": _weights,
+        "value_fn": lambda objective: _OfWeights(objective, join),
+        "obj_fn": lambda objective: _OfWeights(objective, join),
+        "grad_fn": lambda grad_fn: lambda weights, step: grad_fn(join(weights), step)[:-1],
+    }
+    return extra | {name: restricted[name](extra[name]) for name in restricted if name in extra}
+
+
 def with_intercept(optimizer: Optimizer, for_intercept: Optimizer) -> Transformation:
     """For parameters whose last row is the intercept, which no norm, decay or span then touches."""
     inner, last = as_transformation(optimizer), as_transformation(for_intercept)
@@ -42,16 +61,24 @@ def with_intercept(optimizer: Optimizer, for_intercept: Optimizer) -> Transforma
     def init(params: jax.Array) -> OptState:
         return inner.init(params[:-1]), last.init(params[-1:])
 
-    def update(
-        updates: jax.Array, state: OptState, params: jax.Array, **extra: ExtraArgument
-    ) -> Step:
-        objective = _OfWeights(extra["value_fn"], lambda weights: _joined(weights, params[-1:]))
-        extra |= {"grad": extra["grad"][:-1], "value_fn": objective}
-        step, first = inner.update(updates[:-1], state[0], params[:-1], **extra)
-        shift, second = last.update(updates[-1:], state[1], params[-1:])
-        return _joined(step, shift), (first, second)
+    def update(updates: jax.Array, state: OptState, params: PyTree, **extra: ExtraArgument) -> Step:
+        intercept = conventions.training_point(params)[-1:]
+        slope, own = updates[-1:], updates[:-1]
+        if conventions.needs_each_example(state[0]):
+            slope, own = updates[:, -1:].mean(0), updates[:, :-1]
+        step, first = inner.update(
+            own, state[0], _weights(params), **_for_weights(extra, intercept)
+        )
+        shift, second = last.update(slope, state[1], intercept)
+        return jax.tree.map(lambda part: _joined(part, shift), step), (first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scored_with_intercept(state: OptState, params: PyTree) -> jax.Array:
+    """The parameters to keep after `with_intercept`, such as a schedule-free average."""
+    weights = conventions.evaluation_point(state[0], _weights(params))
+    return _joined(weights, conventions.training_point(params)[-1:])
 
 
 def sign_search(first_step: float) -> optax.GradientTransformation:

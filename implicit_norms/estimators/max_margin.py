@@ -9,9 +9,16 @@ from sklearn.linear_model import LogisticRegression
 
 from implicit_norms.core.checks import warn
 from implicit_norms.core.types import ArrayLike
-from implicit_norms.estimators.base import LinearClassifier, NormChoice, chosen_norm, times_root
+from implicit_norms.estimators.base import (
+    ClassWeight,
+    LinearClassifier,
+    NormChoice,
+    chosen_norm,
+    times_root,
+)
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.linalg.host import mean_row
 from implicit_norms.linalg.host_svd import factorise
 from implicit_norms.solutions.padded import Separator, widest_separator
 
@@ -31,6 +38,8 @@ class MaxMarginClassifier(LinearClassifier):
         norm: a name such as "l2", "l1", "linf" or "spectral"; an `inorm.Norm`; or a preconditioner
             in any form.
         fit_intercept: whether to fit an intercept. It is never penalised.
+        class_weight: "balanced" or a dict, as in scikit-learn. A hard margin holds for every row of
+            positive weight, so weights count only in the logistic regression.
 
     Attributes:
         coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) for three
@@ -46,21 +55,30 @@ class MaxMarginClassifier(LinearClassifier):
     (['low', 'high'], 1.0)
     """
 
-    def __init__(self, norm: NormChoice = "l2", *, fit_intercept: bool = True) -> None:
-        self.norm, self.fit_intercept = norm, fit_intercept
+    def __init__(
+        self,
+        norm: NormChoice = "l2",
+        *,
+        fit_intercept: bool = True,
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.norm, self.fit_intercept, self.class_weight = norm, fit_intercept, class_weight
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fits X of shape (n, d) to y, which holds n labels of any kind.
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fits X of shape (n, d) to n labels y of any kind. Rows of no weight are ignored.
 
         Returns:
             The estimator itself.
         """
-        X, labels = self._training_data(X, y)
-        X, norm = X.astype(float), chosen_norm(self.norm, X.shape[1])
+        X, labels, weight = self._training_data(X, y, sample_weight)
+        used, norm = np.flatnonzero(weight), chosen_norm(self.norm, X.shape[1])
+        present, labels = np.unique(labels[used], return_inverse=True)
+        X, self.classes_ = X[used].astype(float), self.classes_[present]
         found = self._separate(X, labels, norm)
         self.separable_, self.outliers_ = found is not None, np.empty(0, int)
         if found is None:
-            found = self._without_outliers(X, labels, norm)
+            found = self._without_outliers(X, labels, weight[used], norm)
+            self.outliers_ = used[self.outliers_]
         self.coef_, self.intercept_ = found.weights.T.copy(), found.intercept
         self.margin_ = found.margin if self.separable_ else 0.0
         return self
@@ -79,14 +97,17 @@ class MaxMarginClassifier(LinearClassifier):
         weights = found.weights if basis is None else basis @ found.weights
         return found._replace(weights=times_root(norm, weights))
 
-    def _without_outliers(self, X: np.ndarray, labels: np.ndarray, norm: Norm | None) -> Separator:
-        centre = X.mean(0) * self.fit_intercept
-        sizes = np.sqrt(np.mean((X - centre) ** 2, axis=0))
+    def _without_outliers(
+        self, X: np.ndarray, labels: np.ndarray, weight: np.ndarray, norm: Norm | None
+    ) -> Separator:
+        centre = mean_row(X, weight) * self.fit_intercept
+        sizes = np.sqrt(np.average((X - centre) ** 2, 0, weight))
         sizes = np.where(sizes > 1e-12 * np.abs(centre), sizes, np.inf)
         probe = LogisticRegression(fit_intercept=bool(self.fit_intercept), max_iter=1000)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
-            right = probe.fit((X - centre) / sizes, labels).predict((X - centre) / sizes) == labels
+            probe.fit((X - centre) / sizes, labels, weight)
+        right = probe.predict((X - centre) / sizes) == labels
         whole = len(np.unique(labels[right])) == len(self.classes_)
         found = self._separate(X[right], labels[right], norm) if whole else None
         if found is None:

@@ -14,6 +14,7 @@ from implicit_norms.estimators.base import (
     chosen_norm,
     times_root,
 )
+from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.linalg.host import on_cpu
@@ -46,8 +47,9 @@ class MinNormRegressor(LinearRegressor):
     Args:
         norm: "l2", "l1", "l1.5", "l3" or "linf", an `inorm.Norm`, a preconditioner in any form, or
             a potential. `ridge` and `steps` need a quadratic one.
-        ridge: λ in |Xw - y|²/2n + λ w'P⁻¹w/2, which is scikit-learn's `alpha` over n. "auto" tries
-            28 values, from 1e-6 to 1e3 times the mean eigenvalue of the Hessian.
+        ridge: λ in |Xw - y|²/2n + λ w'P⁻¹w/2, which is scikit-learn's `alpha` over n, or over
+            the sum of the sample weights. "auto" tries 28 values, from 1e-6 to 1e3 times the mean
+            eigenvalue of the Hessian.
         steps: stop preconditioned gradient descent after this many steps. "auto" tries 1 to a
             million.
         learning_rate: the step size of that descent; by default half the inverse of the largest
@@ -99,8 +101,8 @@ class MinNormRegressor(LinearRegressor):
         )
         require(
             paths.lost == 0,
-            f"The columns of X differ so much in size that float64 loses {paths.lost} of its "
-            "directions. Standardise them.",
+            f"The rows or columns of X differ so much in size that float64 loses {paths.lost} "
+            "of its directions. Rescale them.",
             fatal=False,
         )
         ridges = _candidates(self.ridge, "ridge", paths.ridges())
@@ -118,7 +120,9 @@ class MinNormRegressor(LinearRegressor):
         self.learning_rate_: float | None = None
         W = self._ridge(paths, ridges) if self.steps is None else self._descend(paths, self.steps)
         if norm is not None and not quadratic:
-            W = nearest_solution(paths.basis, W, norm)
+            least = nearest_solution(paths.basis, W, norm)
+            # A small error in the weight of a large column is a large one in the fit.
+            W = least + isinstance(norm, Norm) * paths.basis @ (paths.basis.T @ (W - least))
         self._keep(times_root(norm, W), paths.intercepts(W), y)
         return self
 

@@ -5,21 +5,23 @@ from typing import Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from implicit_norms import ntk
+from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import require, require_count
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike
-from implicit_norms.estimators.base import PicklesFunctions
+from implicit_norms.estimators.base import PicklesFunctions, TakesSparse
 from implicit_norms.linalg.host import float64_on_cpu, pad
+from implicit_norms.linalg.host_svd import inverse_root
 from implicit_norms.ntk.analytic import KernelFn
 
 _BLOCK = 128
 # Where two rows agree, the ReLU kernel's arc cosine keeps only half of float64's digits.
-_KERNEL_CUTOFF = 1e-7
+KERNEL_ROUNDING = float(np.finfo(float).eps) ** 0.5
 
 
 @functools.cache
@@ -46,16 +48,7 @@ def kernel(
     return np.block(grid)[: len(rows), : len(anchors)]
 
 
-def inverse_root(gram: np.ndarray) -> tuple[np.ndarray, int]:
-    """The symmetric pseudo-inverse root of a kernel matrix, and its rank."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > _KERNEL_CUTOFF * values[-1]
-    return vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T, int(kept.sum())
-
-
-class NTKFeatures(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunctions, BaseEstimator
-):
+class NTKFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunctions, TakesSparse):
     """Features on which a linear model behaves as an infinitely wide network.
 
     They are φ(x) = Θ(x, X) Θ(X, X)^(-1/2), for the network's neural tangent kernel (NTK) Θ.
@@ -103,7 +96,7 @@ class NTKFeatures(
         Returns:
             The estimator itself.
         """
-        rows = validate_data(self, X, dtype=float, copy=True)
+        rows = validate_data(self, densify(X), dtype=float, copy=True)
         if self.n_components is not None:
             count = require_count(self.n_components, "n_components", 1)
             rows = rows[
@@ -112,7 +105,7 @@ class NTKFeatures(
         self._n_features_out = n = len(rows)
         require_memory(32 * n**2, f"The root of a {n:,} x {n:,} kernel", "Set n_components.")
         self.components_ = rows
-        self.normalization_, rank = inverse_root(self._kernel(rows))
+        self.normalization_, rank = inverse_root(self._kernel(rows), KERNEL_ROUNDING)
         require(
             self.kernel_fn is not None or rank >= len(np.unique(rows, axis=0)),
             "The kernel cannot tell all these rows apart, so the features cannot fit all targets. "
@@ -124,4 +117,5 @@ class NTKFeatures(
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Returns the features of m rows: shape (m, n), for the n rows of `components_`."""
         check_is_fitted(self, "normalization_")
-        return self._kernel(validate_data(self, X, reset=False, dtype=float)) @ self.normalization_
+        rows = validate_data(self, densify(X), reset=False, dtype=float)
+        return self._kernel(rows) @ self.normalization_

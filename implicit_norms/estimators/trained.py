@@ -1,5 +1,6 @@
 """Linear models that any Optax optimizer trains."""
 
+import inspect
 from collections.abc import Callable
 from typing import Self, TypeAlias
 
@@ -14,29 +15,27 @@ from sklearn.utils.metaestimators import available_if
 from implicit_norms.core.checks import require_choice
 from implicit_norms.core.types import ArrayLike, ScalarOrSchedule
 from implicit_norms.estimators.base import (
+    ClassWeight,
     LinearClassifier,
     LinearRegressor,
     PicklesFunctions,
     checked_weights,
 )
-from implicit_norms.estimators.intercept import sign_search, with_intercept
+from implicit_norms.estimators.intercept import scored_with_intercept, sign_search, with_intercept
+from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.geometry.sets import data_span
-from implicit_norms.linalg.host import float64_on_cpu, pad, shared_size
+from implicit_norms.linalg.host import float64_on_cpu, mean_row, pad, shared_size
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.losses.own import LossLike
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training.single import train
 from implicit_norms.transforms.base import Optimizer
+from implicit_norms.transforms.conventions import needs_each_example
 from implicit_norms.transforms.projections import projected
 
 # A name in Optax, a function of the learning rate, or an optimizer that has its own.
 OptimizerChoice: TypeAlias = str | Callable[[ScalarOrSchedule], Optimizer] | Optimizer
-_NAMES = (
-    *("adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "adan"),
-    *("amsgrad", "lamb", "lbfgs", "lion", "nadam", "nadamw", "novograd", "radam", "rmsprop"),
-    *("sgd", "sign_sgd", "yogi"),
-)
 _USUAL_RATE = 0.01
 # Bounds on a loss's second derivative in the outputs. That of any other is taken to be 1.
 _CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
@@ -70,8 +69,11 @@ class _Trained(PicklesFunctions):
         if rate is None and choice in ("lbfgs", optax.lbfgs):
             return optax.lbfgs()
         if isinstance(choice, str):
-            require_choice(choice, _NAMES, "optimizer")
-            choice = getattr(optax, choice)
+            require_choice(choice, optax_factories(), "optimizer")
+            choice = optax_factories()[choice]
+            # Prodigy and its like find their own step size, and take the rate as a factor on it.
+            first, *_ = inspect.signature(choice).parameters.values()
+            rate = first.default if rate is None and isinstance(first.default, float) else rate
         if not callable(choice):
             raise TypeError(
                 f"optimizer must be a name, an Optax optimizer or a function of the learning rate "
@@ -88,9 +90,15 @@ class _Trained(PicklesFunctions):
         self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, loss: LossLike
     ) -> tuple[np.ndarray, np.ndarray]:
         """The weights (d, k) and intercepts (k,)."""
-        X, y, weight = X[weight > 0].astype(float), y[weight > 0], weight[weight > 0]
-        centre = self.fit_intercept * np.average(X, 0, weight)
-        X, (n, d) = X - centre, X.shape
+        X, y, weight = X[weight > 0], y[weight > 0], weight[weight > 0]
+        (n, d), centre, spanning = X.shape, np.zeros(X.shape[1]), X.astype(float)
+        if self.fit_intercept:
+            # A sign step would train on a column that varies only by rounding.
+            varies = np.ptp(X, axis=0) > 2 * np.finfo(X.dtype).eps * np.abs(X[0])
+            X = np.where(varies, spanning, spanning[0])
+            # Centred rows sum to zero only up to rounding, which would pass for a direction.
+            centre, spanning = mean_row(X, weight), X - X[0]
+        X = X - centre
         bound = _CURVATURES.get(loss, 1.0) if isinstance(loss, str) else 1.0
         # On centred rows and targets, the squared loss's best intercept is always 0.
         free = self.fit_intercept and loss != "squared"
@@ -104,13 +112,14 @@ class _Trained(PicklesFunctions):
                 top = lengths.mean() + lengths.max() / batch
             return bound * float(top) or 1.0
 
-        # Rows without weight let folds of similar sizes share a compiled program.
-        size = shared_size(n, 128) if batch is None else n
-        again = np.arange(size) % n
         with float64_on_cpu():
             optimizer = self._optimizer(curvature)
-            if self.project:
-                optimizer = projected(optimizer, data_span(pad(X, size, d)))
+            state = jax.eval_shape(optimizer.init, np.zeros((d, *y.shape[1:])))
+            # Rows without weight let folds of similar sizes share a compiled program.
+            size = n if batch or needs_each_example(state) else shared_size(n, 128)
+            again = np.arange(size) % n
+            span = data_span(pad(spanning, size, d)) if self.project else None
+            optimizer = optimizer if span is None else projected(optimizer, span)
             if free:
                 noisy = optax.sgd(min(0.1 * (batch or 1), 1) / bound)
                 optimizer = with_intercept(optimizer, noisy if batch else sign_search(0.1))
@@ -118,8 +127,13 @@ class _Trained(PicklesFunctions):
             problem = LinearProblem(rows[again], y[again], loss, sample_weight=pad(weight, size))
             seed = batch and check_random_state(self.random_state).randint(2**31 - 1)
             key = jax.random.key(seed or 0)
-            run = train(problem, optimizer, steps=self.steps, batch_size=batch, key=key)
-        W = np.array(run.params).reshape(rows.shape[1], -1)
+            scored = scored_with_intercept if free else None
+            run = train(
+                problem, optimizer, steps=self.steps, batch_size=batch, key=key, evaluate=scored
+            )
+            W = np.array(run.params).reshape(rows.shape[1], -1)
+            if span is not None:  # a schedule-free optimizer averages points that it alone sees
+                W[:d] = span.project(W[:d])
         if run.diverged or not np.isfinite(W).all():
             raise ValueError("Training diverged. Lower the learning rate, or standardise X.")
         self.loss_curve_ = np.column_stack([run.steps, run.metrics["train_loss"]])
@@ -130,10 +144,11 @@ class OptaxRegressor(_Trained, LinearRegressor):
     """A linear model that an Optax optimizer trains from zero, by `inorm.train`.
 
     Args:
-        optimizer: a name such as "adam"; a function of the learning rate, such as `optax.lion`; or
-            a built optimizer. It sees the weights alone, of shape (d,) or (d, outputs).
+        optimizer: a name in `optax` or `optax.contrib`, such as "adam"; a function of the
+            learning rate, such as `optax.lion`; or a built optimizer. It sees the weights alone, of
+            shape (d,) or (d, outputs).
         learning_rate: a number or a schedule. By default 0.01; for "sgd" the inverse of the largest
-            curvature, and for "lbfgs" its line search.
+            curvature, for "lbfgs" its line search, and for "prodigy" and its like their own.
         steps, batch_size: as in `inorm.train`.
         loss: "squared", an `inorm.Loss`, or a function such as `optax.huber_loss`.
         project: whether to keep the weights in the span of the training rows.
@@ -177,7 +192,7 @@ class OptaxRegressor(_Trained, LinearRegressor):
             require_choice(self.loss, ["squared"], "regression loss")
         weight = checked_weights(sample_weight, X)
         # Another loss need not be a function of the residual, so its targets stay as they are.
-        level = (self.fit_intercept and self.loss == "squared") * np.average(y, 0, weight)
+        level = (self.fit_intercept and self.loss == "squared") * mean_row(y, weight)
         W, intercept = self._train(X, y - level, weight, self.loss)
         self._keep(W, intercept + level, y)
         return self
@@ -192,6 +207,7 @@ class OptaxClassifier(_Trained, LinearClassifier):
         loss: "logistic", which is the softmax for three classes or more. Or "exponential",
             "squared_hinge", "squared", an `inorm.Loss` or a function: these get targets of ±1, for
             one class against the rest, unless the `Loss` asks for classes.
+        class_weight: "balanced" or a dict, as in scikit-learn. It multiplies the sample weights.
 
     Attributes:
         coef_, intercept_: of shapes (1, d) and (1,), or (classes, d) and (classes,) for three
@@ -216,10 +232,12 @@ class OptaxClassifier(_Trained, LinearClassifier):
         project: bool = False,
         fit_intercept: bool = True,
         random_state: int | np.random.RandomState | None = None,
+        class_weight: ClassWeight = None,
     ) -> None:
         super().__init__(
             optimizer, learning_rate, steps, batch_size, loss, project, fit_intercept, random_state
         )
+        self.class_weight = class_weight
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Trains on X of shape (n, d) and n labels y of any kind, by the weighted mean loss.
@@ -227,8 +245,8 @@ class OptaxClassifier(_Trained, LinearClassifier):
         Returns:
             The estimator itself.
         """
-        X, labels = self._training_data(X, y)
-        weight, many = checked_weights(sample_weight, X), len(self.classes_) > 2
+        X, labels, weight = self._training_data(X, y, sample_weight)
+        many = len(self.classes_) > 2
         loss = "softmax" if self.loss == "logistic" and many else self.loss
         if isinstance(loss, str):
             require_choice(loss, LOSSES, "loss")
@@ -236,7 +254,7 @@ class OptaxClassifier(_Trained, LinearClassifier):
         targets, level = np.eye(len(self.classes_))[labels], np.zeros(())
         if not (by_class := isinstance(kind, Loss) and kind.targets == "classes"):
             targets = 2 * (targets if many else targets[:, 1]) - 1
-            level = (self.fit_intercept and loss == "squared") * np.average(targets, 0, weight)
+            level = (self.fit_intercept and loss == "squared") * mean_row(targets, weight)
         W, intercept = self._train(X, targets - level, weight, loss)
         if by_class and not many:
             W, intercept = np.diff(W), np.diff(intercept)

@@ -42,3 +42,8 @@ def shared_size(size: int, least: int = 32) -> int:
 def pad(array: np.ndarray, *shape: int) -> np.ndarray:
     """Appends zeros."""
     return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
+
+
+def mean_row(X: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The weighted mean, exact for a constant column: a sign step would amplify what is left."""
+    return X[0] + np.average(X - X[0], 0, weight)

@@ -62,7 +62,7 @@ def require_readable(version: int, newest: int, path: str | os.PathLike[str]) ->
 
 def as_netcdf(result: "xarray.Dataset") -> bytes:
     """The file's bytes. They are made in memory, since HDF5 crashes once a write has failed."""
-    # An encoding holds the types of the file that was opened, which values joined since may outgrow.
+    # An encoding holds an opened file's types, which the values joined since then may outgrow.
     result = result.drop_encoding()
     objects = {name: each for name, each in result.variables.items() if each.dtype.kind == "O"}
     result = result.assign({name: _storable(each) for name, each in objects.items()})

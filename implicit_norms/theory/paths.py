@@ -5,14 +5,15 @@ the padded factors reach the compiled formulas that `pgd_iterate` and `leave_one
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Self
 
 import jax
 import numpy as np
 
-from implicit_norms.linalg.host import float64_on_cpu, pad, shared_size
-from implicit_norms.linalg.host_svd import factorise
+from implicit_norms.linalg.host import float64_on_cpu, mean_row, pad, shared_size
+from implicit_norms.linalg.host_svd import Factors, factorise
 from implicit_norms.solutions.intercepts import with_constant, without_constant
 from implicit_norms.solutions.least_squares import descent_filter
 from implicit_norms.theory.folds import descent_residuals, modes_of, ridge_residuals
@@ -22,6 +23,19 @@ RIDGES = np.geomspace(1e3, 1e-6, 28)
 STEPS = np.unique(np.geomspace(1, 1e6, 31).round())
 
 _descent_filter, _modes_of = jax.jit(descent_filter), jax.jit(modes_of)
+
+
+def _centred_factors(X: np.ndarray, roots: np.ndarray, eps: float) -> Factors:
+    # Differences from the least row span what the centred rows do. Unlike those, they keep each
+    # row's own size, and leave a constant column exactly zero.
+    sizes = np.abs(X)
+    least = np.argmin(np.sum(sizes / np.maximum(sizes.max(0), np.finfo(float).tiny), axis=1))
+    differences = roots[:, None] * (X - X[least])
+    # The entries were rounded before they were subtracted, and equal ones were rounded alike.
+    sizes = roots[:, None] * np.maximum(sizes, sizes[least]) * (differences != 0)
+    centre = functools.partial(without_constant, constant=roots)
+    found = factorise(differences, eps, sizes=sizes, project=centre)
+    return found._replace(U=with_constant(found.U, roots))
 
 
 class Paths:
@@ -48,16 +62,12 @@ class Paths:
         self.shares = weight / weight.sum()
         self._roots = roots = np.sqrt(self.shares)
         self._constant = intercept * roots
-        self.centre, self.level = intercept * self.shares @ X, intercept * self.shares @ Y
+        self.centre, self.level = (intercept * mean_row(each, weight) for each in (X, Y))
         self._targets = roots[:, None] * (Y - self.level)
-        rows = roots[:, None] * X
         if intercept:
-            # Subtracting a row first leaves a constant column exactly zero.
-            centred = without_constant(roots[:, None] * (X - X[0]), roots)
-            # The entries were rounded before they were centred.
-            rows, eps = centred, eps * np.linalg.norm(rows) / (np.linalg.norm(centred) or np.inf)
-        U, self.s, self.basis, self.lost = factorise(rows, eps)
-        self.U = with_constant(U, roots) if intercept else U
+            self.U, self.s, self.basis, self.lost = _centred_factors(X, roots, eps)
+        else:
+            self.U, self.s, self.basis, self.lost = factorise(roots[:, None] * X, eps)
 
     @property
     def features(self) -> np.ndarray:

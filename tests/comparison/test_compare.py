@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from scipy import sparse
 
 from implicit_norms.cli import main
 from implicit_norms.comparison import compare
@@ -79,9 +80,16 @@ def test_python_takes_frames_and_arrays_and_saves_what_the_command_reads():
     found.save("out")
     new.to_csv("new.csv")
     np.testing.assert_allclose(predictions("out", "new.csv"), found.predict("new.csv"))
+    first = Path("out/model.json").read_bytes()
+    found.save("out")
+    assert not Path("out/earlier-1").exists()
     # A column that counts the rows is an identifier in a file, but a feature in an array.
     X = np.column_stack([np.arange(30), table.a, table.b])
-    np.testing.assert_allclose(compare(X, X @ [1, 2, 3], repeats=1).predict(X), X @ [1, 2, 3])
+    other = compare(sparse.csr_array(X), X @ [1, 2, 3], repeats=1)
+    np.testing.assert_allclose(other.predict(X), X @ [1, 2, 3])
+    with pytest.warns(UserWarning, match="another comparison, which is now in out.earlier-1"):
+        other.save("out")
+    assert Path("out/earlier-1/model.json").read_bytes() == first
     for target, message in ((np.ones(3), "each of 30 rows"), (table.y, "'y' too"), ("z", "'z'")):
         with pytest.raises(ValueError, match=message):
             compare(table, target)

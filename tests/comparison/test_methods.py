@@ -43,10 +43,22 @@ def test_scores_equal_scikit_learns_fold_by_fold():
     np.testing.assert_allclose(result.difference("Adam", "ridge")[1:], interval, atol=1e-3)
 
 
+@pytest.mark.parametrize("in_each_fold", [1, 2])
+def test_folds_that_tie_give_no_more_certainty_than_their_rows(in_each_fold):
+    wrong = 1.0 * (np.arange(345)[None] % 69 < in_each_fold)
+    rows = {"a": wrong, "b": 0 * wrong, "c": np.roll(wrong, 9), "no features": 1 - wrong}
+    scores = {name: errors.reshape(5, 69).mean(1) for name, errors in rows.items()}
+    result = Comparison(scores, {}, 5, "b", None, None, rows, True)
+    is_real = stats.binomtest(0, 5 * in_each_fold).pvalue < 0.05
+    assert result.difference("a", "b").verdict == ("worse" if is_real else "no real difference")
+    assert result.difference("a", "c").low < -0.01 and result.difference("a", "c").high > 0.01
+
+
 def test_findings_say_when_ridge_wins_and_projection_does_not_help():
     levels = {"ridge": 1, "Adam": 2, "Adam + span": 3, "minimum norm": 4, "no features": 9}
     scores = {name: level + np.roll([-0.1, 0, 0.1] * 2, level) for name, level in levels.items()}
-    assert Comparison(scores, {}, 3, "ridge", None, None).findings() == [
+    rows = {name: errors.reshape(2, 3).repeat(10, 1) for name, errors in scores.items()}
+    assert Comparison(scores, {}, 3, "ridge", None, None, rows, False).findings() == [
         "Lowest error: ridge, at 1.",
         "Every other method is clearly worse.",
         "Ridge against the minimum norm: better (1 against 4).",

@@ -238,7 +238,9 @@ def test_other_formats_and_layouts(read, form):
             '!Series_title\t"A"\n!series_matrix_table_begin\nID\ta\nx\t1\n!series_matrix_table_end\n',
             "GEO",
         ),
-        (ARFF.replace("{1,2}", "string"), "ARFF"),
+        (ARFF.replace("{1,2}", "relational"), "ARFF"),
+        (ARFF + "1,3,2\n", "line 1.: '3' is not of 'kind'"),
+        (ARFF + "x,1,2\n", "'x' is not of 'dose'"),
         (ARFF + "{0 1, 2 3}\n", "ARFF"),
         (saved(np.save, np.array([{}])), "array of numbers"),
         (bz2.compress(CLEAN.encode())[:-12], "damaged"),
@@ -286,3 +288,44 @@ def test_single_quotes_are_removed_and_older_levels_still_match(read, tmp_path):
 @pytest.mark.parametrize("typed", ["Tea", "tea."])
 def test_labels_that_nearly_agree_get_a_note(read, typed):
     assert "kept apart" in read(CLEAN.replace("tea", typed, 1)).notes[0]
+
+
+def test_arff_with_any_spaces_and_quotes(read):
+    text = """@relation r
+@attribute k {a,b, c}
+@attribute "the place" {'x, y', "it's", Zürich }
+@attribute y numeric
+@data
+a,Zürich,1
+c, 'x, y' ,2 % a note
+b\t'it\\'s'\t3
+?,"it's",4
+"""
+    table = read(text, "y")
+    places = ["the place=Zürich", "the place=it's", "the place=x, y"]
+    assert table.columns == ("k=?", "k=a", "k=b", "k=c", *places)
+    assert table.features[:, :4].argmax(1).tolist() == [1, 3, 2, 0]
+    assert table.features[:, 4:].argmax(1).tolist() == [0, 2, 1, 1]
+    assert table.targets.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("form", ["arff", "csv", "parquet"])
+@pytest.mark.parametrize("levels", [["1.1", "1.10", "2"], ["007", "7", "1" * 17, "1" * 16 + "2"]])
+def test_categories_that_look_like_the_same_number_stay_apart(read, form, levels):
+    frame = pd.DataFrame({"k": pd.Categorical(levels), "y": np.arange(len(levels)) + 0.5})
+    head = f"@relation r\n@attribute k {{{','.join(levels)}}}\n@attribute y real\n@data\n"
+    content, options = {
+        "arff": (head + frame.to_csv(header=False, index=False), {}),
+        "csv": (frame.to_csv(index=False), {"categorical": ["k"], "header": True}),
+        "parquet": (frame.to_parquet(), {}),
+    }[form]
+    table = read(content, "y", **options)
+    assert [table.columns[row.argmax()] for row in table.features] == [f"k={k}" for k in levels]
+    # A later table that holds only one of them is matched to that one.
+    columns = [Column("k", tuple(levels))]
+    assert parse_like(frame[1:2], columns).features.argmax() == 1
+
+
+def test_a_declared_category_is_never_a_gap(read):
+    text = "@relation r\n@attribute x real\n@attribute y {NA,EU}\n@data\n1,NA\n2,EU\n3,?\n"
+    assert read(text, "y").targets.tolist() == ["NA", "EU"]

@@ -1,14 +1,17 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
+from jax.experimental.sparse import BCOO
+from scipy import sparse, stats
 from scipy.optimize import nnls
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
 import implicit_norms as inorm
 from implicit_norms.diagnostics.families import Families
+from implicit_norms.diagnostics.intervals import paired_interval
 
 
 def degrees(u, v):
@@ -137,10 +140,10 @@ def test_rounding_adds_no_direction_to_the_span():
     np.testing.assert_allclose(inorm.diagnose(w, X, X @ w).outside_span, expected, rtol=1e-5)
 
 
-def test_a_direction_that_float64_cannot_hold_is_reported():
-    X = np.array([[1e12, 1, 1], [0, 1, 1], [0, 1, 1.0001]])
+def test_a_column_below_the_rounding_of_the_others_is_reported():
+    X = np.array([[1e17, 1, 0], [0, 1, 0], [0, 1, 1000]])
     with pytest.warns(inorm.PrecisionWarning, match="loses 1 of its directions"):
-        inorm.diagnose(np.ones(3), X, X.sum(1))
+        inorm.diagnose(np.zeros(3), X, X.sum(1))
 
 
 ROWS = np.random.default_rng(0).normal(size=(60, 30))
@@ -166,7 +169,7 @@ def test_a_fitted_regression_brings_its_intercept():
     found = inorm.diagnose(model, frame, y)
     assert found.fits and found.angle < 1e-6 and found.condition_number == pytest.approx(1)
     for other, X, message in (
-        (model, frame.iloc[:, ::-1], "in that order"),
+        (model, frame.rename(columns={"x0": "z"}), "lacks .'x0'"),
         (make_pipeline(model), frame, "last step"),
         (SVC(kernel="linear").fit(frame, WORDS[:20]), frame, "pair of classes"),
     ):
@@ -195,3 +198,47 @@ def test_three_classes_against_crammer_and_singer():
     assert inorm.diagnose(hard.coef_.T + X[0, :, None], X, y, "softmax").angle < 1e-3
     soft = inorm.diagnose(LogisticRegression().fit(X, y), X, y, norms=norms)
     assert soft.fits and soft.angle > 1 and 0 < soft.profile["frobenius"] < 0.99
+
+
+def test_columns_are_matched_by_name_in_every_table():
+    frame, w = pd.DataFrame(ROWS).add_prefix("x"), ROWS[-1]
+    X, held, y = frame[:20], frame.iloc[20:, ::-1], ROWS @ w
+    expected = inorm.diagnose(w, ROWS[:20], y[:20], None, (ROWS[20:], y[20:]), unlabeled=ROWS[20:])
+    for given in (w, pd.Series(w, frame.columns)[::-1]):
+        found = inorm.diagnose(given, X, y[:20], None, (held, y[20:]), unlabeled=held)
+        assert found.scores["w"].error < 1e-20
+        for name, score in expected.scores.items():
+            assert found.scores[name].error == pytest.approx(score.error)
+    assert inorm.diagnose(LinearRegression().fit(X, y[:20]), X.iloc[:, ::-1], y[:20]).fits
+    with pytest.raises(ValueError, match="leaves"):
+        inorm.diagnose({"a": w}, {"a": ROWS}, y, validation=({"b": ROWS}, y))
+
+
+def test_a_foreign_model_is_held_to_its_own_predictions():
+    X, y = ROWS + 3, np.exp(ROWS[:, 0])
+    model = PLSRegression(5).fit(X[:20], y[:20])
+    found = inorm.diagnose(model, X[:20], y[:20], validation=(X[20:], y[20:]))
+    assert found.scores["w"].error == pytest.approx(np.mean((model.predict(X[20:]) - y[20:]) ** 2))
+    with pytest.raises(ValueError, match="link function"):
+        inorm.diagnose(PoissonRegressor().fit(ROWS, y), ROWS, y)
+
+
+def test_a_sparse_matrix_of_jax_is_its_dense_one():
+    X = BCOO((np.ones((3, 1), np.float32), np.arange(3).reshape(3, 1, 1)), shape=(3, 3))
+    assert inorm.diagnose([1.0, 2, 3], X, [1.0, 2, 0]).residual == pytest.approx(3 / 2**0.5)
+
+
+def test_a_networks_weights_are_told_what_to_call():
+    layers = [{"kernel": np.ones((30, 4)), "bias": np.ones(4)}, {"kernel": np.ones((4, 1))}]
+    with pytest.raises(ValueError, match="ntk.empirical_features"):
+        inorm.diagnose(layers, ROWS, ROWS[:, 0])
+
+
+@pytest.mark.parametrize("rows", [5, 12, 344])
+def test_no_verdict_on_classes_goes_beyond_an_exact_paired_test(rows):
+    for losses, wins in [(5, 0), (4, 1), (6, 0), (9, 2), (10, 2), (40, 20)]:
+        if losses + wins <= rows:
+            differences = np.repeat([1.0, -1, 0], [losses, wins, rows - losses - wins])
+            low, high = paired_interval(np.tile(differences, (3, 1)), True)
+            assert (low > 0) == (stats.binomtest(losses, losses + wins).pvalue < 0.05)
+            assert low < differences.mean() < high

@@ -26,11 +26,41 @@ MODELS = [
 ]
 
 
+# Leaving out a row of weight 2 is not leaving out one of two copies, and batches draw rows.
+WEIGHTS_ARE_NO_COPIES = [
+    estimators.MinNormRegressor(ridge="auto"),
+    estimators.MinNormRegressor(ridge=[0.01, 1.0]),
+    estimators.MinNormRegressor(steps="auto"),
+    estimators.OptaxRegressor(batch_size=8, random_state=0),
+]
+SETTINGS = [
+    estimators.MinNormRegressor(),
+    estimators.MinNormRegressor("l1"),
+    estimators.MinNormRegressor(ridge=0.1, fit_intercept=False),
+    estimators.MinNormRegressor(steps=30),
+    estimators.MaxMarginClassifier(class_weight="balanced"),
+    estimators.MaxMarginClassifier("l1", fit_intercept=False),
+    estimators.OptaxRegressor(),
+    estimators.OptaxRegressor(optax.sgd(1e-5, 0.9), project=True),
+    estimators.OptaxClassifier(),
+    estimators.OptaxClassifier("adam", loss="squared_hinge", class_weight="balanced"),
+    estimators.OptaxClassifier(optax.adam(0.01)),
+    estimators.NTKFeatures(),
+    estimators.NTKFeatures(2, n_components=5, random_state=0),
+]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", estimators.__all__)
-def test_scikit_learns_checks(name):
-    check_estimator(getattr(estimators, name)())
+@pytest.mark.parametrize(
+    "model", SETTINGS + WEIGHTS_ARE_NO_COPIES, ids=lambda model: " ".join(repr(model).split())[:50]
+)
+def test_scikit_learns_checks(model):
+    results = check_estimator(model, on_fail=None)
+    failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
+    if model in WEIGHTS_ARE_NO_COPIES:
+        failed = {k: v for k, v in failed.items() if "sample_weight_equivalence" not in k}
+    assert not failed
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)

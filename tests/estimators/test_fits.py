@@ -1,10 +1,13 @@
 import functools
 
+import jax
 import numpy as np
 import optax
 import pytest
 from scipy.optimize import linprog
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, RidgeCV
+from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 import implicit_norms as inorm
@@ -15,6 +18,7 @@ from implicit_norms.estimators import (
     OptaxClassifier,
     OptaxRegressor,
 )
+from implicit_norms.estimators.optax_names import optax_factories
 from tests.oracles import descend, gaussian, relative_error
 
 X = gaussian(0, 20, 30) + 2
@@ -166,3 +170,82 @@ def test_a_function_of_the_learning_rate_gets_a_number():
     model = OptaxRegressor(build, learning_rate=0.1, steps=5).fit(X, y)
     expected = descend(X - X.mean(0), y - y.mean(), 0.1, 5, P=np.diag(P))[-1]
     assert relative_error(model.coef_, expected) < 1e-9
+
+
+def test_a_constant_column_gets_no_weight_from_a_sign_step():
+    # The second is 0.1 too, but for the last bit in some rows.
+    rows = np.column_stack([np.full(20, 0.1), np.where(Y[:, 0] > 7, 0.1, np.nextafter(0.1, 1)), X])
+    model = OptaxClassifier("sign_sgd", steps=20).fit(rows, np.arange(20) < 7)
+    assert not model.coef_[0, :2].any() and model.coef_[0, 2:].any()
+    assert not OptaxRegressor("sign_sgd", steps=21).fit(X, np.full(20, 0.1)).coef_.any()
+
+
+def test_a_schedule_free_optimizer_gives_its_evaluation_weights(x64):
+    optimizer, A, y = optax.contrib.schedule_free_adamw(0.05), X - X.mean(0), Y[:, 0]
+    w, update = np.zeros(30), jax.jit(optimizer.update)
+    state = optimizer.init(w)
+    for _ in range(10):
+        step, state = update(A.T @ (A @ w - y) / 20, state, w)
+        w = w + np.asarray(step)
+    expected = optax.contrib.schedule_free_eval_params(state, w)
+    assert relative_error(OptaxRegressor(optimizer, steps=10).fit(X, y).coef_, expected) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.schedule_free_sgd(0.1),
+        optax.lookahead(optax.sgd(0.1), 3, 0.5),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05), opaque_mode=True),
+        optax.contrib.dpsgd(0.1, 1e3, 0.0, 0),
+        "sophia",
+    ],
+    ids=["schedule_free", "lookahead", "sam", "dpsgd", "sophia"],
+)
+def test_an_intercept_stays_out_of_every_loop_that_optax_asks_for(optimizer):
+    def loss(outputs, y):  # as a function, it has its intercept trained
+        return (outputs - y) ** 2 / 2
+
+    # On centred rows, the gradient in the weights does not depend on the intercept.
+    model = OptaxRegressor(optimizer, steps=10, loss=loss).fit(X, Y[:, 0])
+    expected = OptaxRegressor(optimizer, steps=10).fit(X, Y[:, 0])
+    assert relative_error(model.coef_, expected.coef_) < 1e-6
+
+
+@pytest.mark.slow
+def test_dpsgd_clips_the_gradient_of_each_row_and_of_no_padding():
+    gradients = -Y[:, :1] * X
+    lengths = np.linalg.norm(gradients, axis=1, keepdims=True)
+    model = OptaxRegressor(optax.contrib.dpsgd(1.0, 80.0, 0.0, 0), steps=1, fit_intercept=False)
+    expected = -np.mean(gradients * np.minimum(1, 80 / lengths), 0)
+    assert relative_error(model.fit(X, Y[:, 0]).coef_, expected) < 1e-6
+
+
+def test_an_optimizer_has_the_names_that_configs_take():
+    expected = OptaxRegressor(optax.contrib.muon(0.01), steps=5).fit(X, Y)
+    assert_same(OptaxRegressor("muon", steps=5).fit(X, Y), expected, 1e-6)
+    for name in optax_factories():
+        optimizer = OptaxRegressor(name)._optimizer(lambda: 1.0)
+        jax.eval_shape(optimizer.init, np.zeros((3, 2)))
+
+
+def test_text_features_give_the_dense_result():
+    texts = ["a good film", "good and fine", "a poor film", "poor and dull", "fine film", "dull"]
+    y, dense = [1, 1, 0, 0, 1, 0], TfidfVectorizer().fit_transform(texts).toarray()
+    pipeline = make_pipeline(TfidfVectorizer(), MaxMarginClassifier()).fit(texts, y)
+    expected = SVC(kernel="linear", C=1e9, tol=1e-8).fit(dense, y).decision_function(dense)
+    np.testing.assert_allclose(pipeline.decision_function(texts), expected, 1e-4)
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 0.2, 1: 3}])
+def test_class_weights_and_a_scalar_weight_are_scikit_learns(class_weight):
+    y = 1 * (TALL[:, 0] + gaussian(6, 90) > 3)
+    model = OptaxClassifier(class_weight=class_weight).fit(TALL, y, sample_weight=2.0)
+    expected = LogisticRegression(C=1e12, tol=1e-10, class_weight=class_weight).fit(TALL, y)
+    assert_same(model, expected, 1e-4)
+    with pytest.warns(UserWarning, match="outliers_"):
+        hard = MaxMarginClassifier(class_weight=class_weight).fit(TALL, y, sample_weight=2.0)
+    rows = (TALL - TALL.mean(0)) / TALL.std(0)
+    probe = LogisticRegression(C=2, class_weight=class_weight).fit(rows, y)
+    assert hard.outliers_.tolist() == np.flatnonzero(probe.predict(rows) != y).tolist()

@@ -120,11 +120,35 @@ def as_numbers(grid: Grid, index: int) -> np.ndarray:
     return values
 
 
+def _tidied(cell: object) -> str:
+    return unicodedata.normalize("NFC", " ".join(str(cell).split()))
+
+
+def _as_written(grid: Grid, index: int) -> np.ndarray:
+    return np.array([_tidied(cell) for cell in grid.cells[index]], str)
+
+
 def as_labels(grid: Grid, index: int) -> np.ndarray:
-    """A column as text, in which 1 and 1.0 are the same label and "?" is missing."""
+    """A column as text, in which "?" is missing.
+
+    A number is written in one way, so that two files agree, unless that would merge two
+    categories, such as the versions 1.1 and 1.10.
+    """
+    labels, written = _plain_labels(grid, index), _as_written(grid, index)
+    if index in grid.nominal:  # the file has said that all its spellings differ, even NA and ?
+        labels = np.where((labels == "?") & (written != ""), written, labels)
+    else:  # programs write the same value as 1 or 1.0, TRUE or True, and a gap in many ways
+        whole = [re.sub(r"(?<=\d)[.,]0*$", "", text) for text in written]
+        written = np.where(np.isnan(_parse(grid, index)[0]), labels, np.array(whole, str))
+    spellings = collections.Counter(label for label, _ in set(zip(labels, written, strict=True)))
+    merged = [label for label, count in spellings.items() if count > 1 and label != "?"]
+    return np.where(np.isin(labels, merged), written, labels)
+
+
+def _plain_labels(grid: Grid, index: int) -> np.ndarray:
     values, words = _parse(grid, index)
     labels = [
-        unicodedata.normalize("NFC", " ".join(cell.split())) if word else f"{value:.15g}"
+        _tidied(cell) if word else f"{value:.15g}"
         for cell, value, word in zip(grid.cells[index], values, words, strict=True)
     ]
     # Spreadsheets write TRUE where pandas writes True.
@@ -137,7 +161,7 @@ def as_label(written: str) -> str:
     if (bare := unquoted(written)) == written:
         return written
     grid = Grid([""], [np.array([bare], object)], np.array([1]), ".", [], {})
-    return str(as_labels(grid, 0)[0])
+    return str(_plain_labels(grid, 0)[0])
 
 
 def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...]:
@@ -265,8 +289,12 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
             blocks.append(as_numbers(grid, index)[:, None])
             missing = np.isnan(blocks[-1][:, 0])
         else:
-            labels = as_labels(grid, index)
-            blocks.append(labels[:, None] == np.array([as_label(level) for level in levels]))
+            known, written = (
+                np.array([as_label(level) for level in levels]),
+                _as_written(grid, index),
+            )
+            labels = np.where(np.isin(written, known), written, _plain_labels(grid, index))
+            blocks.append(labels[:, None] == known)
             missing = labels == "?"
             if (new := ~blocks[-1].any(1) & ~missing).any():
                 grid.notes.append(

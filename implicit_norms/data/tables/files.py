@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from implicit_norms.data.tables import cells, frames
+from implicit_norms.data.tables.arff import read_arff
 from implicit_norms.data.tables.cells import Dialect, Lines, require_bytes
 from implicit_norms.data.tables.delimited import read_delimited
 from implicit_norms.data.tables.workbooks import read_workbook
@@ -74,7 +75,7 @@ def _text(text: str, separator: str | None) -> Lines | pd.DataFrame:
     if any(map(_SVMLIGHT.match, first)):
         return frames.read_svmlight(text)
     if first and _ARFF.match(first[0]):
-        return frames.read_arff(text)
+        return read_arff(text)
     if _GEO.search(text[-1000:]):
         raise ValueError(
             "this is a GEO file. Save the table between its `!` lines on its own, with a row of "

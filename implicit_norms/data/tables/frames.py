@@ -87,18 +87,3 @@ def read_npy(data: bytes) -> pd.DataFrame:
     frame.columns = [f"column {index + 1}" for index in range(frame.shape[1])]
     frame.attrs["header"] = False
     return frame
-
-
-def read_arff(text: str) -> pd.DataFrame:
-    from scipy.io import arff
-
-    try:
-        records, attributes = arff.loadarff(io.StringIO(text, newline=None))
-    except (arff.ArffError, NotImplementedError, ValueError, IndexError, StopIteration) as error:
-        raise ValueError(
-            f"SciPy cannot read this ARFF file ({error}). It reads dense rows of numbers, dates "
-            "and ASCII categories; save any other as CSV."
-        ) from None
-    frame = pd.concat([_spread(name, records[name]) for name in attributes.names()], axis=1)
-    frame.attrs["nominal"] = [i for i, kind in enumerate(attributes.types()) if kind == "nominal"]
-    return frame

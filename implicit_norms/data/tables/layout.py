@@ -33,6 +33,8 @@ class Grid(NamedTuple):
     header: bool = True
     # The columns that the file itself declares to hold categories.
     nominal: Collection[int] = ()
+    # Those that pandas holds as categories, though they look like numbers.
+    coded: Collection[int] = ()
 
 
 def numbered(names: Collection[str]) -> bool:
@@ -148,7 +150,13 @@ def from_frame(frame: pd.DataFrame, known: set[str], dialect: Dialect) -> Grid:
     ]
     names, sparse = _named([unquoted(str(name)) for name in frame.columns]), "sparse" in frame.attrs
     rows, nominal = np.arange(1, len(frame) + 1), frame.attrs.get("nominal", ())
-    return Grid(names, cells, rows, ".", [], {}, sparse, header, nominal)
+    coded = [
+        index
+        for index, dtype in enumerate(frame.dtypes)
+        if isinstance(dtype, pd.CategoricalDtype)
+        and any(map(_is_number, map(str, dtype.categories)))
+    ]
+    return Grid(names, cells, rows, ".", [], {}, sparse, header, nominal, coded)
 
 
 def _titles(rows: list[list[str]], known: set[str]) -> int:

@@ -104,7 +104,7 @@ def parse(
                 raise ValueError(f"the target {where}.")
             grid.notes.append(f"Dropped {np.sum(~kept)} row(s) in which {where}.")
         # Before rows are dropped, which would hide a column that counts them.
-        columns = infer(grid, skipped, worded, numbered)
+        columns = infer(grid, skipped, worded | set(grid.coded) - numbered, numbered)
         grid = _keep(grid, kept)
         targets = targets[kept] if len(targets) else targets
         features, gaps = encode(grid, columns)

@@ -7,12 +7,12 @@ import optax
 import pytest
 
 import implicit_norms as inorm
+from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments import ConfigError
 from implicit_norms.experiments.building.optimizers.assembly import (
     optimizer_factory,
     read_optimizer,
 )
-from implicit_norms.experiments.building.optimizers.from_optax import optax_factories
 from implicit_norms.experiments.building.optimizers.kinds import KINDS
 from implicit_norms.experiments.building.predictions import is_predictable
 from implicit_norms.experiments.loading import parse_config

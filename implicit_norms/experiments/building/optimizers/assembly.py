@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments.building.networks import Architecture
 from implicit_norms.experiments.building.norms import POTENTIALS, NormName, named_norm
 from implicit_norms.experiments.building.optimizers.base import (
@@ -20,7 +21,7 @@ from implicit_norms.experiments.building.optimizers.base import (
     max_margin,
     own_norm,
 )
-from implicit_norms.experiments.building.optimizers.from_optax import optax_factories, optax_keys
+from implicit_norms.experiments.building.optimizers.from_optax import optax_keys
 from implicit_norms.experiments.building.optimizers.kinds import KINDS
 from implicit_norms.experiments.building.optimizers.step_control import stopped_at
 from implicit_norms.experiments.building.preconditioners import (

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
@@ -11,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from pydantic import create_model
 
-from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.core.types import Updates
+from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments.building.optimizers.base import Descent, OptimizerKeys, Parts, Rated
 from implicit_norms.experiments.schema.errors import fail
 from implicit_norms.experiments.schema.keys import Tunable
@@ -26,6 +26,7 @@ from implicit_norms.experiments.schema.values import (
     Whole,
     by_type,
 )
+from implicit_norms.transforms.conventions import extra_arguments
 
 # Arguments that take functions, types or pytrees, which TOML cannot write.
 _UNWRITABLE = re.compile(r"mask$|dtype|_fn$|_numbers$|^base_optimizer$|^linesearch$")
@@ -35,32 +36,6 @@ _RANGES = {
     **dict.fromkeys(("b1", "b2", "b3", "momentum"), BelowOne),
     **dict.fromkeys(("eps", "eps_root", "weight_decay"), NonNegative),
 }
-# The first needs a gradient for each example, and the second another optimizer.
-_UNUSABLE = ("dpsgd", "schedule_free")
-
-
-@functools.cache
-def optax_factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
-    """Returns the functions of `optax` and `optax.contrib` that make a whole optimizer."""
-    return {
-        name: function
-        for module in (optax.contrib, optax)
-        for name, function in inspect.getmembers(module, inspect.isfunction)
-        if not name.startswith(("_", "scale_by_")) and name not in _UNUSABLE
-        if any("learning_rate" in argument for argument in inspect.signature(function).parameters)
-    }
-
-
-def _given_the_loss(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """For Sophia, which knows `value_fn` as `obj_fn`."""
-    inner = optax.with_extra_args_support(optimizer)
-
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra: PyTree
-    ) -> tuple[Updates, OptState]:
-        return inner.update(updates, state, params, obj_fn=extra["value_fn"])
-
-    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 class _FromOptax(OptimizerKeys):
@@ -74,7 +49,7 @@ class _FromOptax(OptimizerKeys):
         arguments = {argument: getattr(self, argument) for argument in given}
         if isinstance(self, Rated) and self.schedule:
             arguments["learning_rate"] = self.rate
-        return _given_the_loss(factory(**arguments)) if name == "sophia" else factory(**arguments)
+        return factory(**arguments)
 
     def check(self, key: str) -> None:
         if isinstance(self, Rated) and self.schedule and self.learning_rate is None:
@@ -83,9 +58,8 @@ class _FromOptax(OptimizerKeys):
 
         def step(w: jax.Array) -> Updates:
             optimizer = optax.with_extra_args_support(first.optax_optimizer())
-            return optimizer.update(
-                w, optimizer.init(w), w, value=w.sum(), grad=w, value_fn=jnp.sum
-            )[0]
+            state = optimizer.init(w)
+            return optimizer.update(w, state, w, **extra_arguments(state, w.sum(), w, jnp.sum))[0]  # type: ignore[arg-type]
 
         try:
             jax.eval_shape(step, jax.ShapeDtypeStruct((2, 2), jnp.float32))
