@@ -84,7 +84,9 @@ class MaxMarginClassifier(LinearClassifier):
         return self
 
     def _separate(self, X: np.ndarray, labels: np.ndarray, norm: Norm | None) -> Separator | None:
-        classes = len(self.classes_)
+        # Copies of a row are one constraint, and in sorted order the result is the same to the bit.
+        distinct = np.unique(np.column_stack([X, labels]), axis=0)
+        X, labels, classes = distinct[:, :-1], distinct[:, -1].astype(int), len(self.classes_)
         if norm is not None and not isinstance(norm, Preconditioner):
             return widest_separator(X, labels, classes, norm, self.fit_intercept)
         rows = times_root(norm, X.T).T

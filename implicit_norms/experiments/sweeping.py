@@ -89,6 +89,7 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
             grid=stage.grid or None,
             metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
             keep_params=draws_weights or followed,
+            # This is the default, but stored checkpoints are known by it.
             evaluate="schedule_free" if schedule_free else None,
             **{name: getattr(training, name) for name in _PASSED},
             progress=progress,

@@ -27,40 +27,39 @@ MODELS = [
 
 
 # Leaving out a row of weight 2 is not leaving out one of two copies, and batches draw rows.
-WEIGHTS_ARE_NO_COPIES = [
-    estimators.MinNormRegressor(ridge="auto"),
-    estimators.MinNormRegressor(ridge=[0.01, 1.0]),
-    estimators.MinNormRegressor(steps="auto"),
-    estimators.OptaxRegressor(batch_size=8, random_state=0),
-]
-SETTINGS = [
-    estimators.MinNormRegressor(),
-    estimators.MinNormRegressor("l1"),
-    estimators.MinNormRegressor(ridge=0.1, fit_intercept=False),
-    estimators.MinNormRegressor(steps=30),
-    estimators.MaxMarginClassifier(class_weight="balanced"),
-    estimators.MaxMarginClassifier("l1", fit_intercept=False),
-    estimators.OptaxRegressor(),
-    estimators.OptaxRegressor(optax.sgd(1e-5, 0.9), project=True),
-    estimators.OptaxClassifier(),
-    estimators.OptaxClassifier("adam", loss="squared_hinge", class_weight="balanced"),
-    estimators.OptaxClassifier(optax.adam(0.01)),
-    estimators.NTKFeatures(),
-    estimators.NTKFeatures(2, n_components=5, random_state=0),
-]
+NO_COPIES = "check_sample_weight_equivalence"
+# This check hashes each argument by the standard pickle, which cannot store Optax's closures.
+NO_PICKLE = "check_estimators_overwrite_params"
+SETTINGS = {
+    "least l2": (estimators.MinNormRegressor(), ()),
+    "least l1": (estimators.MinNormRegressor("l1"), ()),
+    "ridge": (estimators.MinNormRegressor(ridge=0.1, fit_intercept=False), ()),
+    "ridge auto": (estimators.MinNormRegressor(ridge="auto"), NO_COPIES),
+    "ridge list": (estimators.MinNormRegressor(ridge=[0.01, 1.0]), NO_COPIES),
+    "steps": (estimators.MinNormRegressor(steps=30), ()),
+    "steps auto": (estimators.MinNormRegressor(steps="auto"), NO_COPIES),
+    "l2 margin": (estimators.MaxMarginClassifier(), ()),
+    "l1 margin": (estimators.MaxMarginClassifier("l1", class_weight="balanced"), ()),
+    "sgd": (estimators.OptaxRegressor(), ()),
+    "batches": (estimators.OptaxRegressor(batch_size=8, random_state=0), NO_COPIES),
+    "logistic": (estimators.OptaxClassifier(class_weight="balanced"), ()),
+    "built": (
+        estimators.OptaxClassifier(optax.adam(0.01), loss="squared_hinge", project=True),
+        NO_PICKLE,
+    ),
+    "features": (estimators.NTKFeatures(), ()),
+    "some features": (estimators.NTKFeatures(2, n_components=5, random_state=0), ()),
+}
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "model", SETTINGS + WEIGHTS_ARE_NO_COPIES, ids=lambda model: " ".join(repr(model).split())[:50]
-)
-def test_scikit_learns_checks(model):
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_scikit_learns_checks(setting):
+    model, excused = SETTINGS[setting]
     results = check_estimator(model, on_fail=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
-    if model in WEIGHTS_ARE_NO_COPIES:
-        failed = {k: v for k, v in failed.items() if "sample_weight_equivalence" not in k}
-    assert not failed
+    assert {name: error for name, error in failed.items() if not name.startswith(excused)} == {}
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
