@@ -28,6 +28,8 @@ import hypothesis
 import jax
 import pytest
 
+import implicit_norms  # noqa: F401  (before JAX starts, so that its compiler flag takes effect)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )

@@ -18,6 +18,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import ArrayLike, PyTree
 
 # Steps are counted in int32, as Optax counts them.
@@ -61,13 +62,6 @@ def collecting() -> Iterator[Collected]:
         _collector.reset(token)
 
 
-def is_transforming() -> bool:
-    """Whether the caller runs under jit, vmap, grad or any other transformation."""
-    present = jax.extend.core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        return present != jax.extend.core.get_opaque_trace_state()
-
-
 def is_collecting() -> bool:
     collected = _collector.get()
     # A value from a nested trace (a user's own vmap, say) could not be returned.
@@ -104,7 +98,7 @@ def with_verdicts(function: Callable[..., PyTree]) -> Callable[..., tuple[PyTree
 
 def jit_with_checks(function: Callable[..., PyTree], **options: PyTree) -> Callable[..., PyTree]:
     """`jax.jit`, after which the checks made inside are repeated in the caller's trace."""
-    jitted = jax.jit(with_verdicts(function), **options)
+    jitted = jit(with_verdicts(function), **options)
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         result, verdicts = jitted(*args, **kwargs)
@@ -151,7 +145,7 @@ def _levels_to_caller() -> int:
     return level
 
 
-@jax.jit  # as one cached call, it costs a sweep less to trace
+@jit  # as one cached call, it costs a sweep less to trace
 def _all_finite(array: jax.Array) -> jax.Array:
     if array.ndim == 2 and array.dtype in (np.float32, np.float64):
         # A product is quicker than a test of each entry, and so small a factor cannot overflow.

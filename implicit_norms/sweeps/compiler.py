@@ -5,6 +5,7 @@ import platform
 import numpy as np
 from jax.extend import core
 
+from implicit_norms.core.compiler import FUSION_OPTION
 from implicit_norms.sweeps.traced_runs import TracedRun
 from implicit_norms.tracing.programs import CompilerOptions
 from implicit_norms.tracing.staging import type_of
@@ -15,9 +16,9 @@ _FEW_ENTRIES = 2e7
 _UNOPTIMISED = ("xla_backend_optimization_level", 0)
 
 # XLA's default library for products, YNNPACK, wakes its threads for each one, and they then compete
-# with the runs on the other cores. With this option it keeps only the sums. The other library is
-# slower on small products, in float64 and in convolutions, and is not measured off x86.
-_PLAIN_PRODUCTS = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_REDUCE")
+# with the runs on the other cores. This option switches it off. The other library is slower on
+# small products, in float64 and in convolutions, and is not measured off x86.
+_PLAIN_PRODUCTS = (FUSION_OPTION, "")
 _LARGE_PRODUCT_FLOPS = 2e5
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -43,7 +44,7 @@ def _has_large_float32_products(step: core.Jaxpr) -> bool:
 
 
 def compiler_options(run: TracedRun) -> CompilerOptions:
-    if not run.settings.placement.on_cpu or run.settings.default_compilation:
+    if not run.settings.placement.on_cpu:
         return ()
     if _entries(run) <= _FEW_ENTRIES:
         return (_UNOPTIMISED,)

@@ -15,6 +15,7 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from implicit_norms.core.compiler import safe_options
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
 from implicit_norms.tracing.unbatching import without_batched_factorisations
@@ -55,16 +56,18 @@ class Program:
             in_shardings=sharding,
             out_shardings=sharding,
         ).lower(*jax.tree.leaves(examples))
-        self._compiling: Future[jax.stages.Compiled] = pool.submit(self._compile, options)
+        self._compiling: Future[jax.stages.Compiled] = pool.submit(
+            self._compile, safe_options(), options
+        )
 
-    def _compile(self, options: CompilerOptions) -> jax.stages.Compiled:
+    def _compile(self, safe: dict[str, str], options: CompilerOptions) -> jax.stages.Compiled:
         lowered = self._lowered
         del self._lowered
         if options:
             # They only tune speed, and a later XLA may not know them.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(dict(options))  # type: ignore[arg-type]
-        return lowered.compile()
+                return lowered.compile(safe | dict(options))  # type: ignore[arg-type]
+        return lowered.compile(safe)  # type: ignore[arg-type]
 
     @property
     def executable(self) -> jax.stages.Compiled:
@@ -103,7 +106,8 @@ def compiled(
     """
     examples = shapes_of(examples)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(examples))
-    key = (identity, shapes, device, options, jax.config.read("jax_enable_x64"))
+    # Settings such as jax_threefry_partitionable change what one jaxpr compiles to.
+    key = (identity, shapes, device, options, str(jax.config.values))
     with _cache_lock:
         if key not in _compiled or _compiled[key].has_failed:
             _compiled[key] = Program(function, examples, device, pool, options)

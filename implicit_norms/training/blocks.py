@@ -51,9 +51,8 @@ class Blocks:
             for start, end in pairs
             if end - start > self.length
         ]
-        ends = np.unique(np.concatenate([self.recorded, [self.resumed_at], *inner]))[1:]
-        # A run of one step or none begins with idle blocks, so that its loop stays a loop.
-        return np.pad(ends, (max(0, 2 - len(ends)), 0)).astype(np.int32)
+        ends = np.unique(np.concatenate([self.recorded, [self.resumed_at], *inner]))
+        return ends[1:].astype(np.int32)
 
     @functools.cached_property
     def counts(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from implicit_norms.core.types import Key, PyTree
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.summaries import summarise
 from implicit_norms.training.blocks import Blocks, Stretch
-from implicit_norms.training.schedule import epoch_order
+from implicit_norms.training.schedule import epoch_orders
 from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
 
 # The most bytes of one array that a closed form holds at once, per run, to evaluate metrics.
@@ -36,7 +36,7 @@ def no_shuffles(blocks: Blocks) -> Shuffles | None:
 def _shuffles_from(first: jax.Array, old: Shuffles, key: Key, blocks: Blocks) -> Shuffles:
     def shuffled() -> Shuffles:
         epochs = first + jnp.arange(blocks.epochs, dtype=jnp.int32)
-        orders = jax.vmap(lambda epoch: epoch_order(key, epoch, blocks.examples))(epochs)
+        orders = epoch_orders(key, epochs, blocks.examples)
         return Shuffles(first, orders[:, : old.orders[0].size].reshape(old.orders.shape))
 
     if blocks.length >= blocks.batches:
@@ -134,33 +134,28 @@ def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:
 
 
 def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[Record, Final]:
-    """Each block reads its own start, so that the first is read inside the loop.
-
-    Outside, that start may be a constant. On a CPU, jaxlib 0.10 and 0.11 miscompute a sum over a
-    product with a constant matrix. For the same reason there are at least two blocks.
-    """
     step, read, last = trajectory.step, trajectory.read, jnp.int32(blocks.recorded[-1])
     assert step is not None
-    starts_recorded = np.append(True, blocks.is_recorded[:-1]) & (blocks.counts > 0)
+    first = jax.tree.map(lambda x: x[None], read(trajectory.start, jnp.int32(0)))
+    if not len(blocks.ends):
+        return first, trajectory.finish(trajectory.start, last)
 
     def block(
         position: tuple[Carry, Shuffles | None], bounds: PyTree
     ) -> tuple[tuple[Carry, Shuffles | None], Record]:
         end, count, is_recorded = bounds
-        reading = functools.partial(read, position[0], end - count)
-        record = (
-            reading() if starts_recorded.all() else jax.lax.cond(is_recorded, reading, read.zeros)
-        )
-        return run_block(step, trajectory.key, blocks, position, end, count, rematerialise), record
+        after = run_block(step, trajectory.key, blocks, position, end, count, rematerialise)
+        reading = functools.partial(read, after[0], end)
+        if blocks.is_recorded.all():
+            return after, reading()
+        return after, jax.lax.cond(is_recorded, reading, read.zeros)
 
     (carry, _), records = jax.lax.scan(
         jax.checkpoint(block) if rematerialise else block,
         (trajectory.start, no_shuffles(blocks)),
-        (blocks.ends, blocks.counts, starts_recorded),
+        (blocks.ends, blocks.counts, blocks.is_recorded),
     )
-    if not starts_recorded.all():
-        records = jax.tree.map(lambda x: x[np.flatnonzero(starts_recorded)], records)
-    records = jax.tree.map(
-        lambda x, end: jnp.concatenate([x, end[None]]), records, read(carry, last)
-    )
+    if not blocks.is_recorded.all():
+        records = jax.tree.map(lambda x: x[np.flatnonzero(blocks.is_recorded)], records)
+    records = jax.tree.map(lambda *parts: jnp.concatenate(parts), first, records)
     return records, trajectory.finish(carry, last)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.core.checks import require, require_choice, require_count
+from implicit_norms.tracing.unbatching import drawing_like_a_loop
 
 # Batches and models have streams of their own, since a problem function gets the seed's key itself.
 _BATCH_STREAM = 0x62617463
@@ -51,9 +52,13 @@ def check_batch_size(batch_size: int | None, examples: int) -> int | None:
     return None if batch_size == examples else int(batch_size)
 
 
-def epoch_order(key: jax.Array, epoch: jax.Array, examples: int) -> jax.Array:
+def _epoch_order(key: jax.Array, epoch: jax.Array, examples: int) -> jax.Array:
     stream = jax.random.fold_in(jax.random.fold_in(key, _BATCH_STREAM), epoch)
     return jax.random.permutation(stream, jnp.arange(examples, dtype=jnp.int32))
+
+
+def epoch_orders(key: jax.Array, epochs: jax.Array, examples: int) -> jax.Array:
+    return jax.vmap(drawing_like_a_loop(lambda epoch: _epoch_order(key, epoch, examples)))(epochs)
 
 
 def step_key(key: jax.Array, step: jax.Array) -> jax.Array:
@@ -78,5 +83,5 @@ def batch_indices(key: jax.Array, examples: int, batch_size: int, steps: int) ->
         return jnp.tile(jnp.arange(examples, dtype=jnp.int32), (steps, 1))
     batches = examples // batch_size
     epochs = jnp.arange(-(-steps // batches), dtype=jnp.int32)
-    orders = jax.vmap(lambda epoch: epoch_order(key, epoch, examples))(epochs)
+    orders = epoch_orders(key, epochs, examples)
     return orders[:, : batches * batch_size].reshape(-1, batch_size)[:steps]
