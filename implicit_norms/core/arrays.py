@@ -1,6 +1,8 @@
 """Small array helpers: types, precision, and functions that are safe to differentiate at zero."""
 
 import functools
+import math
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -8,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.compilations import make_room
+from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, PyTree, ScalarLike
 
 _P = ParamSpec("_P")
@@ -15,11 +19,14 @@ _R = TypeVar("_R")
 
 
 def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Run at the highest matmul precision; GPUs and TPUs default to less."""
+    """Run at the highest matmul precision; GPUs and TPUs default to less.
+
+    Types are promoted in JAX's standard way, whatever the caller asks of their own code.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
             return function(*args, **kwargs)
 
     return wrapped
@@ -48,8 +55,30 @@ def working_dtype(*trees: PyTree) -> np.dtype:
         return jnp.promote_types(np.float32, jnp.result_type(float, *leaves))
 
 
+def is_sparse(value: object) -> bool:
+    # Whoever holds a sparse matrix has imported its package.
+    of_scipy, of_jax = map(sys.modules.get, ("scipy.sparse", "jax.experimental.sparse"))
+    return bool(of_scipy and of_scipy.issparse(value)) or isinstance(
+        value, getattr(of_jax, "JAXSparse", ())
+    )
+
+
+def densify(value: PyTree) -> PyTree:
+    """A sparse matrix of SciPy or JAX as a dense one, and anything else as it is."""
+    if not is_sparse(value):
+        return value
+    require_memory(
+        math.prod(value.shape) * max(value.dtype.itemsize, 4),
+        f"As a dense array, the sparse matrix of shape {value.shape}",
+        "Keep fewer columns, for example with TruncatedSVD.",
+    )
+    return value.toarray() if hasattr(value, "toarray") else value.todense()
+
+
 def as_float(value: ArrayLike, name: str) -> jax.Array:
     """A real array of at least float32. Concrete input stays concrete inside a trace."""
+    make_room()
+    value = densify(value)
     if not isinstance(value, jax.Array):
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         if traced:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.arrays import as_float, working_dtype
+from implicit_norms.core.arrays import as_float, is_sparse, working_dtype
 from implicit_norms.core.checks import require_finite
 from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, PyTree
 
@@ -18,6 +18,8 @@ Restore = Callable[[jax.Array], PyTree]
 
 def is_array_like(value: object) -> bool:
     """True for arrays, tables and nested lists of numbers; false for pytrees of arrays."""
+    if is_sparse(value):  # JAX's are pytrees of their values and indices
+        return True
     if isinstance(value, list | tuple):
         leaves = jax.tree.leaves(value)
         return all(isinstance(leaf, int | float | np.number) for leaf in leaves)
@@ -103,6 +105,8 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the float types of `like`; integer leaves of `like` impose nothing."""
 
     def convert(leaf: jax.Array, model: jax.Array) -> jax.Array:
+        if leaf is model and not hasattr(leaf, "dtype"):  # a module's setting
+            return leaf
         dtype = jnp.result_type(model)
         return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, np.floating) else leaf
 
@@ -128,7 +132,7 @@ class Columns:
 
     @classmethod
     def of_tree(cls, tree: PyTree, skip_axes: int = 0) -> "Columns":
-        entries = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is None)
+        entries = jax.tree.leaves_with_path(tree, lambda node: node is None or is_sparse(node))
         named = [(_name(path), leaf) for path, leaf in entries]
         leaves = tuple((n, np.shape(leaf)[skip_axes:]) for n, leaf in named if leaf is not None)
         frozen = tuple(name for name, leaf in named if leaf is None)
@@ -207,7 +211,7 @@ def as_rows(X: Inputs, name: str = "X") -> tuple[jax.Array, Columns]:
             raise ValueError(f"{name} must have shape (examples, features), not {rows.shape}.")
         columns = Columns(rows.shape[1])
     else:
-        leaves = [as_float(leaf, name) for leaf in jax.tree.leaves(X)]
+        leaves = [as_float(leaf, name) for leaf in jax.tree.leaves(X, is_sparse)]
         if len({leaf.shape[:1] for leaf in leaves}) != 1 or leaves[0].ndim == 0:
             raise ValueError(
                 f"Every leaf of {name} needs the same leading example axis; the shapes are "
@@ -255,7 +259,9 @@ def starting_point(
         with jax.ensure_compile_time_eval():
             if is_array_like(X) or outputs:
                 return jax.device_put(np.zeros(rows.shape[1:] + outputs, rows.dtype))
-            return jax.tree.map(lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X)
+            return jax.tree.map(
+                lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X, is_leaf=is_sparse
+            )
     if is_array_like(w0) and not isinstance(w0, jax.Array):
         w0 = as_float(w0, name)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w0)]

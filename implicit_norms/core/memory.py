@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 
+from implicit_norms.core.types import Device
+
 # The working set of one batch. Larger batches are no faster once they have left the cache.
 _BATCH_BYTES = 128 * 2**20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -14,10 +16,15 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def memory_limit(on_host: bool = False) -> float:
     """Returns the bytes that the default device, or the host, has; infinity if that is unknown."""
-    statistics = None if on_host else jax.local_devices()[0].memory_stats()
+    statistics = None if on_host else _default_device().memory_stats()
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     return _host_memory()
+
+
+def _default_device() -> Device:
+    chosen = jax.default_device.value  # a device, the name of a platform, or None
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 @functools.cache

@@ -101,7 +101,12 @@ def mean_gradient(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | No
 
 def log_mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
     terms = loss.log_value(f, y)
-    if weight is not None:
-        weight = weight.astype(terms.dtype).reshape(-1, *[1] * (terms.ndim - 1))
-        terms = terms + jnp.log(weight)
-    return jax.nn.logsumexp(terms) - math.log(len(y))
+    if weight is None:
+        return jax.nn.logsumexp(terms) - math.log(len(y))
+    # The weights stay outside the logarithm, which has no derivative at a weight of zero.
+    weight = weight.astype(terms.dtype).reshape(-1, *[1] * (terms.ndim - 1))
+    largest = jax.lax.stop_gradient(jnp.max(terms, where=weight > 0, initial=-jnp.inf))
+    largest = jnp.where(jnp.isfinite(largest), largest, 0)
+    ceiling = 0.5 * math.log(jnp.finfo(terms.dtype).max)  # only a weightless example can reach it
+    total = jnp.sum(weight * jnp.exp(jnp.minimum(terms - largest, ceiling)))
+    return largest + jnp.log(total / len(y))

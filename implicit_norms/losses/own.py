@@ -7,6 +7,7 @@ from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.pytrees import Node
@@ -72,20 +73,22 @@ class OwnLoss(Node, Loss):
     def hessian_root(self, predictions: jax.Array, vectors: jax.Array) -> jax.Array:
         return self._methods.get("hessian_root", super().hessian_root)(predictions, vectors)
 
-    def require_mean_of_examples(self, predictions: jax.Array, targets: jax.Array) -> None:
-        """Weights need each example's own loss, which only a mean over the batch reveals."""
+    def require_mean_of_examples(self, like: jax.ShapeDtypeStruct, targets: jax.Array) -> None:
+        """Weights need each example's own loss, which only a plain mean over the batch reveals."""
         given = None if self.given is None else self.given.function
-        if (
-            given is None
-            or isinstance(given, Loss)
-            or jnp.ndim(whole := given(predictions, targets))
-        ):
+        if given is None or isinstance(given, Loss) or jax.eval_shape(given, like, targets).shape:
             return
-        apart = self.value(predictions, targets)
+        # Gradients show each example's share, which unequal shares could hide in the value.
+        # These predictions serve as logits and as probabilities.
+        probe = np.random.default_rng(0).uniform(0.1, 0.9, like.shape).astype(like.dtype)
+        whole = jax.grad(lambda f: given(f, targets))(probe)
+        apart = jax.grad(lambda f: jnp.mean(self.value(f, targets)))(probe)
+        agree = jnp.abs(whole - apart) <= 1e-3 * jnp.max(jnp.abs(whole))
         require(
-            ~(jnp.abs(jnp.mean(apart) - whole) > 1e-3 * jnp.mean(jnp.abs(apart))),
+            jnp.all(agree) | jnp.any(jnp.isnan(whole)),
             "With sample_weight, the loss must return a value for each example, or their plain "
-            "mean. This one returns a sum, or lets the examples interact.",
+            "mean. This one returns a sum, or lets the examples interact, as a mean over unmasked "
+            "labels does. Return one value for each example.",
         )
 
     def detached(self, batches: Sequence[_Batch]) -> Self:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.checks import require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import Inputs, Key, ModelState
 from implicit_norms.models.network import Leaves, Model, count_examples
@@ -26,7 +28,8 @@ class DetachedModel(Node):
     It has `Model`'s methods for outputs. Batches of other sizes go one example at a time.
     """
 
-    _static = ("_probe_size", "_types")
+    _static = ("_probe_size", "_types", "_training_size")
+    _training_size = 0
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class DetachedModel(Node):
         batches = [batch_shaped(x, 1), batch_shaped(x, self._probe_size), *inputs]
         self._evaluate = Detached(model.outputs, [(leaves, state, batch) for batch in batches])
         key = jax.eval_shape(jax.random.key, 0)
+        self._training_size = max(map(count_examples, training_inputs), default=0)
         self._train = Detached(
             model.training_outputs, [(leaves, state, batch, key) for batch in training_inputs]
         )
@@ -73,6 +77,11 @@ class DetachedModel(Node):
             return self._evaluate(leaves, state, x)
         interact = self.examples_interact(leaves, state, x)
         return jnp.where(interact, jnp.nan, self.one_at_a_time(leaves, state, x))
+
+    def as_training_batch(self, x: Inputs) -> Inputs:
+        """Evenly spaced examples of x, as many as the model was traced for in training mode."""
+        rows = np.linspace(0, count_examples(x), self._training_size, endpoint=False).astype(int)
+        return jax.tree.map(lambda leaf: leaf[rows], x)
 
     def training_outputs(
         self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
@@ -107,6 +116,6 @@ class ExampleWise(Node):
         return jax.eval_shape(self.__call__, self.leaves, x).shape[1]
 
 
-@jax.jit
+@jit
 def _examples_interact(model: DetachedModel, leaves: Leaves, x: Inputs) -> jax.Array:
     return model.examples_interact(jax.lax.stop_gradient(leaves), None, x)

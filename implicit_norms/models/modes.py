@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 
+from implicit_norms.core.arrays import epsilon, safe_divide
 from implicit_norms.core.types import Inputs, Key, ModelState, Params
-from implicit_norms.models.network import ApplyFn, StatefulApplyFn, running_statistics
+from implicit_norms.models.network import ApplyFn, Model, StatefulApplyFn, running_statistics
 from implicit_norms.tracing.staging import propagate, trace
 from implicit_norms.tracing.summaries import all_equations
 
@@ -42,6 +44,55 @@ def require_evaluation_mode(apply_fn: ApplyFn, params: Params, x: Inputs) -> Non
             "The model's BatchNorm is in training mode, but apply_fn(params, x) cannot update its "
             f"running statistics. {_ADVICE}"
         )
+
+
+def reads_running_state(model: Model, state: ModelState, x: Inputs) -> bool:
+    """Whether the outputs in evaluation mode depend on state that training changes."""
+    count, key = len(jax.tree.leaves(state)), jax.eval_shape(jax.random.key, 0)
+    if count == 0:
+        return False
+    step = trace(
+        lambda x, key, state: model.training_outputs(model.leaves, state, x, key)[1], x, key, state
+    )
+    changed = [
+        old is not new
+        for old, new in zip(step.jaxpr.invars[-count:], step.jaxpr.outvars, strict=True)
+    ]
+    outputs = trace(lambda x, state: model.outputs(model.leaves, state, x), x, state).jaxpr
+    return any(propagate(outputs, [False] * (len(outputs.invars) - count) + changed))
+
+
+def settled_state(update: Callable[[ModelState], ModelState], state: ModelState) -> ModelState:
+    """The running statistics that endless repeats of one training step's `update` would leave.
+
+    A running average is s <- m s + (1 - m) b, and its derivative shows m. So b follows from one
+    pass. A part of the state that is no such average takes a single update.
+    """
+    leaves, structure = jax.tree.flatten(state)
+    places = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+    def with_floats(floats: list[jax.Array]) -> ModelState:
+        replaced = dict(zip(places, floats, strict=True))
+        return jax.tree.unflatten(
+            structure, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
+
+    def step(floats: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        following = jax.tree.leaves(update(with_floats(floats)))
+        return [following[i] for i in places], following
+
+    start = [leaves[i] for i in places]
+    once, rates, following = jax.jvp(step, (start,), ([*map(jnp.ones_like, start)],), has_aux=True)
+    limits = [
+        old + safe_divide(new - old, 1 - rate)
+        for old, new, rate in zip(start, once, rates, strict=True)
+    ]
+    for place, limit, again in zip(places, limits, step(limits)[0], strict=True):
+        is_fixed = jnp.abs(again - limit) <= epsilon(limit) ** 0.5 * jnp.max(
+            jnp.abs(limit), initial=0
+        )
+        following[place] = jnp.where(jnp.all(is_fixed), limit, following[place])
+    return jax.tree.unflatten(structure, following)
 
 
 def split_nnx(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.arrays import precise_by_default
+from implicit_norms.core.arrays import densify, is_sparse, precise_by_default
 from implicit_norms.core.checks import require_finite
 from implicit_norms.core.flatten import widen
 from implicit_norms.core.pytrees import Node
@@ -38,6 +38,7 @@ def count_examples(x: Inputs, name: str = "x") -> int:
 
 def as_inputs(x: Inputs, name: str = "x") -> Inputs:
     """Returns `x` with JAX arrays for leaves, after checking what can be checked."""
+    x = jax.tree.map(densify, x, is_leaf=is_sparse)
     count_examples(x, name)
     require_finite(x, name)
     return jax.tree.map(jnp.asarray, x)
@@ -45,6 +46,24 @@ def as_inputs(x: Inputs, name: str = "x") -> Inputs:
 
 def _is_float_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _as_jax_array(leaf: PyTree) -> PyTree:
+    """A NumPy table could not be indexed by traced inputs."""
+    if _is_float_array(leaf):
+        return widen(leaf)
+    return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biu" else leaf
+
+
+def _with_floats_as_arrays(params: Params) -> Params:
+    """Optax trains a Python float. Inside a framework's module it is a setting, and stays."""
+    packages = map(sys.modules.get, ("equinox", "flax.nnx"))
+    modules = tuple(package.Module for package in packages if hasattr(package, "Module"))  # type: ignore[union-attr]
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, float) if type(leaf) is float else leaf,
+        params,
+        is_leaf=lambda node: isinstance(node, modules),
+    )
 
 
 def running_statistics(params: Params) -> list[bool]:
@@ -60,13 +79,13 @@ def running_statistics(params: Params) -> list[bool]:
 def trainable_part(params: Params, trainable: Trainable = None) -> Params:
     """Returns `params` with None for each frozen leaf.
 
-    Running statistics, and leaves that are not floating arrays (such as an Equinox activation),
-    are always frozen.
+    Running statistics, integers, and the settings of a module (such as an Equinox activation or
+    dropout rate) are always frozen.
     """
     # A mask shaped like an Equinox model is itself callable, but it is not a single leaf.
     if callable(trainable) and jax.tree_util.all_leaves([trainable]):
         trainable = trainable(params)
-    leaves, structure = jax.tree.flatten(params)
+    leaves, structure = jax.tree.flatten(_with_floats_as_arrays(params))
     try:
         mask = jax.tree.broadcast(True if trainable is None else trainable, params)
     except ValueError as error:
@@ -105,7 +124,8 @@ class Model(Node):
     ) -> None:
         leaves, self._structure = jax.tree.flatten(params)
         kept = self._structure.flatten_up_to(trainable_part(params, trainable))
-        leaves = [widen(leaf) if _is_float_array(leaf) else leaf for leaf in leaves]
+        leaves = [leaf if own is None else own for leaf, own in zip(leaves, kept, strict=True)]
+        leaves = [_as_jax_array(leaf) for leaf in leaves]
         self._apply_fn = apply_fn
         self._chosen = tuple(i for i, leaf in enumerate(kept) if leaf is not None)
         self.leaves = [leaves[i] for i in self._chosen]

@@ -2,7 +2,7 @@
 
 import abc
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
 from implicit_norms.core.flatten import is_sharded
+from implicit_norms.core.frames import Names
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
 from implicit_norms.losses.base import Loss, log_mean_value, mean_gradient, mean_value
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.losses.own import LossLike, OwnLoss
+from implicit_norms.models.settings import Settings, without_settings
 from implicit_norms.tracing.functions import Live, UserFunction
 
 Penalty: TypeAlias = Callable[[Params], jax.Array]
@@ -55,6 +57,8 @@ class Problem(Node, abc.ABC):
     """
 
     _static: ClassVar[tuple[str, ...]] = ("_loss_name",)
+    _column_names: Names = None
+    settings: Settings = ()
     X: Inputs
     y: jax.Array
     w0: Params
@@ -162,6 +166,10 @@ class Problem(Node, abc.ABC):
     def starting_state(self, key: Key) -> ModelState:
         return self.state
 
+    def with_state(self, state: ModelState) -> Self:
+        """The same problem, for parameters that go with this state of the model."""
+        return self
+
     def outputs(self, params: Params, split: Split | Batch) -> jax.Array:
         outputs = self.predict(params, split.X)
         return outputs if split.offset is None else outputs + split.offset
@@ -172,7 +180,11 @@ class Problem(Node, abc.ABC):
         return self.outputs(params, batch), state
 
     def penalised(self, value: jax.Array, params: Params) -> jax.Array:
-        return value if self.penalty_fn is None else value + self.penalty_fn(params)
+        return (
+            value
+            if self.penalty_fn is None
+            else value + self.penalty_fn(without_settings(params, self.settings))
+        )
 
     def train_loss(self, params: Params) -> jax.Array:
         """Returns the objective on the training examples, a scalar, in evaluation mode.
@@ -186,7 +198,7 @@ class Problem(Node, abc.ABC):
     def value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
         """The objective on a batch, in training mode."""
         if self.has_own_objective:
-            return self.train_loss(params)
+            return self.with_state(state).train_loss(params)
         outputs, _ = self.training_outputs(params, batch, state, key)
         return self.penalised(mean_value(self.criterion, outputs, batch.y, batch.weight), params)
 
@@ -201,7 +213,7 @@ class Problem(Node, abc.ABC):
     ) -> tuple[jax.Array, Updates, ModelState]:
         """`value`, its gradient, and the model's next state."""
         if self.has_own_objective:
-            return *jax.value_and_grad(self.train_loss)(params), state
+            return *jax.value_and_grad(self.with_state(state).train_loss)(params), state
         outputs, pull_back, state = self._linearised(params, batch, state, key)
         value = mean_value(self.criterion, outputs, batch.y, batch.weight)
         (gradient,) = pull_back(mean_gradient(self.criterion, outputs, batch.y, batch.weight))
@@ -218,7 +230,7 @@ class Problem(Node, abc.ABC):
         """The same problem, with what makes repeated steps on all its examples quicker."""
         return self
 
-    def detached(self, batch_size: int | None) -> Self:
+    def detached(self, batch_sizes: Sequence[int]) -> Self:
         """The same problem, with snapshots of the user's functions for the shapes of a run.
 
         What they close over then moves with the problem, out of a trace or into a stack of seeds.
@@ -232,7 +244,7 @@ class Problem(Node, abc.ABC):
             targets = [(len(split.y), split.y) for split in splits]
             batches = [
                 (_with_rows(outputs, rows), _with_rows(y, rows))
-                for rows, y in [*targets, (batch_size or len(self.y), self.y)]
+                for rows, y in [*targets, *((size, self.y) for size in batch_sizes)]
             ]
             problem = problem._replace(_own_loss=self._own_loss.detached(batches))
         return problem
@@ -249,8 +261,7 @@ class Problem(Node, abc.ABC):
                 )
                 raise
             if self.sample_weight is not None:
-                start = self.outputs(self.w0, self.training_split)
-                self._own_loss.require_mean_of_examples(start, self.y)
+                self._own_loss.require_mean_of_examples(outputs, self.y)
 
 
 def _with_rows(array: jax.Array | jax.ShapeDtypeStruct, rows: int) -> jax.ShapeDtypeStruct:
@@ -258,10 +269,17 @@ def _with_rows(array: jax.Array | jax.ShapeDtypeStruct, rows: int) -> jax.ShapeD
 
 
 class BatchObjective:
-    """The objective on one batch, as optimizers get it in `value_fn=`."""
+    """The objective on one batch, as optimizers get it in `value_fn=`.
 
-    def __init__(self, problem: Problem, batch: Batch, state: ModelState, key: Key) -> None:
+    Attributes:
+        params: all the parameters in this step, of which `optax.partition` may hide some.
+    """
+
+    def __init__(
+        self, problem: Problem, params: Params, batch: Batch, state: ModelState, key: Key
+    ) -> None:
         self._problem, self._context = problem, (batch, state, key)
+        self.params = params
         plain = problem.penalty_fn is None and not problem.has_own_objective
         self.has_exponential_tail = plain and problem.criterion.has_exponential_tail
 
@@ -272,6 +290,23 @@ class BatchObjective:
         if not self.has_exponential_tail:
             return jnp.log(self(params))
         return self._problem.log_value(params, *self._context)
+
+    def gradient_of_each_example(self) -> Updates:
+        """Leaves with a leading example axis, whose mean is the gradient."""
+        problem, (batch, state, key) = self._problem, self._context
+        require(
+            not problem.has_own_objective,
+            f"The optimizer needs a gradient for each example, but {type(problem).__name__} "
+            "overrides train_loss. State the objective with loss=, sample_weight= and penalty=.",
+        )
+
+        def gradient(row: jax.Array) -> Updates:
+            example = problem.rows_of(batch, row[None])
+            return jax.grad(problem.value)(
+                self.params, example, state, jax.random.fold_in(key, row)
+            )
+
+        return jax.vmap(gradient)(jnp.arange(len(batch.y)))
 
 
 def require_problem(problem: object) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
+from implicit_norms.core.arrays import as_float, densify, precise_by_default, working_dtype
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import (
     Columns,
@@ -19,6 +19,7 @@ from implicit_norms.core.flatten import (
     is_sharded,
     starting_point,
 )
+from implicit_norms.core.frames import column_names, in_order_of
 from implicit_norms.core.types import (
     ArrayLike,
     DType,
@@ -57,7 +58,8 @@ class LinearProblem(Problem):
     as ±1, and class numbers as one-hot rows.
 
     Args:
-        X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
+        X: shape (n, d), or a pytree shaped like the parameters with a leading example axis. A
+            sparse matrix is made dense. Later data frames are matched to X by column name.
         y: shape (n,) or (n, k). For two classes, any two values; the larger is positive. For
             `softmax`, class numbers from 0, or rows that sum to 1.
         loss: `squared` (f - y)²/2, `logistic` log(1 + exp(-yf)), `exponential` exp(-yf),
@@ -84,7 +86,7 @@ class LinearProblem(Problem):
     2.5
     """
 
-    _static = ("_loss_name", "columns", "_output_shape")
+    _static = ("_loss_name", "columns", "_output_shape", "_column_names")
     _transposed: jax.Array | None = None
 
     def __init__(
@@ -106,6 +108,7 @@ class LinearProblem(Problem):
     ) -> None:
         self._set_loss(loss, weighted=sample_weight is not None)
         rows, self.columns = as_rows(X)
+        self._column_names = column_names(X)
         dtype = working_dtype(rows, w0)
         self.X = _in_type(rows, dtype)
         given = {"": (self.X, y, offset), "validation ": validation, "test ": test}
@@ -128,7 +131,7 @@ class LinearProblem(Problem):
     def _rows(self, X: Inputs, name: str) -> jax.Array:
         if X is self.X:
             return X
-        rows, columns = as_rows(X, name)
+        rows, columns = as_rows(in_order_of(self._column_names, X, name), name)
         if columns.size != self.columns.size or (
             columns.leaves and columns.leaves != self.columns.leaves
         ):
@@ -144,7 +147,8 @@ class LinearProblem(Problem):
             if not isinstance(split, tuple | list) or len(split) not in (2, 3):
                 raise ValueError(f"{prefix}must be a pair (X, y) or a triple (X, y, offset).")
             rows[prefix] = self._rows(split[0], f"{prefix}X")
-            y = checked_targets(loss, split[1], len(rows[prefix]), f"{prefix}y")
+            y = in_order_of(column_names(given[""][1]), split[1], f"{prefix}y")
+            y = checked_targets(loss, y, len(rows[prefix]), f"{prefix}y")
             targets[f"{prefix}y"] = y if leaves_targets_alone(loss) else _in_type(y, self.X.dtype)
         self._output_shape = shape = self._shape_of_outputs(targets, w0)
         targets = encoded(loss, targets, int(np.prod(shape)))
@@ -204,7 +208,8 @@ class LinearProblem(Problem):
     @precise_by_default
     def predict(self, params: Params, X: Inputs) -> jax.Array:
         """Returns X w for an (m, d) matrix X: shape (m,), or (m, k) for k outputs."""
-        weights, X = self.weight_matrix(params), jnp.asarray(X)
+        weights = self.weight_matrix(params)
+        X = jnp.asarray(densify(in_order_of(self._column_names, X, "X")))
         if weights.shape[1] > 1:
             return X @ weights
         outputs = jnp.inner(weights[:, 0], X)  # w on the left: a vmap's lanes need no transposing

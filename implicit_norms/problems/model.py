@@ -7,14 +7,22 @@ from typing import TYPE_CHECKING, Self
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.checks import require_finite
+from implicit_norms.core.arrays import densify, is_sparse
+from implicit_norms.core.checks import require, require_finite
 from implicit_norms.core.flatten import cast_like
+from implicit_norms.core.frames import column_names, in_order_of
 from implicit_norms.core.memory import require_memory
+from implicit_norms.core.pytrees import trees_equal
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params
 from implicit_norms.losses.own import LossLike
 from implicit_norms.models.detached import DetachedModel, batch_shaped
 from implicit_norms.models.jacobian import Jacobian
-from implicit_norms.models.modes import require_evaluation_mode, split_nnx
+from implicit_norms.models.modes import (
+    reads_running_state,
+    require_evaluation_mode,
+    settled_state,
+    split_nnx,
+)
 from implicit_norms.models.network import (
     ApplyFn,
     Model,
@@ -25,6 +33,7 @@ from implicit_norms.models.network import (
     count_examples,
     trainable_part,
 )
+from implicit_norms.models.settings import settings_of, without_settings
 from implicit_norms.problems.base import Batch, Penalty, Problem, Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.linearized import linear_problem
@@ -32,6 +41,10 @@ from implicit_norms.problems.targets import checked_targets, encoded, leaves_tar
 
 if TYPE_CHECKING:
     from flax import nnx
+
+
+def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 class ModelProblem(Problem):
@@ -63,8 +76,13 @@ class ModelProblem(Problem):
     [0.5, -0.5]
     """
 
-    _static = ("_loss_name", "_output_shape", "_is_stateful")
+    _static = (
+        *("_loss_name", "_output_shape", "_column_names"),
+        *("_is_stateful", "_state_is_of_w0", "settings"),
+    )
     _is_stateful = False
+    # Whether predictions read running statistics, of which only those that go with w0 are known.
+    _state_is_of_w0 = False
     _model: Model | DetachedModel
 
     def __init__(
@@ -85,12 +103,15 @@ class ModelProblem(Problem):
         self._set_loss(loss, weighted=sample_weight is not None)
         self.w0 = jax.tree.map(jnp.array, trainable_part(params, trainable))
         require_finite(self.w0, "params")
-        self.X = as_inputs(x)
+        self.X, self._column_names = as_inputs(x), column_names(x)
         self._model = (StatefulModel if self._is_stateful else Model)(apply_fn, params, trainable)
         given = {"": (self.X, y), "validation ": validation, "test ": test}
         splits = self._splits({name: pair for name, pair in given.items() if pair is not None})
-        if not self._is_stateful:
-            require_evaluation_mode(apply_fn, params, self.X)
+        if self._is_stateful:
+            self._state_is_of_w0 = reads_running_state(self._model, self.state, self.X)
+        else:
+            require_evaluation_mode(apply_fn, self._model.parameters(self._model.leaves), self.X)
+        self.settings = settings_of(params)
         self.y = splits[""].y
         self.validation, self.test = splits.get("validation "), splits.get("test ")
         self.unlabeled = None if unlabeled is None else self._inputs(unlabeled, "unlabeled")
@@ -181,7 +202,7 @@ class ModelProblem(Problem):
         )
 
     def _inputs(self, x: Inputs, name: str) -> Inputs:
-        x = as_inputs(x, name)
+        x = as_inputs(in_order_of(self._column_names, x, name), name)
         mine, theirs = ([leaf.shape[1:] for leaf in jax.tree.leaves(t)] for t in (x, self.X))
         if mine != theirs:
             raise ValueError(f"Examples of {name} have shapes {mine}, but those of x {theirs}.")
@@ -194,11 +215,18 @@ class ModelProblem(Problem):
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise ValueError(f"{prefix}must be a pair (x, y).")
             inputs[prefix] = self._inputs(pair[0], f"{prefix}x")
+            y = in_order_of(column_names(given[""][1]), pair[1], f"{prefix}y")
             examples = count_examples(inputs[prefix])
-            targets[f"{prefix}y"] = checked_targets(loss, pair[1], examples, f"{prefix}y")
+            targets[f"{prefix}y"] = checked_targets(loss, y, examples, f"{prefix}y")
         leaves = jax.tree.leaves(self.w0)
         shape = jax.eval_shape(lambda: self._model.outputs(leaves, self.state, self.X)).shape[1:]
         outputs = math.prod(shape)
+        if loss.targets == "classes" and len(_long_axes(shape)) > 1:
+            raise ValueError(
+                f"The softmax loss takes one row of logits an example, but the model's have shape "
+                f"{shape}. For a label at each position, as with tokens, pass "
+                "loss=optax.softmax_cross_entropy_with_integer_labels."
+            )
         for name, y in targets.items():
             free = leaves_targets_alone(loss) or (loss.targets == "classes" and y.ndim == 1)
             if not free and y.size != len(y) * outputs:
@@ -209,11 +237,18 @@ class ModelProblem(Problem):
         targets = encoded(loss, targets, outputs)
         like = targets["y"].shape[1:]
         # Outputs (n, 1) beside targets (n,) would broadcast to (n, n).
-        self._output_shape = like if math.prod(like) == outputs else shape
+        # Two shapes of several axes are never forced to fit, since that would scramble them.
+        mine, theirs = _long_axes(shape), _long_axes(like)
+        fits = math.prod(like) == outputs and (mine == theirs or 1 in (len(mine), len(theirs)))
+        self._output_shape = like if fits else shape
         splits = {}
         for prefix, x in inputs.items():
             y = targets[f"{prefix}y"]
             y = y if leaves_targets_alone(loss) else y.astype(self.dtype)
+            require(
+                _long_axes(y.shape[1:]) == theirs,
+                f"{prefix}y has shape {y.shape}, but a training example's target has shape {like}.",
+            )
             splits[prefix] = Split(x, y.reshape(len(y), *like))
         return splits
 
@@ -223,13 +258,50 @@ class ModelProblem(Problem):
     def predict(self, params: Params, X: Inputs, state: ModelState = None) -> jax.Array:
         """Applies the model in evaluation mode, with `params` laid out like `w0`.
 
-        `state` is the problem's own unless it is given, as in `predict(run.params, x, run.state)`.
+        Running statistics go with the parameters that they were gathered under. So if the model
+        has some, any parameters but `w0` need their `state`, as in `predict(run.params, x,
+        run.state)`. Without it they raise an error, or give NaN under a trace.
 
         Returns:
             The outputs, with a leading axis for the examples of X.
         """
-        state = self.state if state is None else state
-        return self._shaped(self._model.outputs(jax.tree.leaves(params), state, X))
+        leaves = jax.tree.leaves(without_settings(params, self.settings))
+        X = in_order_of(self._column_names, X, "X")
+        X = jax.tree.map(lambda x: jnp.asarray(densify(x)), X, is_leaf=is_sparse)
+        outputs = self._shaped(
+            self._model.outputs(leaves, self.state if state is None else state, X)
+        )
+        if state is not None or not self._state_is_of_w0:
+            return outputs
+        at_start = trees_equal(leaves, jax.tree.leaves(self.w0))
+        require(
+            at_start,
+            "The model has running statistics, and the problem holds only those that go with w0. "
+            "Pass the state of these parameters, as in predict(run.params, x, run.state), or use "
+            "problem.with_state(run.state). For the first statistics, pass problem.state.",
+        )
+        return jnp.where(at_start, outputs, jnp.nan)
+
+    def with_state(self, state: ModelState) -> Self:
+        """Returns the same problem with another `state`, for `predict` and `train_loss`.
+
+        Use it to score trained parameters: `problem.with_state(run.state).train_loss(run.params)`.
+        """
+        return self if state is None else self._replace(state=state, _state_is_of_w0=False)
+
+    def with_statistics_of(self, params: Params, x: Inputs) -> Self:
+        """The same problem, with the running statistics that training on x would settle on."""
+        if not self._state_is_of_w0:
+            return self
+        leaves, model = jax.tree.leaves(without_settings(params, self.settings)), self._model
+        if isinstance(model, DetachedModel):
+            x = model.as_training_batch(x)
+        key = jax.random.key(0)
+        state = settled_state(
+            lambda state: cast_like(model.training_outputs(leaves, state, x, key)[1], state),
+            self.state,
+        )
+        return self.with_state(state)
 
     def training_outputs(
         self, params: Params, batch: Batch, state: ModelState, key: Key
@@ -255,13 +327,13 @@ class ModelProblem(Problem):
 
         return jax.tree.map(mixed, self.state)
 
-    def detached(self, batch_size: int | None) -> Self:
+    def detached(self, batch_sizes: Sequence[int]) -> Self:
         inputs = [split.X for split in (self.training_split, self.validation, self.test) if split]
-        batch = [batch_shaped(self.X, batch_size or len(self.y))]
+        batch = [batch_shaped(self.X, size) for size in batch_sizes]
         evaluated, trained = (inputs, batch) if self._is_stateful else (inputs + batch, [])
         leaves = jax.tree.leaves(self.w0)
         model = DetachedModel(self._model, leaves, self.state, self.X, evaluated, trained)
-        return super().detached(batch_size)._replace(_model=model)
+        return super().detached(batch_sizes)._replace(_model=model, settings=())
 
     def linearize(self) -> LinearProblem:
         """Replaces the model by its first-order expansion at the starting parameters θ0.
@@ -284,7 +356,7 @@ class ModelProblem(Problem):
         present = {name: split for name, split in splits.items() if split is not None}
         inputs = {name: split.X for name, split in present.items()}
         inputs |= {} if self.unlabeled is None else {"unlabeled": self.unlabeled}
-        model = Model(self.predict, self.w0)
+        model = Model(self.with_state(self.state).predict, self.w0)
         jacobians = {name: Jacobian(model, x, None) for name, x in inputs.items()}
         rows, columns = sum(J.shape[0] for J in jacobians.values()), jacobians["train"].shape[1]
         require_memory(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import is_concrete, namespace, require, require_finite
 from implicit_norms.core.flatten import as_targets
 from implicit_norms.core.labels import as_signs
@@ -21,6 +22,7 @@ def leaves_targets_alone(loss: Loss) -> bool:
 
 def checked_targets(loss: Loss, y: ArrayLike, examples: int, name: str) -> jax.Array:
     """Floats of shape (n,) or (n, k); for a user's own loss, any numbers with n rows."""
+    y = densify(y)
     if not leaves_targets_alone(loss):
         return as_targets(y, examples, name)
     given = namespace(y).asarray(y)

@@ -9,6 +9,7 @@ import optax
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, safe_norm
 from implicit_norms.core.checks import (
+    is_concrete,
     namespace,
     require,
     require_count,
@@ -17,16 +18,19 @@ from implicit_norms.core.checks import (
 )
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import require_memory
-from implicit_norms.core.types import Inputs, ModelState, OptState, Params, ScalarLike
+from implicit_norms.core.types import Inputs, Params, ScalarLike
+from implicit_norms.linalg.singular_maps import map_singular_values
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.network import ApplyFn, Model, as_inputs
-from implicit_norms.problems.base import BatchObjective, Problem
+from implicit_norms.problems.base import Problem
 from implicit_norms.problems.model import ModelProblem
+from implicit_norms.problems.stepping import Progress, first_progress, take_step
+from implicit_norms.transforms.base import as_transformation
+from implicit_norms.transforms.conventions import evaluation_point
 
 __all__ = ["along_fisher", "student_problem", "trained"]
 
 Teacher = Callable[[Inputs], jax.Array]
-_Progress = tuple[Params, OptState, ModelState]
 
 
 def student_problem(
@@ -130,17 +134,24 @@ def along_fisher(
         f"Factorising the {rows:,} x {columns:,} Jacobian",
         "Define the Fisher matrix by fewer inputs.",
     )
-    _, singular, vectors = jnp.linalg.svd(J.dense(), full_matrices=False)
-    relative = safe_divide(singular, singular[0])
-    kept = relative > max(floor**0.5, 8 * epsilon(singular))
+
+    def roots_of_gains(values: list[jax.Array], alignment: jax.Array) -> list[jax.Array]:
+        relative = safe_divide(values[0], jax.lax.stop_gradient(jnp.max(values[0])))
+        kept = relative > max(floor**0.5, 8 * epsilon(relative))
+        # Relative to the largest, since the powers themselves can overflow.
+        logarithms = alignment / 2 * jnp.log(jnp.where(kept, relative, 1))
+        top = jax.lax.stop_gradient(jnp.max(logarithms, where=kept, initial=0))
+        return [jnp.where(kept, jnp.exp(logarithms - top), 0)]
+
+    features = J.dense()
+    (root,) = map_singular_values(
+        roots_of_gains, [features], jnp.asarray(alignment, features.dtype)
+    )
     start, restore = ravel(model.leaves)
     # Noise is drawn in parameter space, so the result does not depend on the SVD's choice of signs.
-    draw = vectors @ jax.random.normal(key, start.shape, start.dtype)
-    # A softmax of logarithms, since the powers themselves can overflow.
-    logarithms = jnp.asarray(alignment, start.dtype) * jnp.log(jnp.where(kept, relative, 1))
-    coordinates = draw * jax.nn.softmax(logarithms, where=kept)
-    length = safe_norm(singular * coordinates) / len(jax.tree.leaves(x)[0]) ** 0.5
-    step = safe_divide(jnp.asarray(distance, start.dtype), length) * (coordinates @ vectors)
+    move = (root @ jax.random.normal(key, start.shape, start.dtype)) @ root
+    length = safe_norm(features @ move) / len(jax.tree.leaves(x)[0]) ** 0.5
+    step = safe_divide(jnp.asarray(distance, start.dtype), length) * move
     return functools.partial(apply_fn, model.parameters(restore(start + step)))
 
 
@@ -171,26 +182,24 @@ def trained(
     count = namespace(steps).asarray(steps)
     require((count >= 0) & (count % 1 == 0), "steps must be a whole number of at least 0.")
     require(count < 2.0**31, "steps must be below 2**31, which is what int32 counts.")
-    method = optax.with_extra_args_support(optimizer)
+    method = as_transformation(optimizer)
 
     if batch_size is not None:
         require_count(batch_size, "batch_size", 1)
         require(key is not None, "batch_size needs a key to draw the batches from.")
         require(not problem.has_own_objective, "An overridden train_loss needs full batches.")
 
-    def step(index: jax.Array, carry: _Progress) -> _Progress:
-        (params, opt_state, state), batch = carry, problem.full_batch
-        step_key = jax.random.fold_in(stream, index)
+    def step(index: jax.Array, progress: Progress) -> Progress:
+        batch, step_key = problem.full_batch, jax.random.fold_in(stream, index)
         if batch_size is not None:
             rows = jax.random.choice(step_key, len(problem.y), (batch_size,))
             batch = problem.rows_of(batch, rows)
-        context = (batch, state, jax.random.fold_in(step_key, 1))
-        value, grad, state = problem.value_and_grad(params, *context)
-        extra = {"value": value, "grad": grad, "value_fn": BatchObjective(problem, *context)}
-        updates, opt_state = method.update(grad, opt_state, params, **extra)
-        return optax.apply_updates(params, updates), opt_state, state
+        return take_step(problem, method, progress, batch, jax.random.fold_in(step_key, 1))
 
     stream = jax.random.key(0) if key is None else key
-    start = (problem.w0, method.init(problem.w0), problem.state)
-    params, _, state = jax.lax.fori_loop(0, jnp.asarray(steps).astype(jnp.int32), step, start)
-    return functools.partial(problem._replace(state=state).predict, params)
+    start = first_progress(problem, method, problem.state)
+    # Reverse mode needs a loop of known length.
+    length = int(count) if is_concrete(count) else count.astype(jnp.int32)
+    end = jax.lax.fori_loop(0, length, step, start)
+    params = evaluation_point(end.opt_state, end.variables)
+    return functools.partial(problem.with_state(end.state).predict, params)

@@ -13,7 +13,9 @@ from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.traits import Reduction, reduction_of
 from implicit_norms.routes.views import View
+from implicit_norms.tracing.staging import shapes_of, trace
 from implicit_norms.transforms.base import Transformation
+from implicit_norms.transforms.conventions import needs_each_example
 
 
 class Speeds(NamedTuple):
@@ -70,6 +72,10 @@ class Request:
         if self.needs_state:
             return "a metric or `evaluate` reads the optimizer's state"
         return reduction_of(self.linear_problem, self.optimizer)
+
+    @functools.cached_property
+    def needs_each_example(self) -> bool:
+        return needs_each_example(trace(self.optimizer.init, shapes_of(self.problem.w0)).shapes)
 
     @property
     def linear_problem(self) -> LinearProblem:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.problems.base import Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
@@ -21,7 +22,13 @@ class CompressedRoute(Route):
         if request.differentiable:
             return "its decomposition has no derivatives"
         n, columns = _joined_shape(request.linear_problem)
-        return None if n > columns else "there are no more examples than features and outputs"
+        if n <= columns:
+            return "there are no more examples than features and outputs"
+        return (
+            "the optimizer takes a gradient for each example"
+            if request.needs_each_example
+            else None
+        )
 
     def seconds(self, request: Request) -> float:
         (n, columns), speeds = _joined_shape(request.linear_problem), request.speeds
@@ -41,7 +48,7 @@ def _joined_shape(problem: LinearProblem) -> tuple[int, int]:
     return n, d + problem.y.size // n
 
 
-@jax.jit
+@jit
 @precise
 def _compressed(X: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """R of [X y] = Q R, scaled to keep the mean. Its last rows keep the residual's constant."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import precise, safe_divide, safe_norm
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, cast_like
 from implicit_norms.core.types import Inputs, Key, ModelState, Params, Updates
 from implicit_norms.problems.base import Batch, Problem, Split
@@ -78,7 +79,7 @@ class ReducedView(View):
         return read
 
 
-@jax.jit
+@jit
 @precise
 def _split_start(basis: jax.Array, w0: jax.Array) -> tuple[jax.Array, jax.Array]:
     inside = basis.T @ w0
@@ -101,7 +102,7 @@ class DiagonalProblem(Problem):
     def predict(self, params: Params, X: Inputs) -> jax.Array:
         return X * params
 
-    @jax.jit  # as one cached call, it costs a sweep less to trace
+    @jit  # as one cached call, it costs a sweep less to trace
     def loss_at(self, params: jax.Array) -> jax.Array:
         return (jnp.sum((self.X * params - self.y) ** 2) + self._rest) / 2
 
@@ -146,7 +147,7 @@ class ModeView(ReducedView):
         return lambda at: self.penalised(self.modes.loss_at(at.variables), at)
 
 
-@jax.jit
+@jit
 @precise
 def _along_modes(modes: jax.Array, singular: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
     y, root = y.reshape(len(y), -1), len(y) ** 0.5

@@ -10,6 +10,7 @@ from implicit_norms.routes.traits import acts_on_columns, holds_rows
 from implicit_norms.routes.views import ProjectedView, View
 from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.transforms.base import InSpan, Transformation, description_of
+from implicit_norms.transforms.conventions import extra_arguments
 
 
 class DeferredRoute(Route):
@@ -27,6 +28,8 @@ class DeferredRoute(Route):
             return "derivatives, or the optimizer's state, would not be those of the plain loop"
         if not acts_on_columns(method.span.columns, request.linear_problem):
             return "its span does not act on exactly the columns of X"
+        if request.needs_each_example:
+            return "the optimizer takes a gradient for each example"
         if problem.penalty_fn is not None:
             return "the projection would change the penalty"
         if isinstance(method, InSpan) and _reads_parameters(method.unprojected, problem):
@@ -46,8 +49,10 @@ class DeferredRoute(Route):
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:
     def update(params: Params, grad: Updates, state: OptState, value: jax.Array) -> PyTree:
-        value_fn = BatchObjective(problem, problem.full_batch, None, jax.random.key(0))
-        return optimizer.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
+        value_fn = BatchObjective(problem, params, problem.full_batch, None, jax.random.key(0))
+        return optimizer.update(
+            grad, state, params, **extra_arguments(state, value, grad, value_fn)
+        )
 
     w0, value = problem.w0, jnp.zeros((), problem.X.dtype)
     return any(jax.tree.leaves(depends_on_first(update, w0, w0, optimizer.init(w0), value)))

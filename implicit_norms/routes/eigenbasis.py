@@ -1,12 +1,12 @@
 """A basis of the span of the data in which the features are orthogonal."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.rank import is_resolved, ranked_svd
@@ -48,7 +48,7 @@ def eigenbasis(
     return Eigenbasis(basis, modes, singular, complete, True)
 
 
-@jax.jit
+@jit
 @precise
 def _from_gram(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
     """Several times cheaper than an SVD of X, but it loses eps times its own condition number."""
@@ -68,7 +68,7 @@ def _from_gram(X: jax.Array, P: Preconditioner) -> tuple[jax.Array, ...]:
     return basis, X @ (basis / singular[None, :]), singular, *flags
 
 
-@jax.jit
+@jit
 @precise
 def _from_triangle(X: jax.Array, P: Scalar) -> tuple[jax.Array, ...]:
     """From X = L Q' without forming Q, for independent rows. It loses eps times X's condition.
@@ -84,7 +84,7 @@ def _from_triangle(X: jax.Array, P: Scalar) -> tuple[jax.Array, ...]:
     return scale * (Vt @ rows).T, modes, scale * singular, accurate
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(static_argnums=2)
 @precise
 def _from_rows(X: jax.Array, P: Preconditioner, ranked: bool) -> tuple[jax.Array, ...]:
     complete = jnp.bool_(True)

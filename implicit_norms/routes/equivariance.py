@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.flatten import cast_like
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
@@ -15,10 +16,11 @@ from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Penalty
 from implicit_norms.routes.proofs import PRECONDITIONED, Proof, proof_of
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.marks import all_owned_by, marked, noting_owners
+from implicit_norms.tracing.marks import all_owned_by, noting_owners, opaque
 from implicit_norms.tracing.staging import shapes_of
 from implicit_norms.tracing.terms import evaluate_terms
 from implicit_norms.transforms.base import Transformation
+from implicit_norms.transforms.conventions import extra_arguments, scores_other_weights
 
 
 class Equivariant(Node):
@@ -82,8 +84,8 @@ _MEANINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def _stand_in(name: str) -> Callable[[Params], jax.Array]:
     """Any function that no rotation of both the data and the parameters changes."""
-    value = marked(name, lambda leaves: sum(jnp.sum(leaf) for leaf in leaves))
-    gradient = marked(f"{name}_gradient_vector", lambda leaves: [2 * leaf for leaf in leaves])
+    value = opaque(name, lambda leaves: sum(jnp.sum(leaf) for leaf in leaves))
+    gradient = opaque(f"{name}_gradient_vector", lambda leaves: [2 * leaf for leaf in leaves])
     function = jax.custom_vjp(lambda leaves: value(leaves))
     function.defvjp(
         lambda leaves: (value(leaves), leaves),
@@ -124,20 +126,27 @@ def prove(
         if penalty is not None:
             extra, slope = jax.value_and_grad(penalty)(params)
             value, gradient = value + extra, optax.tree.add(gradient, slope)
-        updates, following = optimizer.update(
-            gradient, state, params, value=value, grad=gradient, value_fn=objective
-        )
+        arguments = extra_arguments(state, value, gradient, objective)
+        updates, following = optimizer.update(gradient, state, params, **arguments)
         jax.tree.map(lambda *_: None, updates, params)  # they must have one structure
         return jax.tree.leaves((updates, cast_like(following, state)))
 
     try:
         first = Staged(init, params)
+        if scores_other_weights(states[0]):
+            return "the weights that it scores are not those that it trains"
         value = jax.ShapeDtypeStruct((), leaves[0].dtype)
         with noting_owners() as owners:
             step = Staged(update, params, params, value, states[0])
         P = cast(Preconditioner, owners[0]) if owners else None
         if not all_owned_by(P, PRECONDITIONED, step.recipe.jaxpr):
             return "it applies more than one preconditioner"
+        if not is_concrete(P):
+            # One that `optax.inject_hyperparams` rebuilds holds values of a trace that has ended.
+            with noting_owners() as again:
+                Staged(update, params, params, value, states[0])
+            if not again or again[0] is not P:
+                return "it makes its preconditioner anew in each step"
         sizes = tuple(leaf.size for leaf in leaves)
         proof = proof_of(first.recipe, step.recipe, sizes)
     except Exception as error:

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.compiler import jit
 from implicit_norms.routes.base import Plan, Request
 from implicit_norms.routes.coordinates import DiagonalProblem
 from implicit_norms.routes.equivariance import Equivariant
@@ -42,7 +43,7 @@ class SpectralRoute(ReducedRoute):
         return plan._replace(closed_form=solve)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(static_argnums=2)
 def _solve(
     modes: DiagonalProblem, optimizer: Equivariant, bits: int, steps: jax.Array
 ) -> jax.Array:

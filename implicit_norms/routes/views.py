@@ -36,7 +36,7 @@ class View:
 
     def problem_at(self, at: Snapshot) -> Problem:
         """The problem with the model's present state."""
-        return self.problem if at.state is None else self.problem._replace(state=at.state)
+        return self.problem.with_state(at.state)
 
     def params(self, at: Snapshot) -> Params:
         return at.variables

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.extend import core
 
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import PyTree
 from implicit_norms.tracing.summaries import all_equations
 
@@ -21,7 +22,20 @@ def marked(name: str, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return function(*args)
 
     call.__name__ = PREFIX + name
-    return jax.jit(call)
+    return jit(call)
+
+
+def opaque(
+    name: str, function: Callable[..., PyTree], scope: str = "opaque"
+) -> Callable[..., PyTree]:
+    """A marked call that refuses derivatives: they would keep its name, and compute otherwise."""
+    call = jax.custom_jvp(jax.named_call(marked(name, function), name=scope))
+
+    @call.defjvp
+    def refuse(primals: PyTree, tangents: PyTree) -> PyTree:
+        raise NotImplementedError(f"Nothing is known of the derivative of {name}.")
+
+    return call
 
 
 @contextlib.contextmanager
@@ -42,8 +56,7 @@ def owned_call(
     if (owners := _owners.get()) is None:
         return function(tree)
     owners.append(owner)
-    with jax.named_scope(f"owner_{id(owner)}_"):
-        return marked(name, function)(tree)
+    return opaque(name, function, scope=f"owner_{id(owner)}_")(tree)
 
 
 def all_owned_by(owner: object, name: str, jaxpr: core.Jaxpr) -> bool:

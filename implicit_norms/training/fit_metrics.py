@@ -26,11 +26,12 @@ def loss(name: str, view: View) -> Reading:
 def accuracy(name: str, view: View) -> Reading:
     problem, split = view.problem, _split(view.problem, name)
     outputs, criterion, shape = view.outputs(split), problem.criterion, problem.output_shape
-    classes = None
+    classes = counted = None
     if criterion.targets == "classes":
         classes = jnp.argmax(split.y, axis=1)
     elif shape and split.y.shape[1:] == shape[:-1]:
         classes = split.y
+        counted = (classes >= 0) & (classes < shape[-1])  # any other label is padding
     else:
         score = _two_class_accuracy(problem, split, name)
 
@@ -39,7 +40,8 @@ def accuracy(name: str, view: View) -> Reading:
         if classes is None:
             share = score(scores)
         else:
-            share = jnp.mean(jnp.argmax(scores, axis=-1) == classes, dtype=scores.dtype)
+            hits = jnp.argmax(scores, axis=-1) == classes
+            share = jnp.mean(hits, dtype=scores.dtype, where=counted)
         return jnp.where(jnp.all(jnp.isfinite(scores)), share, jnp.nan)
 
     return read

@@ -12,9 +12,11 @@ import numpy as np
 import optax
 
 from implicit_norms.core.arrays import any_lane
-from implicit_norms.core.checks import Verdicts, is_transforming, require, with_verdicts
+from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verdicts
+from implicit_norms.core.compiler import is_transforming, jit
 from implicit_norms.core.flatten import gathered, is_sharded
 from implicit_norms.core.types import Key, ModelState, Params, PyTree
+from implicit_norms.models.settings import Settings, with_settings, without_settings
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
@@ -51,7 +53,8 @@ class Run(_Fields):
     """What `train` returns. It unpacks as (params, metrics, steps, diverged).
 
     Attributes:
-        params: the final parameters, shaped like `problem.w0`.
+        params: the final parameters, shaped like `problem.w0`. An Equinox module gets its
+            activations and other settings back, so that it can be called.
         metrics: each metric by name, with the recorded steps along its first axis.
         steps: the recorded steps, a vector of integers.
         diverged: whether the last loss is not finite, or a million times the first.
@@ -59,16 +62,28 @@ class Run(_Fields):
     """
 
     state: ModelState = None
+    _settings: Settings = ()
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], None]:
-        names = (*self._fields, "state")
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+    def _replace(self, **changes: PyTree) -> Self:  # type: ignore[misc, override]
+        state = changes.pop("state", self.state)
+        run = super()._replace(**changes)
+        run.state, run._settings = state, self._settings  # noqa: SLF001
+        return run
+
+    __replace__ = _replace
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Settings]:
+        children = {**self._asdict(), "state": self.state}
+        children["params"] = without_settings(self.params, self._settings)
+        keyed = [(jax.tree_util.GetAttrKey(name), child) for name, child in children.items()]
+        return keyed, self._settings
 
     @classmethod
-    def tree_unflatten(cls, structure: None, children: PyTree) -> Self:
-        *fields, state = children
-        run = cls(*fields)
-        run.state = state
+    def tree_unflatten(cls, settings: Settings, children: PyTree) -> Self:
+        params, *fields, state = children
+        # A traced function may return `params` alone, and can return nothing but arrays.
+        run = cls(with_settings(params, settings) if is_concrete(params) else params, *fields)
+        run.state, run._settings = state, settings
         return run
 
 
@@ -88,7 +103,8 @@ def train(
     """Runs an optimizer on a problem, from `problem.w0`. It works under jit, vmap and grad.
 
     Reverse-mode derivatives store O(sqrt(steps)) optimizer states. The optimizer receives `value=`,
-    `grad=` and `value_fn=`, so line searches work.
+    `grad=` and `value_fn=`, so line searches work. SAM, Sophia, lookahead and DP-SGD get what
+    Optax's documentation says that they need.
 
     Args:
         problem: a `LinearProblem` or a `ModelProblem`.
@@ -99,8 +115,10 @@ def train(
         record: a number of intervals, or the steps themselves. 0, halfway and the last are added.
         spacing: `linear` or `log`, for a number of intervals.
         metrics: see `inorm.metrics`. By default, the loss on each split.
-        evaluate: a function of (opt_state, params) that gives the parameters to score and return,
-            or `schedule_free` for those of Optax's schedule-free optimizers.
+        evaluate: a function of (opt_state, params) that gives the parameters to score and return.
+            By default they are those that Optax says to score: a schedule-free optimizer's
+            average, lookahead's slow weights, and otherwise the trained ones. `schedule_free`
+            names that default.
         route: which exact shortcut to take, as in `sweep`. `auto` takes one only for a long run, or
             for Newton and the full-matrix methods.
 
@@ -143,7 +161,7 @@ def train(
     run = (_traced_run if traced else _concrete_run)(prepare, attempt, blocks)
     values = dict(zip(outputs.metrics, run.metrics, strict=True))
     fields = (run.params, values, jax.device_put(recorded), run.diverged, run.state)
-    return Run.tree_unflatten(None, fields)
+    return Run.tree_unflatten(problem.settings, fields)
 
 
 def _is_worth_a_shortcut(request: Request) -> bool:
@@ -188,7 +206,7 @@ def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Endin
     return ending
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, Verdicts]:
     trajectory, verdicts = set_up()
     flags = trajectory.valid, trajectory.accurate, trajectory.independent

@@ -7,20 +7,30 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from implicit_norms.core.arrays import precise
+from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import Flag, GridValue, Key, ModelState, OptState, Params, PyTree
+from implicit_norms.core.types import (
+    Flag,
+    GridValue,
+    Key,
+    ModelState,
+    OptState,
+    Params,
+    PyTree,
+)
 from implicit_norms.losses.base import mean_value
-from implicit_norms.problems.base import BatchObjective, Problem
+from implicit_norms.losses.margin import Exponential
+from implicit_norms.problems.base import Problem
+from implicit_norms.problems.stepping import first_progress, take_step
 from implicit_norms.routes.base import Plan
 from implicit_norms.routes.views import Snapshot
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.staging import shapes_of
 from implicit_norms.training.measuring import Metric
 from implicit_norms.training.schedule import step_key
+from implicit_norms.transforms import conventions
 
 # From an optimizer's state and its parameters to the parameters that are scored and returned.
 Evaluate: TypeAlias = Callable[[OptState, Params], Params]
@@ -80,27 +90,14 @@ class Outputs:
 
 
 def as_evaluate(evaluate: Evaluate | str | None) -> Evaluate | None:
-    if evaluate == "schedule_free":
-        return _schedule_free
-    if isinstance(evaluate, str) or not (evaluate is None or callable(evaluate)):
-        raise ValueError(
-            "evaluate must be 'schedule_free' or a function of (opt_state, params), not "
-            f"{evaluate!r}."
-        )
-    return evaluate
-
-
-def _schedule_free(opt_state: OptState, params: Params) -> Params:
-    """The evaluation parameters of a schedule-free optimizer; any other's stay as they are."""
-
-    def is_schedule_free(node: object) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
-    states = list(filter(is_schedule_free, jax.tree.leaves(opt_state, is_schedule_free)))
+    """None stands for the parameters that Optax says to score."""
+    if evaluate is None or callable(evaluate):
+        return evaluate
     require(
-        len(states) < 2, "The optimizer has several schedule-free parts: give evaluate a function."
+        evaluate == "schedule_free",
+        f"evaluate must be 'schedule_free' or a function of (opt_state, params), not {evaluate!r}.",
     )
-    return optax.contrib.schedule_free_eval_params(states[0], params) if states else params
+    return None
 
 
 def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key) -> Trajectory:
@@ -112,16 +109,18 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
     )
     first = None
     if plan.closed_form is None:
-        first = (problem.w0, plan.optimizer.init(problem.w0), problem.starting_state(key))
+        first = first_progress(problem, plan.optimizer, problem.starting_state(key))
     start, structure = jax.tree.flatten(jax.tree.map(_strongly_typed, first))
 
     def snapshot(carry: Carry, step: jax.Array) -> Snapshot:
         if plan.closed_form is not None:
             return Snapshot(plan.closed_form(step), step, None, None, outputs.grid)
         variables, opt_state, state = jax.tree.unflatten(structure, carry)
+        evaluate = outputs.evaluate or conventions.evaluation_point
+        scored = evaluate(opt_state, variables)
         if outputs.evaluate is not None:
-            variables = cast_like(outputs.evaluate(opt_state, variables), variables)
-        return Snapshot(variables, step, state, opt_state, outputs.grid)
+            scored = cast_like(scored, conventions.training_point(variables))
+        return Snapshot(scored, step, state, opt_state, outputs.grid)
 
     with jax.default_matmul_precision("highest"):
         readings = [metric.reading(name, view) for name, metric in outputs.metrics.items()]
@@ -137,6 +136,10 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
             return Final(None, None, True)  # its loss is finite only if every coordinate is
         at = snapshot(carry, step)
         finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(at.variables)]
+        if isinstance(problem.criterion, Exponential):
+            # Its gradient is capped, so a run can overflow and land by chance on a loss of 0.
+            outputs_now = view.outputs(view.problem.training_split)(at)
+            finite.append(jnp.max(jnp.abs(outputs_now)) * epsilon(outputs_now) < 1)
         params, state = (view.params(at), at.state) if outputs.keep_params else (None, None)
         return Final(params, state, jnp.all(jnp.stack(finite)))
 
@@ -165,18 +168,25 @@ def _stepper(
     whole = problem.full_batch
 
     def step(carry: Carry, index: jax.Array, rows: jax.Array | None) -> Carry:
-        params, opt_state, state = before = jax.tree.unflatten(structure, carry)
+        before = jax.tree.unflatten(structure, carry)
         batch = whole if rows is None else problem.rows_of(whole, rows)
-        context = (batch, state, step_key(key, index) if problem.draws_randomness else key)
-        value, grad, state = problem.value_and_grad(params, *context)
-        value_fn = BatchObjective(problem, *context)
-        updates, opt_state = plan.optimizer.update(
-            grad, opt_state, params, value=value, grad=grad, value_fn=value_fn
-        )
-        after = cast_like((optax.apply_updates(params, updates), opt_state, state), before)
-        return [_strongly_typed(leaf) for leaf in jax.tree.leaves(after)]
+        stream = step_key(key, index) if problem.draws_randomness else key
+        after = take_step(problem, plan.optimizer, before, batch, stream)
+        following = [_strongly_typed(leaf) for leaf in jax.tree.leaves(after)]
+        _require_same_types(following, carry)
+        return following
 
     return step
+
+
+def _require_same_types(following: Carry, carry: Carry) -> None:
+    """A sweep then tries Python's own numbers, as `optax.apply_every(k)` needs."""
+    for new, old in zip(following, carry, strict=True):
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise TypeError(
+                f"A step turns a part of the optimizer's state from {jax.typeof(old)} into "
+                f"{jax.typeof(new)}. A compiled loop needs it to keep its shape and type."
+            )
 
 
 def _loss_of_zeros(problem: Problem) -> jax.Array:

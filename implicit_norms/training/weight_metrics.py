@@ -219,11 +219,18 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
                 namespace(problem.sample_weight).asarray(problem.sample_weight) > 0,
                 "optimality counts every example, so leave out those whose weight is zero.",
             )
-        start = problem.weight_matrix(problem.w0).reshape(-1, *problem.output_shape)
-        return share_of_optimum(X, y, _for_problem(norm, problem), loss, w0=start)
+        return share_of_optimum(
+            X, y, _for_problem(norm, problem), loss, w0=shaped(problem, problem.w0)
+        )
+
+    def shaped(problem: LinearProblem, params: Params) -> Params:
+        """A matrix norm needs the shape of each leaf that X acts on."""
+        if problem.output_shape:
+            return problem.weight_matrix(params).reshape(-1, *problem.output_shape)
+        return problem.columns.select(params, "X")[0]
 
     def prepare(view: View, share: Share) -> Reading:
-        problem, weights = linear_weights(view, "optimality")
-        return lambda at: share(weights(at).reshape(-1, *problem.output_shape))
+        problem, _ = linear_weights(view, "optimality")
+        return lambda at: share(shaped(problem, view.params(at)))
 
     return Metric(prepare, solve=solve)

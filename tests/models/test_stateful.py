@@ -123,7 +123,7 @@ def test_equinox():
     run = inorm.train(problem, OPTIMIZER, steps=STEPS, record=1)
     arrays, rest = eqx.partition(model, eqx.is_inexact_array)
     expected = own_loop(lambda arrays, *a: apply_fn(eqx.combine(arrays, rest), *a), arrays, state)
-    assert_same_leaves((run.params, run.state), expected)
+    assert_same_leaves((eqx.filter(run.params, eqx.is_array), run.state), expected)
 
 
 def test_every_step_and_seed_gets_a_fresh_mask():

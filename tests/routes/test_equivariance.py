@@ -11,7 +11,7 @@ from optax import contrib
 import implicit_norms as inorm
 from implicit_norms.routes import equivariance
 from implicit_norms.transforms.base import as_transformation
-from tests.oracles import definite, gaussian, optax_loop, relative_error
+from tests.oracles import definite, descend, gaussian, optax_loop, relative_error
 
 N, D = 5, 9
 X, P = gaussian(0, N, D), definite(4, D)
@@ -258,3 +258,50 @@ def test_an_optimizer_that_prints_still_sees_the_real_gradient():
     inorm.sweep(problem_of("flat"), {"spy": before_sgd(spy)}, steps=2)
     jax.effects_barrier()
     assert {g.shape for g in seen} == {(D,)}
+
+
+def with_a_gradient_penalty(objective, w):
+    return jax.grad(lambda w: objective(w) + 0.1 * jnp.sum(jax.grad(objective)(w) ** 2))(w)
+
+
+def looking_ahead(objective, w):
+    return jax.grad(lambda w: objective(w - 0.05 * jax.grad(objective)(w)))(w)
+
+
+def by_vjp(objective, w):
+    gradient, pull_back = jax.vjp(jax.grad(objective), w)
+    return gradient + 0.1 * pull_back(gradient)[0]
+
+
+def by_linearize(objective, w):
+    gradient, product = jax.linearize(jax.grad(objective), w)
+    return gradient + 0.1 * product(gradient)
+
+
+@pytest.mark.parametrize(
+    "direction, polynomial",
+    [
+        (with_a_gradient_penalty, [0.2]),
+        (looking_ahead, [-0.1, 0.0025]),
+        (by_vjp, [0.1]),
+        (by_linearize, [0.1]),
+    ],
+)
+def test_a_second_derivative_of_the_loss_is_not_taken_for_its_gradient(direction, polynomial):
+    def update(grads, state, params, *, value_fn, **extra):
+        return -0.01 * direction(value_fn, params), state
+
+    X, y = gaussian(0, 20, 100), gaussian(1, 20)
+    optimizer = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    result = inorm.sweep(inorm.LinearProblem(X, y), {"own": optimizer}, steps=50, keep_params=True)
+    H = X.T @ X / 20
+    P = np.eye(100) + sum(c * np.linalg.matrix_power(H, k + 1) for k, c in enumerate(polynomial))
+    assert relative_error(result.params.squeeze(), descend(X, y, 0.01, 50, P=P)[-1]) < 1e-4
+
+
+def test_an_injected_preconditioner():
+    X, y, diagonal = gaussian(0, 8, 20), gaussian(1, 8), np.linspace(1, 2, 20)
+    optimizer = optax.inject_hyperparams(inorm.pgd)(0.01, jnp.asarray(diagonal))
+    result = inorm.sweep(inorm.LinearProblem(X, y), {"pgd": optimizer}, steps=50, keep_params=True)
+    expected = descend(X, y, 0.01, 50, P=np.diag(diagonal))[-1]
+    assert relative_error(result.params.squeeze(), expected) < 1e-4

@@ -1,0 +1,109 @@
+"""The Optax optimizers that need more of a training loop than a gradient.
+
+Optax has no way for an optimizer to say so, but each of these has a state of its own type, which
+shows through any chain or wrapper.
+
+| Optimizer | Its loop |
+|---|---|
+| `lookahead` | carries fast and slow weights, differentiates at the fast and scores the slow |
+| `schedule_free` | scores an average of the iterates, not the point that it trains |
+| `dpsgd` | gives it a gradient for each example |
+| `sam` | gives it `grad_fn`, and no other extra argument |
+| `sophia` | gives it `obj_fn` |
+| `monitor` | makes room in its state for the measurements that the first step adds |
+"""
+
+from typing import TypeVar
+
+import jax
+import optax
+
+from implicit_norms.core.checks import require
+from implicit_norms.core.flatten import cast_like
+from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.losses.base import Objective
+from implicit_norms.transforms.switching import SwitchState
+
+_State = TypeVar("_State")
+
+
+def _parts(state: OptState, kind: type[_State], skipped: tuple[type, ...] = ()) -> list[_State]:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, (kind, *skipped)))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _averages(state: OptState) -> list[optax.contrib.ScheduleFreeState]:
+    # After a switch, one optimizer's average is out of date.
+    return _parts(state, optax.contrib.ScheduleFreeState, skipped=(SwitchState,))
+
+
+def needs_each_example(state: OptState) -> bool:
+    return bool(_parts(state, optax.contrib.DifferentiallyPrivateAggregateState))
+
+
+def scores_other_weights(state: OptState) -> bool:
+    return bool(_averages(state) or _parts(state, optax.LookaheadState))
+
+
+def has_monitor(state: OptState) -> bool:
+    return bool(_parts(state, optax.MonitorState))
+
+
+def with_blank_measurements(state: OptState, later: OptState) -> OptState:
+    """`state` with zeros for the measurements of a later one, whose leaves are shapes."""
+
+    def is_monitor(node: object) -> bool:
+        return isinstance(node, optax.MonitorState)
+
+    def filled(node: PyTree, like: PyTree) -> PyTree:
+        if not is_monitor(node):
+            return node
+        return node._replace(measurements=optax.tree.zeros_like(like.measurements))
+
+    return jax.tree.map(filled, state, later, is_leaf=is_monitor)
+
+
+def carried(state: OptState, params: Params) -> PyTree:
+    """What the optimizer takes and updates as its parameters."""
+    is_lookahead = _parts(state, optax.LookaheadState)
+    return optax.LookaheadParams.init_synced(params) if is_lookahead else params
+
+
+def training_point(variables: PyTree) -> Params:
+    return variables.fast if isinstance(variables, optax.LookaheadParams) else variables
+
+
+def evaluation_point(state: OptState, variables: PyTree) -> Params:
+    """The parameters that Optax says to score and to keep."""
+    params = variables.slow if isinstance(variables, optax.LookaheadParams) else variables
+    for average in _averages(state):
+        params = _averaged(average, params)
+    return params
+
+
+def _averaged(state: optax.contrib.ScheduleFreeState, params: Params) -> Params:
+    def leaf(z: jax.Array | optax.MaskedNode, point: Params) -> Params:
+        if isinstance(z, optax.MaskedNode):  # another part of a partition trains it
+            return point
+        require(
+            getattr(point, "shape", None) == z.shape,
+            "A wrapper lays the schedule-free optimizer's state out unlike the parameters. Pass "
+            "evaluate=, a function of (opt_state, params) that gives the parameters to score.",
+        )
+        return optax.contrib.schedule_free_eval_params(state._replace(z=z), point)
+
+    averaged = jax.tree.map(
+        leaf, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode)
+    )
+    return cast_like(averaged, params)
+
+
+def extra_arguments(
+    state: OptState, value: jax.Array, grad: Updates, objective: Objective
+) -> dict[str, PyTree]:
+    if _parts(state, optax.contrib.SAMState):
+        return {"grad_fn": lambda params, _: jax.grad(objective)(params)}
+    extra = {"value": value, "grad": grad, "value_fn": objective}
+    if _parts(state, optax.contrib.SophiaState) or _parts(state, optax.contrib.HutchinsonState):
+        extra["obj_fn"] = objective
+    return extra
