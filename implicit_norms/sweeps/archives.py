@@ -42,8 +42,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
 
 
 def numbered(prefix: str, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-    """NumPy's format has no bfloat16, and results hold floats."""
-    floats = [x if x.dtype in (np.float32, np.float64) else x.astype(np.float32) for x in arrays]
+    """NumPy's format has no bfloat16, so narrow types are stored as float32, which holds them."""
+    floats = [x.astype(np.float32) if x.itemsize < 4 else x for x in arrays]
     return {f"{prefix} {index}": array for index, array in enumerate(floats)}
 
 

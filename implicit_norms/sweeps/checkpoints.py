@@ -1,9 +1,12 @@
 """Finished runs on disk, so that a sweep resumes and grows.
 
-Runs are known by their seed and grid values, never by how they were batched. With the same software
-and device, exact fingerprints of the data and the traced program decide whether a stored run is the
-one that is asked for. They change with any upgrade, so then one batch of each job is recomputed,
-and one of each seed whose data no longer hash the same.
+Runs are known by their seed and grid values, never by how they were batched. Exact fingerprints of
+the data and the traced program decide whether a stored run is the one that is asked for:
+
+- If they are equal, it is, whichever software or device made it.
+- If they differ under the same software and device, the call is refused.
+- Other software may trace the same run differently. Then one batch of each job is recomputed and
+  compared, and one of each seed whose data no longer hash the same.
 """
 
 import collections
@@ -12,7 +15,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -23,7 +26,7 @@ from implicit_norms.sweeps.folders import Folder
 from implicit_norms.sweeps.format_1 import released_chunks
 from implicit_norms.sweeps.grid import as_text
 from implicit_norms.sweeps.outcomes import Outcome
-from implicit_norms.sweeps.plan import Block, Instances
+from implicit_norms.sweeps.plan import Block, Instances, label_of
 from implicit_norms.sweeps.sources import Portion
 from implicit_norms.sweeps.states import StateFile
 from implicit_norms.sweeps.storage import provenance
@@ -47,12 +50,24 @@ class Found(NamedTuple):
     unproven: set[str]
 
 
-class _Identity(NamedTuple):
-    """Fingerprints compare only within one `context`: the software, device and traced axes.
+class _Candidate(NamedTuple):
+    """A file. `rows` and `lanes` pair places in this call with places in the file."""
 
-    Each lane has a key and a label, and each label a program.
+    path: Path
+    header: Json
+    rows: np.ndarray
+    lanes: np.ndarray
+    doubts: set[str]
+
+
+class _Identity(NamedTuple):
+    """Unequal fingerprints mean something only within one `context`.
+
+    That is the software, the device, the shapes and the `traced` axes. Each lane has a key and a
+    label, and each label a program.
     """
 
+    traced: list[str]
     context: str
     keys: list[str]
     labels: list[str]
@@ -101,13 +116,12 @@ class Checkpoint:
             parts = run.parts()
         except ValueError:  # the general route may refuse a size that a shortcut takes
             parts = [run] * len(run.job.split(run.job.by_value))
-        shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(portion.shapes)]
         traced = sorted({*run.inputs[1], *parts[0].inputs[2]})
-        context = archives.short_hash(self._environment, shapes, traced)
+        context = self._context(portion, traced)
         labels = [part.label for part in run.job.split(run.job.by_value)]
         programs = {label: part.fingerprint() for label, part in zip(labels, parts, strict=True)}
         of_lanes = [labels[part] for part in run.job.part_of_each_lane()]
-        self._identities[run] = _Identity(context, run.job.lane_keys(), of_lanes, programs)
+        self._identities[run] = _Identity(traced, context, run.job.lane_keys(), of_lanes, programs)
         stored = self._shared_data.get(self._environment)
         if portion.shared and stored not in (None, portion.hashes()[0]):
             self.folder.refuse("the data differ")
@@ -116,12 +130,49 @@ class Checkpoint:
             self._require_same_programs(run, self._programs.get(context, {}))
         list(self._candidates(run, portion))
 
+    def _context(self, portion: Portion, traced: list[str]) -> str:
+        shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(portion.shapes)]
+        return archives.short_hash(self._environment, shapes, traced)
+
+    def _programs_as_stored(
+        self, run: TracedRun, portion: Portion, header: Json, row: int, lanes: np.ndarray
+    ) -> dict[str, str | None]:
+        """The fingerprints of these lanes, with the axes traced that were traced for the file."""
+        identity = self._identities[run]
+        if (traced := header.get("traced", identity.traced)) == identity.traced:
+            return {identity.labels[i]: identity.programs[identity.labels[i]] for i in lanes}
+        programs: dict[str, str | None] = {}
+        for lane in lanes:
+            values = {**portion.instances.values(row), **run.job.values(lane)}
+            del values["seed"]
+            static = {name: value for name, value in values.items() if name not in traced}
+            if (label := label_of(run.job.name, static)) not in programs:
+                try:
+                    programs[label] = run.traced_otherwise(values, traced).fingerprint()
+                except Exception:  # it could be traced so then, and so has changed
+                    programs[label] = None
+        return programs
+
+    def _has_same_programs(
+        self, run: TracedRun, portion: Portion, header: Json, row: int, lanes: np.ndarray
+    ) -> bool:
+        """False if other software may explain a difference. Any other difference is refused."""
+        stored = header["programs"]
+        for label, program in self._programs_as_stored(run, portion, header, row, lanes).items():
+            # A label tells 1 from 1.0, as a lane's key does not.
+            if program not in ([stored[label]] if label in stored else stored.values()):
+                if header["context"] == self._context(portion, header.get("traced", [])):
+                    self._refuse_program(label)
+                return False
+        return True
+
+    def _refuse_program(self, label: str) -> NoReturn:
+        self.folder.refuse(f"the optimizer {label}, the loss or a metric computes something else")
+
     def _require_same_programs(self, run: TracedRun, stored: Mapping[str, str]) -> None:
         for label, program in self._identities[run].programs.items():
             if stored.get(label, program) != program:
-                self.folder.refuse(
-                    f"the optimizer {label}, the loss or a metric computes something else"
-                )
+                self._refuse_program(label)
 
     def _header(
         self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray
@@ -131,6 +182,7 @@ class Checkpoint:
         return {
             "environment": self._environment,
             "context": identity.context,
+            "traced": identity.traced,
             "instances": self._instance_keys(portion.instances.take(rows)),
             "data": [hashes[row] for row in rows],
             "recipe": portion.recipe,
@@ -157,7 +209,13 @@ class Checkpoint:
         archives.write_archive(self.folder.path / f"{name}.npz", header, arrays)
 
     def state_file(
-        self, run: TracedRun, portion: Portion, rows: np.ndarray, lanes: np.ndarray, how: Json
+        self,
+        run: TracedRun,
+        portion: Portion,
+        rows: np.ndarray,
+        lanes: np.ndarray,
+        how: Json,
+        resumes: bool,
     ) -> StateFile:
         """`how` says in what program the runs are carried out, so that they can go on in it."""
         keys = [self._identities[run].keys[lane] for lane in lanes]
@@ -166,12 +224,11 @@ class Checkpoint:
             self.folder.path / f"{name}{_STATE_SUFFIX}",
             lambda: {**self._header(run, portion, rows, lanes), "how": how},
             self.folder.claim,
+            resumes,
         )
 
-    def _candidates(
-        self, run: TracedRun, portion: Portion
-    ) -> Iterator[tuple[Path, Json, np.ndarray, np.ndarray]]:
-        """Files with some of these runs. The arrays pair places here with places in the file."""
+    def _candidates(self, run: TracedRun, portion: Portion) -> Iterator[_Candidate]:
+        """The files that hold some of these runs."""
         keys = self._instance_keys(portion.instances)
         files = {path: header for key in keys for path, header in self._files.get(key, ())}
         places = {key: lane for lane, key in enumerate(self._identities[run].keys)} if files else {}
@@ -181,7 +238,14 @@ class Checkpoint:
             if header["context"] == self._identities[run].context:
                 self._require_same_programs(run, header["programs"])
             if len(lanes := _pairs(places, header["lanes"])):
-                yield path, header, rows, lanes
+                # One batch vouches for an optimizer, but not for other seeds' data.
+                others = self._other_data(portion, header, rows)
+                doubts = {header["instances"][i] + str(header["data"][i]) for _, i in others}
+                if not self._has_same_programs(run, portion, header, rows[0, 0], lanes[:, 0]):
+                    known = (run.job.label, header["context"], header["programs"])
+                    is_upgrade = header["environment"] != self._environment
+                    doubts.add(archives.short_hash(*known) if is_upgrade else path.name)
+                yield _Candidate(path, header, rows, lanes, doubts)
 
     def _other_data(self, portion: Portion, header: Json, rows: np.ndarray) -> list[np.ndarray]:
         """Those of the pairs of rows whose data are not known to be the same."""
@@ -195,7 +259,7 @@ class Checkpoint:
                 self.folder.refuse(f"the data differ ({portion.instances.describe(here).lower()})")
 
     def finished(self, run: TracedRun, portion: Portion) -> Iterator[Found]:
-        for path, header, rows, lanes in list(self._candidates(run, portion)):
+        for path, header, rows, lanes, doubts in list(self._candidates(run, portion)):
             if "how" in header or header["steps"] != self.folder.recorded:
                 continue
             if (arrays := archives.read_arrays(path)) is None:
@@ -204,32 +268,25 @@ class Checkpoint:
             how = header["route"], header["fell_back"]
             outcome = Outcome(metrics, params, arrays["diverged"], *how)
             taken = outcome.take(rows[:, 1], lanes[:, 1])
-            doubts = self._doubts(run, portion, path, header, rows) - self.proven
-            yield Found(rows[:, 0], lanes[:, 0], taken, doubts)
+            yield Found(rows[:, 0], lanes[:, 0], taken, doubts - self.proven)
 
-    def _doubts(
-        self, run: TracedRun, portion: Portion, path: Path, header: Json, rows: np.ndarray
-    ) -> set[str]:
-        if header["context"] == self._identities[run].context:
-            return set()
-        if header["environment"] == self._environment:
-            return {path.name}  # the optimizer is traced in another way, so it may have changed
-        # One batch vouches for an optimizer under new software, but not for other seeds' data.
-        others = self._other_data(portion, header, rows)
-        program = archives.short_hash(run.job.label, header["context"], header["programs"])
-        return {
-            program,
-            *(header["instances"][there] + str(header["data"][there]) for _, there in others),
-        }
+    def unfinished(self, run: TracedRun, portion: Portion) -> Iterator[tuple[Found, Json]]:
+        """Each saved state that lies wholly within these runs, with the program that it is for.
 
-    def unfinished(
-        self, run: TracedRun, portion: Portion
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Json]]:
-        """The rows, lanes and program of each saved state that lies wholly within these runs."""
-        for _, header, rows, lanes in self._candidates(run, portion):
+        Its outcome holds the metrics so far.
+        """
+        recorded = self.folder.recorded
+        for path, header, rows, lanes, doubts in list(self._candidates(run, portion)):
             whole = (len(rows), len(lanes)) == (len(header["instances"]), len(header["lanes"]))
-            if "how" in header and whole and header["context"] == self._identities[run].context:
-                yield rows[:, 0], lanes[:, 0], header["how"]
+            if not ("how" in header and whole and (arrays := archives.read_arrays(path))):
+                continue
+            known = [(recorded.index(s), i) for i, s in enumerate(header["steps"]) if s in recorded]
+            here, there = np.transpose(known)
+            *metrics, _ = (np.moveaxis(x[there], 0, 2) for x in archives.in_order("record", arrays))
+            diverged = np.zeros(metrics[0].shape[:2] if metrics else (len(rows), len(lanes)), bool)
+            outcome = Outcome(metrics, [], diverged, header["how"]["route"], False, here)
+            taken = outcome.take(rows[:, 1], lanes[:, 1])
+            yield Found(rows[:, 0], lanes[:, 0], taken, doubts - self.proven), header["how"]
 
 
 def _pairs(places: Mapping[str, int], stored: list[str]) -> np.ndarray:

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import importlib
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent import futures
@@ -82,9 +83,8 @@ class Execution:
 
     def _schedule_block(self, block: Block) -> None:
         settings, checkpoint = self._settings, self._checkpoint
-        source = make_source(
-            self._problems, block, self._placement, settings.batch_size, settings.metrics or {}
-        )
+        sizes = dict.fromkeys(job.batch_size(settings.batch_size) for job in block.jobs)
+        source = make_source(self._problems, block, self._placement, sizes, settings.metrics or {})
         order = checkpoint.open_block(block) if checkpoint else None
         traced: dict[Hashable, list[Variants]] = {}
         for index, portion in enumerate(source.portions(order, self._compilers)):
@@ -154,34 +154,46 @@ class Execution:
                 missing[cells] = False
                 self._finished += runs
                 self._report(self._finished)
-        for rows, lanes, how in checkpoint.unfinished(run, portion):
-            if missing[np.ix_(rows, lanes)].all():
-                missing[np.ix_(rows, lanes)] = False
+        for found, how in checkpoint.unfinished(run, portion):
+            cells = np.ix_(found.rows, found.lanes)
+            if missing[cells].all():
+                if found.unproven:
+                    self._prove(checkpoint, assignment, found, device)
+                missing[cells] = False
                 attempt = Attempt((how["route"],), how["careful"], how.get("independent", False))
-                widths, fell_back = Widths(*how["widths"]), how["fell_back"]
-                self._start(assignment, attempt, widths, rows, lanes, device, fell_back)
+                widths, places = Widths(*how["widths"]), (found.rows, found.lanes)
+                self._start(assignment, attempt, widths, *places, device, how["fell_back"], True)
 
     def _prove(
         self, checkpoint: Checkpoint, assignment: _Assignment, found: Found, device: Device
     ) -> None:
-        run = assignment.variants.first
-
-        def compare(rows: np.ndarray, lanes: np.ndarray, fresh: Outcome) -> None:
-            pairs = ((found.rows.tolist(), rows), (found.lanes.tolist(), lanes))
-            places = (np.array([stored.index(i) for i in given]) for stored, given in pairs)
-            if not found.outcome.take(*places).agrees_with(fresh):
-                where = assignment.portion.instances.describe(rows[0]).lower()
-                checkpoint.folder.refuse(
-                    f"the optimizer {run.job.label} does not reproduce it on these data ({where}). "
-                    "One of them has changed, or other software or hardware rounds differently"
-                )
-
+        """Recompute stored runs whose fingerprints other software has made, and compare."""
+        run, portion = assignment.variants.first, assignment.portion
         # On the stored route, since an optimizer such as Adam amplifies another's rounding.
         routes = dict.fromkeys([found.outcome.route, "general"])
         attempt = Attempt(tuple(routes)) if len(run.attempt.allowed) > 1 else run.attempt
-        check = dataclasses.replace(assignment, deliver=compare, counts=False)
-        self._submit(check, attempt, found.rows, found.lanes, device, (False, False))
-        self._wait_until(0)
+
+        def recomputed(portion: Portion) -> dict[tuple[int, int], Outcome]:
+            each = {}
+
+            def keep(rows: np.ndarray, lanes: np.ndarray, outcome: Outcome) -> None:
+                for (i, row), (j, lane) in itertools.product(enumerate(rows), enumerate(lanes)):
+                    each[row, lane] = outcome.take(np.array([i]), np.array([j]))
+
+            check = _Assignment(assignment.variants, portion, keep, counts=False)
+            self._submit(check, attempt, found.rows, found.lanes, device, (False, False))
+            self._wait_until(0)
+            return each
+
+        fresh, nudged = recomputed(portion), functools.cache(lambda: recomputed(portion.nudged()))
+        for (i, row), (j, lane) in itertools.product(enumerate(found.rows), enumerate(found.lanes)):
+            old, new = found.outcome.take(np.array([i]), np.array([j])), fresh[row, lane]
+            if not (old.agrees_with(new, new) or old.agrees_with(new, nudged()[row, lane])):
+                checkpoint.folder.refuse(
+                    f"the optimizer {run.job.label} does not reproduce it on these data "
+                    f"({portion.instances.describe(row).lower()}). One of them has changed, or an "
+                    "upgrade has changed what it computes"
+                )
         checkpoint.proven |= found.unproven
 
     def _submit(
@@ -216,6 +228,7 @@ class Execution:
         lanes: np.ndarray,
         device: Device,
         fell_back: bool,
+        resumes: bool = False,
     ) -> None:
         variants, portion, state_file = assignment.variants, assignment.portion, None
         kernel = variants.kernel(attempt, widths, device)
@@ -223,7 +236,9 @@ class Execution:
             how: Json = {"route": kernel.run.choice.route.name, "careful": attempt.careful}
             how |= {"widths": list(widths), "fell_back": fell_back}
             how |= {"independent": attempt.independent}
-            state_file = self._checkpoint.state_file(variants.first, portion, rows, lanes, how)
+            state_file = self._checkpoint.state_file(
+                variants.first, portion, rows, lanes, how, resumes
+            )
         task = Task(kernel, portion, rows, lanes, assignment.deliver, state_file, fell_back)
         self._hold(portion, 1)
         future = self._runners.submit(functools.partial(self._work, task))

@@ -1,5 +1,6 @@
 """A checkpoint folder as a whole: whose it is, its settings, and its finished result."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from implicit_norms.core.types import Device, Json
+from implicit_norms.sweeps.archives import read_header
 from implicit_norms.sweeps.storage import (
     as_netcdf,
     load_results,
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 CHECKPOINT_VERSION = 2
 # The settings that may not change. Seeds, the grid and the optimizers may.
 _FIXED = ("batch_size", "metrics", "keep_params", "route", "evaluate")
+_OPENING = b'{\n "format_version": '
 
 
 class AnotherSweep(ValueError):
@@ -54,6 +57,8 @@ class Folder:
         self._lengths: list[dict[str, list[int]]] = []
         stored = self._stored_record()
         self._require_own_result(stored)
+        # Without its runs and settings, nothing can say that a result is this sweep's.
+        self._keeps_result = stored is None and (self.path / "results.nc").exists()
         if stored is not None:
             self._accept(stored, listed)
 
@@ -70,32 +75,51 @@ class Folder:
         )
 
     def _stored_record(self) -> Json:
-        """What `sweep.json` says, unless the folder holds no runs for it to describe."""
+        """What `sweep.json` says, if it is whole and has any runs or result to describe.
+
+        Without it the runs are still known by their fingerprints, and it is written again.
+        """
         path = self.path / "sweep.json"
-        if not (path.exists() and any(self.path.glob("*.npz"))):
+        if not path.exists():
             return None
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-            version, _ = stored["format_version"], stored["settings"]["record"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged. Delete {self.path} to start again.") from error
+        content, stored = path.read_bytes(), None
+        has_runs = any(map(read_header, self.path.glob("*.npz")))
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            parsed = json.loads(content)
+            version, _ = parsed["format_version"], parsed["settings"]["record"]
+            stored = parsed
+        if stored is None:
+            is_cut_short = has_runs and (
+                _OPENING.startswith(content) or content.startswith(_OPENING)
+            )
+            if not is_cut_short:
+                self._refuse_file(path)
+            return None
         require_readable(version, CHECKPOINT_VERSION, self.path)
-        return stored
+        return stored if any(self.path.glob("*.npz")) else None
+
+    def _refuse_file(self, path: Path) -> NoReturn:
+        raise AnotherSweep(
+            f"A checkpoint would replace {path}, which it did not write, or which is damaged. "
+            "Move or delete that one file, or use another folder. Stored runs are kept."
+        )
 
     def _receipt(self, content: bytes) -> Path:
         return self.path / f"results-{hashlib.sha256(content).hexdigest()[:20]}.json"
 
     def _require_own_result(self, stored: Json) -> None:
         path = self.path / "results.nc"
-        if not path.exists():
+        if not path.exists() or self._receipt(path.read_bytes()).exists():
             return
-        if stored is not None:
-            if self._receipt(path.read_bytes()).exists():
-                return
+        if stored is not None:  # format 1 wrote no receipt
             released = stored["settings"] if stored["format_version"] == 1 else stored["format_1"]
-            if released and json.loads(load_results(path).attrs.get("settings", "0")) == released:
-                return
-        self.refuse("it holds a results.nc that its own runs did not produce")
+            with contextlib.suppress(ValueError):
+                if (
+                    released
+                    and json.loads(load_results(path).attrs.get("settings", "0")) == released
+                ):
+                    return
+        self._refuse_file(path)
 
     def _accept(self, stored: Json, listed: Collection[int]) -> None:
         before, now = stored["settings"], self._settings
@@ -131,6 +155,10 @@ class Folder:
         with self._lock:
             if self._claimed:
                 return
+            if self._keeps_result:
+                content = (self.path / "results.nc").read_bytes()
+                with written_atomically(self._receipt(content).with_suffix(".nc")) as partial:
+                    partial.write_bytes(content)
             length = {"asked": self._settings["record"], "kept": self.recorded}
             record = {
                 "format_version": CHECKPOINT_VERSION,
@@ -146,8 +174,8 @@ class Folder:
     def finish(self, result: "xarray.Dataset") -> None:
         """Write the result, after a receipt by which a later call knows it for the folder's own."""
         self.claim()
-        content = as_netcdf(result)
+        content, path = as_netcdf(result), self.path / "results.nc"
         with written_atomically(self._receipt(content)) as partial:
             partial.write_text(result.attrs["settings"], encoding="utf-8")
-        with written_atomically(self.path / "results.nc") as partial:
+        with written_atomically(path) as partial:
             partial.write_bytes(content)

@@ -22,6 +22,8 @@ RESERVED = (
     *("method", "tolerance", "drop", "indexers", "optimizer", "seed", "step", "parameter"),
     *("leaf", "params", "diverged", "ran", "route", "route_reason"),
 )
+# Arguments of `sweep`, which an axis of the same name would seem to set.
+_SETTINGS = ("steps", "seeds", "record")
 _MOST_SEEDS = _MOST_VALUES = 10**7
 
 # A list of values, or one list for each optimizer.
@@ -195,6 +197,11 @@ def make_axes(
     axes = {}
     for name, given in grid.items():
         require(name not in RESERVED, f"A grid axis cannot be named {name!r}; rename it.")
+        require(
+            name not in _SETTINGS,
+            f"A grid axis named {name!r} would not set the sweep's own {name}=, which all runs "
+            f"share. If it is only for your function, rename it, for example to 'my_{name}'.",
+        )
         users = [label for label, f in optimizers.items() if name in (*f.axes, *metric_axes)]
         require(
             bool(users) or name in problem_axes,
@@ -211,7 +218,7 @@ def make_axes(
                 f"The axis {name!r} has values for {sorted(given)}, but the optimizers that take "
                 f"it are {sorted(users)}.",
             )
-        axes[name] = make_axis(name, given, name in static, name in problem_axes)
+        axes[name] = make_axis(name, given, name in (*static, "batch_size"), name in problem_axes)
     return axes
 
 

@@ -22,6 +22,7 @@ from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import evaluate, propagate, shapes_of
 from implicit_norms.tracing.summaries import summarise
+from implicit_norms.tracing.unbatching import drawing_like_a_loop
 from implicit_norms.training.blocks import Blocks, Stretch
 from implicit_norms.training.loop import no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Trajectory
@@ -86,6 +87,8 @@ class Kernel(abc.ABC):
         outputs: Sequence[Varies] | None = None,
     ) -> Program:
         examples = [self.widths.shape(*pair) for pair in zip(shapes, inputs, strict=True)]
+        if self.run.draws_by_rbg:
+            function = drawing_like_a_loop(function)
         mapped = self.widths.mapped(function, inputs, outputs)
         return compiled(
             (name, self._identity), mapped, (examples,), self._place, self._pool, self._options

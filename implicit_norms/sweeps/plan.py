@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Instances(NamedTuple):
         return ", ".join([f"Seed {seed}", *(f"{name}={v:g}" for name, v in values.items())])
 
 
+def label_of(optimizer: str, static: Mapping[str, GridValue]) -> str:
+    return repr(optimizer) + "".join(f", {k}={v!r}" for k, v in sorted(static.items()))
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     """An optimizer at one point of its static axes. Its other axes are the lanes of a vmap.
@@ -62,7 +66,16 @@ class Job:
 
     @property
     def label(self) -> str:
-        return repr(self.name) + "".join(f", {k}={v!r}" for k, v in sorted(self.static.items()))
+        return label_of(self.name, self.static)
+
+    def batch_size(self, default: int | None) -> int | None:
+        """A grid axis of that name sets it."""
+        return cast(int | None, self.static.get("batch_size", default))
+
+    def values(self, lane: int) -> dict[str, GridValue]:
+        """The value of each axis in one lane, as it was given."""
+        own = {axis.name: axis.values[self.lanes[axis.name][lane]] for axis in self.lane_axes}
+        return {**self.static, **own}
 
     def split(self, names: Sequence[str]) -> list[Self]:
         """One job for each point of these axes, which are static in it."""

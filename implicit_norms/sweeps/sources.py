@@ -4,9 +4,10 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import inspect
 import random
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TypeAlias
 
@@ -32,6 +33,8 @@ from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.programs import Program, compiled
 from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
 from implicit_norms.tracing.summaries import summarise
+from implicit_norms.tracing.type_tests import type_tested_axes
+from implicit_norms.tracing.unbatching import drawing_like_a_loop, has_rbg_draws
 from implicit_norms.training.measuring import Metric, with_solutions
 from implicit_norms.training.schedule import check_batch_size
 
@@ -70,6 +73,21 @@ class Portion:
             if self._leaves is None:
                 self._leaves = self.make()
             return self._leaves
+
+    def nudged(self) -> "Portion":
+        """The same problems, with their inputs and starting weights changed in the last bits."""
+        rng = np.random.default_rng(0)
+
+        def nudge(leaf: jax.Array) -> jax.Array:
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                return leaf
+            growth = 1 + float(jnp.finfo(leaf.dtype).eps) * rng.integers(4, size=leaf.shape)
+            return leaf * growth.astype(leaf.dtype)
+
+        problem = jax.tree.unflatten(jax.tree.structure(self.shapes), self.leaves())
+        X, w0 = jax.tree.map(nudge, (problem.X, problem.w0))
+        leaves = jax.tree.leaves(problem._replace(X=X, w0=w0))
+        return Portion(self.instances, self.width, self.shapes, lambda: leaves, self.shared)
 
     def release(self) -> None:
         self._leaves = None
@@ -160,7 +178,8 @@ class CompiledSource(Source):
             outputs = evaluate(jaxpr, *constants, *jax.tree.leaves(instance))
             return outputs[:count], stacked_flags(outputs[count:])
 
-        function = jax.vmap(one, (None, 0)) if width > 1 else one
+        function = drawing_like_a_loop(one) if has_rbg_draws(jaxpr) else one
+        function = jax.vmap(function, (None, 0)) if width > 1 else function
         examples = (constants, instance_shapes(self._instances, width))
         placed = functools.cache(lambda device: jax.device_put(constants, device))
         recipe = content_hash([digest(jaxpr), constants]) if order is not None else None
@@ -234,20 +253,11 @@ def _data_shapes(problem: Problem) -> list[tuple[int, ...]]:
     return [np.shape(leaf) for leaf in jax.tree.leaves(parts)]
 
 
-def global_random_state() -> PyTree:
-    return np.random.get_state(legacy=False), random.getstate()
-
-
-def restore_random_state(state: PyTree) -> None:
-    np.random.set_state(state[0])
-    random.setstate(state[1])
-
-
 def make_source(
     problems: Problems,
     block: Block,
     placement: Placement,
-    batch_size: int | None,
+    batch_sizes: Collection[int | None],
     metrics: Mapping[str, Metric],
 ) -> Source:
     def ready(problem: Problem) -> Problem:
@@ -266,41 +276,84 @@ def make_source(
         # The constructor's own checks are silent inside a function that the user has jitted.
         require_finite(made.X, "X")
         require_finite(made.y, "y")
-        return with_solutions(made.detached(check_batch_size(batch_size, len(made.y))), metrics)
+        sizes = [check_batch_size(size, len(made.y)) or len(made.y) for size in batch_sizes]
+        return with_solutions(made.detached(sizes), metrics)
 
-    return _source_of_function(make, block, placement)
+    return _source_of_function(make, problems.function, block, placement)
 
 
 def _source_of_function(
-    make: Callable[[Mapping[str, GridValue]], Problem], block: Block, placement: Placement
+    make: Callable[[Mapping[str, GridValue]], Problem],
+    function: Callable[..., Problem],
+    block: Block,
+    placement: Placement,
 ) -> Source:
-    instances, before = block.instances, global_random_state()
-    traced, names = None, sorted(instances.positions)
+    """One trace serves all seeds only if the function takes nothing new from outside it.
+
+    Otherwise it is called for each. The traces that found that out stand for the first calls, so
+    that no draw from a generator, and no entry of an iterator, is skipped.
+    """
+    instances, traces = block.instances, []
+    axes = {axis.name: axis.values for axis in instances.axes[1:]}
+    example, draws = instance_shapes(instances, 1), _watch_for_draws(function)
     # A function may need Python's numbers. A real mistake is raised again, with concrete values.
     with contextlib.suppress(Exception):
-        traced = trace(with_verdicts(make), instance_shapes(instances, 1))
-    if traced is not None:
-        unmarked = [False] * len(traced.constants)
-        reads_key = any(propagate(traced.jaxpr, unmarked + [name == "seed" for name in names]))
-        drew = content_hash(global_random_state()) != content_hash(before)
-        # One trace would freeze NumPy's draws, as a function that ignores its key may make.
-        on_mesh = mesh_of(traced.constants) is not None
-        if reads_key and not (drew or on_mesh) and _axes_trace_exactly(traced, instances):
-            return CompiledSource(traced, block, placement)
-    # With no axes, the call that was traced is the first seed's own.
-    first = traced if traced and names == ["seed"] and not on_mesh else None
-    if first is None:
-        restore_random_state(before)
+        traces = [] if draws() else [trace(with_verdicts(make), example)]
+    if traces and (mesh_of(traces[0].constants) or not _axes_trace_exactly(traces[0], instances)):
+        traces = []
+    if traces and _reads(traces[0], instances, "seed") and not draws():
+        if instances.size > 1:
+            traces.append(trace(with_verdicts(make), example))
+        if _are_equal(traces[0], traces[-1]):
+            if not type_tested_axes(
+                lambda at, seed: make({**at, **seed}), {"seed": example["seed"]}, axes
+            ):
+                return CompiledSource(traces[0], block, placement)
+            traces = []
+    elif traces and axes and not (draws() and all(_reads(traces[0], instances, a) for a in axes)):
+        traces = []  # it may have tested an axis's type
 
     def make_row(instances: Instances, row: int) -> Problem:
-        if row > 0 or first is None:
+        if row >= len(traces):
             return make(instances.values(row))
-        outputs = evaluate(first.jaxpr, *first.constants, instances.arrays()["seed"][0])
-        problem, verdicts = jax.tree.unflatten(jax.tree.structure(first.shapes), outputs)
+        jaxpr, constants, shapes = traces[row]
+        values = [array[row] for _, array in sorted(instances.arrays().items())]
+        outputs = evaluate(jaxpr, *constants, *values)
+        problem, verdicts = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         verdicts.repeat()
         return problem
 
     return EagerSource(make_row, block, placement, same_shapes=True)
+
+
+def _watch_for_draws(function: Callable[..., Problem]) -> Callable[[], bool]:
+    """Says if the function holds a generator, or a global one has drawn since this call.
+
+    Two traces can agree by chance, as when the function tosses a coin.
+    """
+
+    def global_state() -> str:
+        return content_hash([np.random.get_state(legacy=False), hash(random.getstate()[1])])
+
+    before, held = global_state(), []
+    with contextlib.suppress(TypeError, ValueError):  # it is not a plain function
+        found = inspect.getclosurevars(function)
+        held = [*found.nonlocals.values(), *found.globals.values()]
+    sources = (np.random.Generator, np.random.RandomState, random.Random, Iterator)
+    holds_one = any(isinstance(value, sources) for value in held)
+    return lambda: holds_one or global_state() != before
+
+
+def _reads(traced: Traced, instances: Instances, axis: str) -> bool:
+    marked = [name == axis for name in sorted(instances.positions)]
+    return any(propagate(traced.jaxpr, [False] * len(traced.constants) + marked))
+
+
+def _are_equal(first: Traced, second: Traced) -> bool:
+    pairs = zip(first.constants, second.constants, strict=True)
+    return digest(first.jaxpr) == digest(second.jaxpr) and all(
+        a is b or content_hash(a) == content_hash(b) for a, b in pairs
+    )
 
 
 def _axes_trace_exactly(traced: Traced, instances: Instances) -> bool:

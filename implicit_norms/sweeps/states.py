@@ -35,13 +35,25 @@ def _plain(leaf: jax.Array) -> jax.Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
+def _is_same_basis(stored: np.ndarray | None, anchor: jax.Array) -> bool:
+    """Up to the last few bits, in which other software may differ."""
+    now = np.asarray(anchor)
+    if stored is None or stored.shape != now.shape:
+        return False
+    return np.allclose(stored, now, 0, 32 * np.finfo(now.dtype).eps * np.max(np.abs(now)))
+
+
 @dataclasses.dataclass(frozen=True)
 class StateFile:
-    """`header` says which runs these are and what computed them. `claim` readies the folder."""
+    """`header` says which runs these are and what computed them. `claim` readies the folder.
+
+    `resumes` says that the checkpoint has found the file to hold an earlier part of these runs.
+    """
 
     path: Path
     header: Callable[[], Json]
     claim: Callable[[], None]
+    resumes: bool
 
     def save(self, trajectory: Trajectory, progress: SavedRun) -> None:
         steps = sorted(progress.records)
@@ -55,18 +67,21 @@ class StateFile:
         write_archive(self.path, {**self.header(), "step": progress.step, "steps": steps}, arrays)
 
     def load(self, start: Trajectory, recorded: Sequence[int]) -> SavedRun | None:
-        """None unless the file holds an earlier part of exactly this run."""
+        """None unless this run can go on from the file."""
+        if not self.resumes:
+            return None
         header, arrays = read_header(self.path), read_arrays(self.path)
         if header is None or arrays is None:
             return None
-        if any(header.get(name) != value for name, value in self.header().items()):
+        now = self.header()
+        if any(header[name] != now[name] for name in ("instances", "lanes", "how")):
             return None
         step, steps, stored = header["step"], header["steps"], in_order("carry", arrays)
         if step > recorded[-1] or not {s for s in recorded if s <= step} <= set(steps):
             return None
         if [x.size for x in stored] != [_plain(leaf).nbytes for leaf in start.start]:
             return None
-        if start.anchor is not None and not np.array_equal(arrays.get("anchor", ()), start.anchor):
+        if start.anchor is not None and not _is_same_basis(arrays.get("anchor"), start.anchor):
             return None  # the route's basis came out differently
         carry = []
         for raw, like in zip(stored, start.start, strict=True):

@@ -21,7 +21,7 @@ from implicit_norms.sweeps.placement import DevicesLike, Placement
 from implicit_norms.sweeps.plan import plan_blocks
 from implicit_norms.sweeps.progress import Progress, reporting
 from implicit_norms.sweeps.results import Results, require_room
-from implicit_norms.sweeps.sources import Problems, global_random_state, restore_random_state
+from implicit_norms.sweeps.sources import Problems
 from implicit_norms.sweeps.traced_runs import NeedsStatic, Settings
 from implicit_norms.training.metrics import MetricsLike, resolve
 from implicit_norms.training.schedule import RecordLike, recorded_steps
@@ -69,7 +69,7 @@ def sweep(
         optimizers: names, each with a function `(problem, *axes by name) -> transformation`. An
             Optax factory such as `optax.adam`, or a finished transformation, also serves.
         grid: a list of values for each axis, or a list for each optimizer. An axis goes only to
-            the functions that name it.
+            the functions that name it. One named `batch_size` also sets the size of the batches.
         seeds: a count, or the seeds themselves.
         steps, batch_size, record, spacing, metrics, evaluate: as in `train`.
         keep_params: also return the final parameters, flat, with a `leaf` coordinate.
@@ -111,15 +111,22 @@ def sweep(
         "optimizers must map at least one name to a function that makes an optimizer.",
     )
     attempt = Attempt.of(route)
-    if batch_size is not None:
-        require_count(batch_size, "batch_size", 1)
+    require(
+        batch_size is None or "batch_size" not in grid,
+        "batch_size is both an argument and a grid axis. Give only one of them.",
+    )
     require(checkpoint is not None or not keep_state, "keep_state needs a checkpoint folder.")
     named = None if metrics is None else resolve(metrics, None)
     metric_axes = [axis for metric in (named or {}).values() for axis in metric.axes]
+    if "batch_size" in grid:  # like a metric's axis, it changes the runs of every optimizer
+        metric_axes.append("batch_size")
     problems, factories = _factories(problem, optimizers, grid)
     problem_axes = problems.axes if isinstance(problems, Factory) else ()
     static = (static,) if isinstance(static, str) else tuple(static)
     axes = make_axes(grid, static, problem_axes, factories, metric_axes)
+    batch_sizes = axes["batch_size"].values if "batch_size" in axes else (batch_size,)
+    for size in set(batch_sizes) - {None}:
+        require_count(size, "batch_size", 1)
     chosen = _seeds_for(problems, seeds)
     placement = Placement.of(devices, memory_budget)
     listed = list(record) if isinstance(record, Iterable) else None
@@ -143,14 +150,19 @@ def sweep(
         folder = Folder(checkpoint, stored, list(map(int, listed or ())), placement.devices[0])
         description["record"] = recorded = folder.recorded
     settings = Settings(
-        *(tuple(recorded), batch_size, named, as_evaluate(evaluate), keep_params, keep_state),
-        *(attempt, placement, folder.resumed_at if folder else 0),
-        default_compilation=bool(folder and folder.format_1),
+        recorded=tuple(recorded),
+        batch_size=batch_size,
+        metrics=named,
+        evaluate=as_evaluate(evaluate),
+        keep_params=keep_params,
+        keep_state=keep_state,
+        attempt=attempt,
+        placement=placement,
+        resumed_at=folder.resumed_at if folder else 0,
     )
     # With fixed data, full batches and no dropout, nothing is random: one seed stands for all.
     same_seeds = isinstance(problems, Problem) and not problems.draws_randomness
-    same_seeds = same_seeds and batch_size in (None, len(problems.y))  # type: ignore[union-attr]
-    random_state = global_random_state()
+    same_seeds = same_seeds and set(batch_sizes) <= {None, len(problems.y)}  # type: ignore[union-attr]
     while True:
         results = Results(list(factories), chosen, axes, same_seeds)
         blocks = plan_blocks(axes, factories, metric_axes, chosen[:1] if same_seeds else chosen)
@@ -162,7 +174,6 @@ def sweep(
             break
         except NeedsStatic as needed:
             axes |= {name: dataclasses.replace(axes[name], static=True) for name in needed.axes}
-            restore_random_state(random_state)
     results.gather()
     dataset = results.dataset(settings, description)
     if folder is not None:

@@ -45,6 +45,8 @@ def describe_operation(eqn: core.JaxprEqn) -> str:
     }
     if "callback" in eqn.params:  # two closures may print alike
         params["callback"] += str(id(eqn.params["callback"]))
+    if eqn.primitive.name.startswith("random_") and not jax.threefry_partitionable.value:
+        params["partitionable"] = "False"  # the same key then gives other numbers
     return f"{eqn.primitive.name} {params}"
 
 

@@ -10,18 +10,26 @@ import xarray
 from sklearn.base import clone
 
 import implicit_norms as inorm
+from implicit_norms.sweeps.kernels import BlockKernel
 from tests.released import stored
 from tests.released.stored import FOLDER, ROWS, SIGNS
 from tests.transforms.released import START, advance, by_path
 
 
 @pytest.mark.parametrize("name", stored.SWEEPS)
-def test_a_checkpoint_opens_and_goes_on(name, tmp_path):
+def test_a_checkpoint_opens_and_goes_on(name, tmp_path, monkeypatch):
+    steps, advance_run = [], BlockKernel.advance
+    counted = lambda *args: steps.append(args[-1].counts.sum()) or advance_run(*args)
+    monkeypatch.setattr(BlockKernel, "advance", counted)
     folder = shutil.copytree(FOLDER / f"checkpoint_{name}", tmp_path / name)
     before = inorm.load_results(folder / "results.nc")
     longer = stored.sweep(name, 40, folder)
+    # Another JAX or Optax traces differently, and then one batch of each optimizer is checked.
+    stack = [(result.jax_version, result.optax_version) for result in (before, longer)]
+    checked = 0 if stack[0] == stack[1] else 2 * 40 * before.optimizer.size
+    assert sum(steps) <= 20 * before.optimizer.size * before.seed.size + checked
     past = longer.train_loss.sel(step=before.step)
-    xarray.testing.assert_allclose(past, before.train_loss)
+    xarray.testing.assert_equal(past, before.train_loss)
     xarray.testing.assert_allclose(longer, stored.sweep(name, 40), rtol=1e-4, atol=1e-6)
 
 

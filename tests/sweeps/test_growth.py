@@ -15,7 +15,7 @@ import xarray
 
 import implicit_norms as inorm
 from implicit_norms.routes.compressed import CompressedRoute
-from implicit_norms.sweeps import checkpoints, kernels, tasks
+from implicit_norms.sweeps import checkpoints, kernels
 from implicit_norms.sweeps.placement import Placement
 from tests.oracles import descend, gaussian, relative_error
 
@@ -32,28 +32,6 @@ def run(checkpoint=None, rates=(0.1, 0.3), optimizers=OPTIMIZERS, problem=fresh,
     options = {"steps": 40, "record": 4, "seeds": 2, "keep_params": True, **options}
     grid = {"learning_rate": list(rates), **options.pop("grid", {})}
     return inorm.sweep(problem, optimizers, grid, checkpoint=checkpoint, **options)
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """The number of runs in each task that was carried out."""
-    counts, original = [], tasks.Task.__call__
-
-    def counted(task, stop):
-        counts.append(len(task.rows) * len(task.lanes))
-        return original(task, stop)
-
-    monkeypatch.setattr(tasks.Task, "__call__", counted)
-    return counts
-
-
-@pytest.fixture
-def stepped(monkeypatch):
-    """The number of steps in each call that was taken."""
-    counts, original = [], kernels.BlockKernel.advance
-    counted = lambda *args: counts.append(args[-1].counts.sum()) or original(*args)
-    monkeypatch.setattr(kernels.BlockKernel, "advance", counted)
-    return counts
 
 
 @pytest.mark.slow
@@ -219,13 +197,13 @@ def test_after_an_upgrade_one_seed_does_not_vouch_for_anothers_data(tmp_path, mo
         run(tmp_path, problem=folds(10.0), seeds=3)
 
 
-def test_an_optimizer_that_is_traced_differently_is_checked_on_every_seed(tmp_path):
+def test_an_optimizer_that_is_traced_differently_is_refused_if_it_has_changed(tmp_path):
     options = {"problem": folds(100.0), "seeds": 3, "rates": (0.01, 0.03)}
     run(tmp_path, optimizers={"sgd": optax.sgd}, **options)
     clipped = lambda learning_rate: optax.chain(
         optax.clip_by_global_norm(10.0), optax.sgd(float(learning_rate))
     )
-    with pytest.raises(ValueError, match=r"'sgd' does not reproduce it on these data \(seed 2\)"):
+    with pytest.raises(ValueError, match="'sgd', the loss or a metric computes something else"):
         run(tmp_path, optimizers={"sgd": clipped}, **options)
 
 
