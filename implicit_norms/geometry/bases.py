@@ -17,8 +17,10 @@ from implicit_norms.core.arrays import (
 from implicit_norms.core.types import Flag
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.eigen import tangent_only
+from implicit_norms.linalg.lanes import where_needed
 from implicit_norms.linalg.rank import (
     eigen_floor,
+    is_resolved,
     ranked_svd,
     real_eigenvalues,
     resolved_condition,
@@ -62,15 +64,47 @@ def escaping(
     return tangent_only(jnp.where(jnp.all(bases.kept), 0, change - basis @ (dual.T @ change)))
 
 
-def _orthonormal_rows(X: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+_Rows = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+
+
+def _orthonormal_rows(X: jax.Array) -> _Rows:
     """Q spanning X's rows, W with X'W = Q, the mask of kept columns, and the condition number."""
     inverse_length = safe_divide(1, safe_norm(X, axis=1))[:, None]
     features = (X * inverse_length).T
     found = ranked_svd(features)
     # NaN in X keeps nothing; multiplying by the mask lets it show in Q.
     Q = found.U * found.kept.astype(X.dtype)[None, :]
-    W = inverse_length * found.Vt.T * found.inverse[None, :]
-    return Q, W, found.kept, resolved_condition(features, found)
+    W, kept = found.Vt.T * found.inverse[None, :], found.kept
+    condition = resolved_condition(features, found)
+    if X.dtype == jnp.float32:  # float64 resolves any units that data come in
+        plain = Q, W, kept, condition
+        Q, W, kept, condition = where_needed(
+            ~is_resolved(condition), _in_equal_units, plain, features, plain
+        )
+    return Q, inverse_length * W, kept, condition
+
+
+def _in_equal_units(features: jax.Array, plain: _Rows) -> _Rows:
+    """The same from features scaled to one length, if that shows that the rank is full.
+
+    Below full rank the span stays in doubt: large features' rounding can outweigh small features.
+    """
+    lengths = safe_norm(features, axis=1)
+    units = jnp.maximum(lengths, epsilon(features) ** 2 * jnp.max(lengths))[:, None]
+    found = ranked_svd(features / units)
+    mask = found.kept.astype(features.dtype)
+    # Householder QR keeps short rows accurate when the long ones come first.
+    order = jnp.argsort(-lengths)
+    Q, R = jnp.linalg.qr(
+        (jnp.where(lengths[:, None] > 0, units, 0) * found.U * mask[None, :])[order]
+    )
+    W = found.Vt.T * found.inverse[None, :]
+    W = solve_triangular(R + jnp.diag(1 - mask), W.T, trans="T").T
+    condition = found.singular[0] * jnp.max(found.inverse)
+    most = jnp.minimum(jnp.sum(lengths > 0), jnp.sum(jnp.any(features != 0, axis=0)))
+    better = (jnp.sum(found.kept) == most) & is_resolved(condition)
+    scaled = Q[jnp.argsort(order)] * mask[None, :], W, found.kept, condition
+    return jax.tree.map(lambda new, old: jnp.where(better, new, old), scaled, plain)
 
 
 def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, jax.Array]:

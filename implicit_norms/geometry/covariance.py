@@ -19,7 +19,7 @@ from implicit_norms.geometry.low_rank import LowRank, from_parts, reorthonormali
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.eigen import in_eigenbasis
 from implicit_norms.linalg.rank import is_resolved, singular_floor, warn_if_ill_conditioned
-from implicit_norms.linalg.svd import svd
+from implicit_norms.linalg.svd import scaled_svd
 
 
 def inverse_covariance(
@@ -81,7 +81,7 @@ def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple
     bases, condition = conditioned_bases(rows, Scalar(1.0))
     basis, _, kept = bases
     inside = rows @ basis / n**0.5
-    U, singular, rotation = svd(stop_gradient(inside))
+    U, singular, rotation = scaled_svd(stop_gradient(inside))
     mask = kept.astype(rows.dtype)  # both are sorted, so the dropped directions come last
     rotation = rotation.T * mask[None, :]
     inside = inside @ rotation

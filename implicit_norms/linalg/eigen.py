@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_power
+from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_divide, safe_power
 from implicit_norms.core.types import ScalarLike
 from implicit_norms.linalg.lanes import where_needed
-from implicit_norms.linalg.rank import eigen_floor, real_eigenvalues
+from implicit_norms.linalg.rank import eigen_floor, entry_floor, real_eigenvalues
 from implicit_norms.linalg.svd import Factors, graded_svd, svd
 
 Elementwise = Callable[[jax.Array], jax.Array]
@@ -171,19 +171,23 @@ def graded_power(matrix: jax.Array, exponent: ScalarLike) -> tuple[jax.Array, ja
     return _power(matrix, exponent, values, vectors), condition
 
 
-@jax.jit
-@precise
-def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
-    """S⁺ rhs over the positive eigenvalues of a symmetric S, for a (d, k) right-hand side."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    # With a unit diagonal, the accuracy does not depend on the units of the features.
-    scale = safe_power(stop_gradient(jnp.diag(matrix)), -0.5)[:, None]
+def _unit_diagonal(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """D S D and the column D that give it a diagonal of ±1, whatever the units of the features."""
+    sizes = jnp.abs(stop_gradient(jnp.diag(matrix)))
+    scale = safe_power(sizes, -0.5)[:, None]
     empty = jnp.all(matrix == 0, axis=1)
-    unit = scale * matrix * scale.T + jnp.diag(empty.astype(matrix.dtype))
+    return scale * matrix * scale.T + jnp.diag(empty.astype(matrix.dtype)), scale
+
+
+def _by_cholesky(
+    matrix: jax.Array, rhs: jax.Array, otherwise: Callable[[], jax.Array]
+) -> jax.Array:
+    """S⁻¹ rhs if S is positive definite beyond its rounding."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    unit, scale = _unit_diagonal(matrix)
     # Rounding can leave a singular matrix with large pivots, but not once it is shifted.
     fixed = stop_gradient(unit)
-    rounding = eigen_floor(jnp.max(jnp.sum(jnp.abs(fixed), axis=1)))
-    definite = jnp.all(jnp.isfinite(jnp.linalg.cholesky(fixed - rounding * identity)))
+    definite = jnp.all(jnp.isfinite(jnp.linalg.cholesky(fixed - entry_floor(fixed) * identity)))
     lower = jnp.linalg.cholesky(jnp.where(definite, unit, identity))
     solution = scale * jax.scipy.linalg.cho_solve((lower, True), scale * rhs)
     # A diverged lane is NaN either way, and must not slow its neighbours down. Reading the
@@ -191,7 +195,49 @@ def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
     solution = jnp.where(jnp.all(jnp.isfinite(matrix)), solution, jnp.nan)
     singular = ~definite & ~jnp.all(jnp.isnan(solution))
     return jax.lax.cond(
-        any_lane(singular),
-        lambda: jnp.where(singular, graded_power(matrix, -1.0)[0] @ rhs, solution),
-        lambda: solution,
+        any_lane(singular), lambda: jnp.where(singular, otherwise(), solution), lambda: solution
     )
+
+
+@jax.jit
+@precise
+def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
+    """S⁺ rhs over the positive eigenvalues of a symmetric S, for a (d, k) right-hand side."""
+    return _by_cholesky(matrix, rhs, lambda: graded_power(matrix, -1.0)[0] @ rhs)
+
+
+@jax.jit
+@precise
+def newton_direction(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
+    """H⁺g over the positive eigenvalues of H, which lowers the loss in any units."""
+    column = gradient[:, None]
+    return _by_cholesky(hessian, column, lambda: _singular_direction(hessian, column))[:, 0]
+
+
+def _singular_direction(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
+    """H⁺g, unless rounding decides it. Then the shortest step in the units of H's diagonal.
+
+    Both fit alike. But across very different units, H⁺g trades a short move in a small feature
+    for a long one along a direction that is only nearly flat. Beside a concave direction, it loses
+    small features.
+    """
+    values, vectors, _ = graded_eigh(hessian)
+    shortest = _power(hessian, -1.0, values, vectors) @ gradient
+    unit, scale = _unit_diagonal(hessian)
+    # Reading the first result keeps the factorisations in sequence.
+    fixed = stop_gradient(jnp.where(jnp.isnan(values[0]), jnp.nan, unit))
+    curvatures, axes = _cut_eigh(fixed)
+    balanced = scale * (_power(unit, -1.0, curvatures, axes) @ (scale * gradient))
+
+    def surest_gain(step: jax.Array) -> jax.Array:
+        move = safe_divide(step, scale)
+        cost = jnp.vdot(move, fixed @ move) + entry_floor(fixed) * jnp.vdot(move, move)
+        return jnp.vdot(step, gradient) - cost / 2
+
+    sizes = jnp.abs(jnp.diag(hessian))
+    graded = jnp.min(sizes, where=sizes > 0, initial=jnp.inf) < jnp.max(sizes) / 100
+    convex = curvatures[0] > -8 * eigen_floor(curvatures[-1])
+    # A change of units keeps the number of positive eigenvalues. An empty row was given one.
+    lost = jnp.sum(values > 0) + jnp.sum(sizes == 0) < jnp.sum(curvatures > 0)
+    worse = ~(surest_gain(shortest) >= 0.99 * surest_gain(balanced))
+    return jnp.where(graded & jnp.where(convex, worse, lost), balanced, shortest)

@@ -32,6 +32,16 @@ def conjugate_gradients(
     return jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
 
 
+def least_squares(product: Product, vector: jax.Array) -> jax.Array:
+    """M⁺v for a square M of about unit size, which may be singular and need not be symmetric."""
+    transposed, eps = jax.linear_transpose(product, vector), epsilon(vector)
+
+    def normal(x: jax.Array) -> jax.Array:
+        return transposed(product(x))[0] + eps ** (3 / 4) * x
+
+    return conjugate_gradients(normal, transposed(vector)[0], 20 * len(vector), eps ** (1 / 5))
+
+
 def krylov_power(
     product: Product,
     vector: jax.Array,

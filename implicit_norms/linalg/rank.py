@@ -32,6 +32,24 @@ def eigen_floor(largest: Array) -> Array:
     return _EIGEN_CUT * epsilon(largest) * largest
 
 
+def entry_floor(matrix: Array) -> Array:
+    """The size up to which rounding a symmetric matrix's entries can make an eigenvalue.
+
+    Errors of random signs add up as a row's length does, which can be far below the largest value.
+    """
+    return eigen_floor(jnp.max(jnp.linalg.norm(matrix, axis=1)))
+
+
+def axis_floors(singular: Array, Vt: Array) -> Array:
+    """`singular_floor` along each row of V', where a column is rounded relative to its own length.
+
+    An axis among columns in small units is then not lost beside those in large ones.
+    """
+    lengths = safe_norm(singular[:, None] * Vt, axis=0)
+    reach = jnp.clip(jnp.abs(Vt) @ lengths, epsilon(Vt) * singular[0], singular[0])
+    return singular_floor(reach)
+
+
 def gradient_floor(largest: Array) -> Array:
     """`singular_floor` for a gradient, which is rounded relative to the terms that cancel in it."""
     return epsilon(largest) ** (2 / 3) * largest

@@ -12,7 +12,7 @@ from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.linalg.floats import as_ordered, from_ordered
 
 # The largest entry is scaled to about this, which keeps every term below within float32's range.
-_UNIT = 2.0**40
+_UNIT = 2.0**50
 
 
 def _distinct(falling: jax.Array) -> jax.Array:
@@ -77,7 +77,7 @@ def svd_with_row(
     scale = from_ordered(as_ordered(largest) >> info.nmant << info.nmant, z.dtype)  # a power of 2
     # A floor far below rounding does the work of deflation, without changing any shape.
     poles, weights = (
-        jnp.maximum((x / jnp.maximum(scale, info.tiny) * _UNIT) ** 2, epsilon(z) ** 3 * _UNIT**2)
+        jnp.maximum((x / jnp.maximum(scale, info.tiny) * _UNIT) ** 2, epsilon(z) ** 4 * _UNIT**2)
         for x in (singular, z)
     )
     poles = _distinct(poles)

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.linalg.lanes import where_needed
+
 Factors = tuple[Array, Array, Array]
 
 
@@ -28,6 +31,31 @@ def svd(matrix: Array) -> Factors:
 
 
 @jax.jit
+def scaled_svd(matrix: Array) -> Factors:
+    """`svd` of a tall matrix, that keeps the small values of short rows or of short columns."""
+    peaks = [jnp.max(jnp.abs(matrix), axis=axis) for axis in (1, 0)]
+    shortest = jnp.min(jnp.hstack(peaks), where=jnp.hstack(peaks) > 0, initial=jnp.inf)
+    graded = shortest < epsilon(matrix) ** 0.5 * jnp.max(peaks[0])
+    return where_needed(graded, _longest_first, svd(matrix), matrix, *peaks)
+
+
+@precise
+def _longest_first(matrix: Array, row_sizes: Array, column_sizes: Array) -> Factors:
+    """In this order, Householder QR keeps each row and each column to its own rounding."""
+    rows, columns = jnp.argsort(-row_sizes), jnp.argsort(-column_sizes)
+    Q, R = jnp.linalg.qr(matrix[rows][:, columns])
+    U, singular, Vt = _keeping_small_values(R)
+    return (Q @ U)[jnp.argsort(rows)], singular, Vt[:, jnp.argsort(columns)]
+
+
+def _keeping_small_values(matrix: Array) -> Factors:
+    """QR iteration keeps the small singular values that LAPACK's default method rounds."""
+    return jax.lax.platform_dependent(
+        matrix, cpu=_by_qr_iteration, cuda=_by_qr_iteration, default=_by_default
+    )
+
+
+@jax.jit
 def singular_values(matrix: Array) -> Array:
     """The values alone, whose derivatives are finite where some are equal."""
     by = functools.partial(jax.lax.linalg.svd, full_matrices=False, compute_uv=False)
@@ -40,9 +68,5 @@ def graded_svd(matrix: Array) -> Factors:
 
     The third result is not the matrix's V'.
     """
-    # A triangular factor keeps long rows from mixing with short ones. QR iteration then keeps the
-    # small singular values that LAPACK's default method rounds.
-    lower = jnp.linalg.qr(matrix.T, mode="r").T
-    return jax.lax.platform_dependent(
-        lower, cpu=_by_qr_iteration, cuda=_by_qr_iteration, default=_by_default
-    )
+    # A triangular factor keeps long rows from mixing with short ones.
+    return _keeping_small_values(jnp.linalg.qr(matrix.T, mode="r").T)

@@ -28,8 +28,8 @@ from implicit_norms.geometry.preconditioners import (
     require_fits,
 )
 from implicit_norms.geometry.quadratic import Preconditioner
-from implicit_norms.linalg.eigen import in_eigenbasis
-from implicit_norms.linalg.svd import svd
+from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
+from implicit_norms.linalg.svd import scaled_svd
 from implicit_norms.solutions.equations import reduced_least_squares
 from implicit_norms.solutions.general_interpolant import general_interpolant
 from implicit_norms.solutions.intercepts import centred
@@ -115,8 +115,7 @@ def min_norm_solution(
     status says so or, with such a `norm`, a warning.
 
     The solution has first derivatives in X, y and w0 where it is unique and smooth, and so has the
-    status's `.value`. With one target for each example, the derivatives of a spectral or nuclear
-    solution are NaN.
+    status's `.value`.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
@@ -213,11 +212,13 @@ def filtered(
     """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
     features, residual, kept, lift = reduced
     n = len(features)
-    U, singular, Vt = svd(stop_gradient(features))
+    U, singular, Vt = scaled_svd(stop_gradient(features))
     eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
     rotated = features @ Vt.T
-    hessian, gradient = rotated.T @ rotated / n, rotated.T @ residual / n
-    along = U.T @ residual / n
+    hessian, along = rotated.T @ rotated / n, U.T @ residual / n
+    # Multiplied out, the long rows' rounding would swamp the directions of the short ones.
+    gradient = stop_gradient(jnp.where(eigenvalues > 0, singular, 0)[:, None] * along)
+    gradient += tangent_only(rotated.T @ residual / n)
     beyond = residual / n - U @ along if n > len(kept) else jnp.zeros_like(residual)
 
     def weights(*scalars: jax.Array) -> Params:

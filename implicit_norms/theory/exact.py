@@ -14,7 +14,7 @@ from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, ScalarLi
 from implicit_norms.geometry.bases import Bases, escaping, span_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
-from implicit_norms.linalg.svd import svd
+from implicit_norms.linalg.svd import scaled_svd
 from implicit_norms.solutions.least_squares import descent_filter
 from implicit_norms.theory.algebra import pseudo_inverse
 from implicit_norms.theory.population import (
@@ -188,7 +188,7 @@ def _modes(
     inverse = pseudo_inverse(features, kept)
     eigenvalues = jnp.ones(len(kept), rows.dtype)
     if rotate:
-        _, singular, Vt = svd(lax.stop_gradient(features))
+        _, singular, Vt = scaled_svd(lax.stop_gradient(features))
         eigenvalues = jnp.where(jnp.arange(len(kept)) < jnp.sum(kept), singular**2 / n, 0)
         features, inverse = features @ Vt.T, Vt @ inverse
         basis = basis @ Vt.T + escaping(rows, P, bases, inverse.T, Vt.T)

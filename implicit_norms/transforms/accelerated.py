@@ -80,7 +80,7 @@ def accelerated_pgd(
         updates: Updates, state: AcceleratedState, params: Params, **extra: ExtraArgument
     ) -> Step:
         require_params(params, "accelerated_pgd")
-        gradient = jax.grad(objective(extra, "accelerated_pgd"))
+        gradient = jax.grad(objective(extra, params, "accelerated_pgd"))
         ahead = optax.tree.add(params, state.lookahead)
         # Only the difference is added, so what earlier links contributed (weight decay) stays.
         moved = optax.tree.add(optax.tree.sub(updates, gradient(params)), gradient(ahead))

@@ -153,8 +153,30 @@ def require_params(params: Params | None, name: str) -> None:
         raise ValueError(f"{name} needs the parameters: call update(grads, state, params).")
 
 
-def objective(extra: dict[str, ExtraArgument], name: str) -> Callable[[Params], jax.Array]:
-    """The loss as a function of the parameters, with the extra arguments that it takes."""
+def is_hidden(node: Params) -> bool:
+    """Whether `optax.masked` or `optax.partition` has taken a leaf away here."""
+    return isinstance(node, optax.MaskedNode)
+
+
+def is_a_part(params: Params) -> bool:
+    return any(map(is_hidden, jax.tree.leaves(params, is_leaf=is_hidden)))
+
+
+def _completed(part: Params, whole: Params | None) -> Params:
+    if whole is None:
+        return part
+    return jax.tree.map(lambda a, b: b if is_hidden(a) else a, part, whole, is_leaf=is_hidden)
+
+
+def _whole_params(value_fn: ExtraArgument, params: Params) -> Params | None:
+    """All the parameters, if `params` is a part and `value_fn` knows them, as `train`'s does."""
+    return getattr(value_fn, "params", None) if is_a_part(params) else None
+
+
+def objective(
+    extra: dict[str, ExtraArgument], params: Params, name: str
+) -> Callable[[Params], jax.Array]:
+    """The loss as a function of `params`, with the extra arguments that it takes."""
     if "value_fn" not in extra:
         raise ValueError(
             f"{name} needs the loss: call update(grads, state, params, value_fn=loss_function)."
@@ -165,12 +187,37 @@ def objective(extra: dict[str, ExtraArgument], name: str) -> Callable[[Params], 
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         names += [key for key in extra if key not in (*_ABOUT_THE_LOSS, parameters[0].name)]
     arguments = {key: extra[key] for key in names if key in extra}
-    return lambda params: value_fn(params, **arguments)
+    whole = _whole_params(value_fn, params)
+
+    def loss(point: Params) -> jax.Array:
+        return value_fn(_completed(point, whole), **arguments)
+
+    if whole is None:
+        require_accepts_part(
+            loss,
+            params,
+            f"Inside optax.partition or optax.masked, {name} sees only its own leaves, but "
+            "value_fn needs the others too. Use inorm.train, or pass a value_fn that puts their "
+            "present values in place of each optax.MaskedNode.",
+        )
+    return loss
 
 
-def log_objective(extra: dict[str, ExtraArgument]) -> Callable[[Params], jax.Array] | None:
+def require_accepts_part(function: Callable[[Params], object], params: Params, why: str) -> None:
+    """Say `why` in place of the error of a user's function that meets hidden leaves."""
+    if is_a_part(params):
+        try:
+            jax.eval_shape(function, params)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            raise ValueError(why) from error
+
+
+def log_objective(
+    extra: dict[str, ExtraArgument], params: Params | None
+) -> Callable[[Params], jax.Array] | None:
     """The logarithm of the loss, if it has an exponential tail and `value_fn` offers it."""
     value_fn = extra.get("value_fn")
-    if isinstance(value_fn, Objective) and value_fn.has_exponential_tail:
-        return value_fn.log_value
-    return None
+    if params is None or not (isinstance(value_fn, Objective) and value_fn.has_exponential_tail):
+        return None
+    whole = _whole_params(value_fn, params)
+    return lambda point: value_fn.log_value(_completed(point, whole))

@@ -90,8 +90,8 @@ def armijo_pgd(
         updates: Updates, state: ArmijoState, params: Params, **extra: ExtraArgument
     ) -> Step:
         require_params(params, "armijo_pgd")
-        loss = objective(extra, "armijo_pgd")
-        log_loss = log_objective(extra)
+        loss = objective(extra, params, "armijo_pgd")
+        log_loss = log_objective(extra, params)
         gradient = in_common_type(updates)
         direction = P.apply(gradient)
         value = extra["value"] if "value" in extra else loss(params)

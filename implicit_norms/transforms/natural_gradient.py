@@ -38,6 +38,7 @@ from implicit_norms.transforms.base import (
     check_rate,
     is_placeholder,
     rate_at,
+    require_accepts_part,
     require_params,
     transformation,
 )
@@ -165,8 +166,15 @@ def natural_gradient(
             )
         return False
 
+    def model_at(params: Params) -> Model:
+        # A problem holds the running statistics of its start, which are not those it trains with.
+        problem: PyTree = getattr(apply_fn, "__self__", None)
+        if hasattr(problem, "with_statistics_of") and apply_fn.__name__ == "predict":
+            return Model(problem.with_statistics_of(params, inputs).predict, params, trainable)
+        return Model(apply_fn, params, trainable)
+
     def fisher_at(params: Params) -> FisherPower | FisherPoint:
-        model = Model(apply_fn, gathered(params), trainable)
+        model = model_at(gathered(params))
         J = Jacobian(model, inputs, None, loss)
         rows = J.shape[0]
         if loss == "softmax" and rows == n:
@@ -183,7 +191,7 @@ def natural_gradient(
     ) -> jax.Array:
         if isinstance(fisher, FisherPower):
             return fisher.preconditioner().apply(gradient)
-        J = Jacobian(Model(apply_fn, fisher.parameters(like), trainable), inputs, None, loss)
+        J = Jacobian(model_at(fisher.parameters(like)), inputs, None, loss)
         exponent = None if inverse else -jnp.asarray(power, J.dtype)
         direction, hidden = _solve(J, gradient, damping, exponent, n, max_iterations)
         warn_if_hidden(hidden, "the damped Fisher matrix")
@@ -198,6 +206,13 @@ def natural_gradient(
         count = jnp.zeros((), jnp.int32)
         if is_placeholder(params):  # no part of the state follows the parameters
             return NaturalGradientState(count, FisherPower(0, 0, 0) if solver == "exact" else 0)
+        require_accepts_part(
+            lambda part: apply_fn(part, inputs),
+            params,
+            "Inside optax.partition or optax.masked, natural_gradient sees only its own leaves, "
+            "but apply_fn needs the others too. To freeze them, pass trainable= in place of the "
+            "mask. To train them otherwise, give it an apply_fn that puts values in their place.",
+        )
         return NaturalGradientState(count, fisher_at(params))
 
     def update(

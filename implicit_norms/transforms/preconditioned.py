@@ -119,8 +119,8 @@ def usable_gradient(
     gradient: Updates, params: Params, extra: dict[str, ExtraArgument]
 ) -> tuple[Updates, jax.Array]:
     """g and c such that the gradient is exp(c) g. Once it underflows, g is that of the log loss."""
-    gradient, log_loss = in_common_type(gradient), log_objective(extra)
-    if log_loss is None or params is None:
+    gradient, log_loss = in_common_type(gradient), log_objective(extra, params)
+    if log_loss is None:
         return gradient, jnp.zeros((), working_dtype(gradient))
     squares = inner(gradient, gradient)
     underflowing = squares < jnp.finfo(squares.dtype).tiny

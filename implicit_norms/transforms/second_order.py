@@ -19,8 +19,8 @@ from implicit_norms.core.types import (
 )
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span
-from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, pseudo_solve
-from implicit_norms.linalg.rank import singular_floor
+from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, newton_direction
+from implicit_norms.linalg.rank import axis_floors
 from implicit_norms.linalg.secular import svd_with_row
 from implicit_norms.transforms.base import (
     Covariant,
@@ -110,13 +110,13 @@ def newton(
         updates: Updates, state: NewtonState, params: Params, **extra: ExtraArgument
     ) -> Step:
         require_params(params, "newton")
-        loss = objective(extra, "newton")
+        loss = objective(extra, params, "newton")
         gradient, lift = _coordinates(updates, span)
         hessian = jax.hessian(lambda c: loss(optax.tree.add(params, lift(c))))(
             jnp.zeros_like(gradient)
         )
         ridge = jnp.asarray(damping, gradient.dtype) * jnp.eye(gradient.size, dtype=gradient.dtype)
-        direction = pseudo_solve(hessian.astype(gradient.dtype) + ridge, gradient[:, None])[:, 0]
+        direction = newton_direction(hessian.astype(gradient.dtype) + ridge, gradient)
         step = lift(-rate_at(learning_rate, state.step, gradient.dtype) * direction)
         return step, NewtonState(optax.safe_increment(state.step))
 
@@ -176,26 +176,33 @@ def _full_matrix(
             fading * state.singular, state.axes, state.remainder, row
         )
         # What lies below the cut is rounding, which a small eps would blow up to a full step.
-        singular = jnp.where(singular > singular_floor(singular[0]), singular, 0)
+        real = singular > axis_floors(singular, axes)
+        # The values must stay in order, so only those after the last real one are forgotten.
+        singular = jnp.where(jax.lax.cummax(real.astype(jnp.int32), reverse=True) > 0, singular, 0)
         change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
         root = singular[:, None] * axes + change
         state = FullMatrixState(count, root, singular, axes, remainder, mean)
-        return lift(-rate * _whiten(state, direction, correction, jnp.asarray(eps, dtype))), state
+        whitened = _whiten(state, real, direction, correction, jnp.asarray(eps, dtype))
+        return lift(-rate * whitened), state
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)
     return transformation(init, update, description)
 
 
 def _whiten(
-    state: FullMatrixState, direction: jax.Array, correction: jax.Array, eps: jax.Array
+    state: FullMatrixState,
+    real: jax.Array,
+    direction: jax.Array,
+    correction: jax.Array,
+    eps: jax.Array,
 ) -> jax.Array:
-    """(root'root / correction + eps I)^-½ direction."""
+    """(root'root / correction + eps I)^-½ direction, along the `real` axes."""
     rotated = state.root @ state.axes.T
     scaling = in_eigenbasis(
         lambda x: safe_power(x / correction + eps, -0.5), state.singular**2, rotated.T @ rotated
     )
     components = state.axes @ direction
-    components -= stop_gradient(jnp.where(state.singular > 0, 0, components))
+    components -= stop_gradient(jnp.where(real, 0, components))
     return state.axes.T @ (scaling @ components)
 
 

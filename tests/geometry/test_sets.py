@@ -53,9 +53,11 @@ def test_a_condition_number_near_one_over_eps_warns():
     assert caught[0].filename == __file__
 
 
-def test_one_huge_column_warns():
+def test_one_huge_column_hides_no_other_unless_the_rank_falls_short():
+    X = gaussian(0, 40, 8) * np.append(1e8, np.ones(7))
+    assert inorm.data_span(X).rank == 8
     with pytest.warns(inorm.PrecisionWarning, match="Standardise the columns"):
-        inorm.data_span(gaussian(0, 40, 8) * np.append(1e8, np.ones(7)))
+        inorm.data_span(X[:, [0, 0, 2, 3, 4, 5, 6, 7]])
 
 
 def test_a_pytree_preconditioner_must_have_the_leaves_of_the_rows():

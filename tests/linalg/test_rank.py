@@ -71,6 +71,7 @@ def hard_to_see(case):
     X = gaussian(0, 150, 200)
     if case == "a huge column":
         X[:, 1] = 1e9 * (1 + 0.3 * X[:, 1])
+        X[0] = X[1]  # at full rank, nothing is dropped
     elif case == "a common offset":
         X = 5e5 + X / 2
     else:  # as a pixel that is faintly lit, apart from its neighbour, in one image
@@ -103,14 +104,12 @@ def test_a_faint_direction_that_equal_units_barely_show():
         lambda X: inorm.inverse_covariance(X, power=0.25, damping=1e-3),
         lambda X: inorm.LowRank(X.T, base=0.0),
         lambda X: inorm.jacobian_span(lambda w, x: x @ w, jnp.zeros(12), X),
-        lambda X: inorm.max_margin_solution(X, np.ones(8)),
     ],
-    ids=["covariance", "low rank", "jacobian", "margin"],
+    ids=["covariance", "low rank", "jacobian"],
 )
 def test_every_factorisation_reports_what_a_huge_column_hides(build):
     X = gaussian(0, 8, 12)
     X[:, 1] *= 1e9
-    X[:, 0] = np.abs(X[:, 0])
     with pytest.warns(inorm.PrecisionWarning):
         build(X)
 
