@@ -42,7 +42,7 @@ def certify(system: System, norm: Norm, w: Array, duals: Array) -> Certificate:
     duals = A.admissible(duals)
     image, pull = A.image(w), A.transposed(duals)
     if system.has_slack:
-        worst = jnp.min(image / b)
+        worst = jnp.min((image - A.rounding(w)) / b)
         point, feasible = safe_divide(w, worst), worst > 0
         refuted = jnp.linalg.norm(pull) < epsilon(b) ** 0.75 * jnp.sum(duals)
     else:
@@ -101,9 +101,7 @@ def iterate(
         return going & (gap > limits.gap) & ~search.best.refuted
 
     def advance(search: _Search) -> _Search:
-        # The start is checked in here too. Outside, it would be a constant, and jaxlib 0.10 and
-        # 0.11 on a CPU can get a reduction of X @ (a large constant matrix) wrong.
-        state = lax.cond(search.steps == 0, lambda same: same, step, search.state)
+        state = step(search.state)
         found, before = check(state), search.best
         best = _best_of(before, found)
         nearer = found.gap <= search.nearest[1] + 4 * epsilon(found.gap)
@@ -113,8 +111,7 @@ def iterate(
         idle = jnp.where(jnp.isnan(found.lower), limits.patience, idle)
         return _Search(state, best, nearest, search.steps + 1, idle)
 
-    first, zero = optax.tree.zeros_like(jax.eval_shape(check, start)), jnp.int32(0)
-    first = first._replace(upper=first.upper + jnp.inf)
+    first, zero = check(start), jnp.int32(0)
     end = lax.while_loop(unfinished, advance, _Search(start, first, (start, first.gap), zero, zero))
     return end.nearest[0], end.best
 

@@ -4,8 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from implicit_norms.core.arrays import epsilon
 from implicit_norms.solutions import active_set, pivoting
 from implicit_norms.solutions.active_set import INFEASIBLE, RUNNING, SOLVED, Outcome, rounding
+
+# With rows of more even lengths, rounding costs each about as much as a second pass would.
+_UNEVEN = 0.01
 
 
 # Lanes take different branches and numbers of steps; batched, each would pay for all of them.
@@ -29,16 +33,18 @@ def least_distance(A: Array) -> Outcome:
     def search() -> Outcome:
         rows, bounds = A / lengths[:, None], shortest / lengths
 
-        # The bound of a very long row can lie below rounding, which would leave its side to
-        # chance. A second pass then asks for a distance that can be resolved.
+        # Rounding can take much of a very long row's bound, or leave its side to chance. A second
+        # pass then asks for that much more.
         def another_pass(carry: tuple[Outcome, int]) -> Array:
             found, passes = carry
-            unresolved = jnp.min(bounds) < 4 * rounding(found.point)
+            least = jnp.min(bounds)
+            tolerance = jnp.where(least < _UNEVEN, epsilon(A) ** (2 / 3), 1 / 4)
+            unresolved = rounding(found.point) > tolerance * least
             return (passes == 0) | ((passes == 1) & (found.status == SOLVED) & unresolved)
 
         def one_pass(carry: tuple[Outcome, int]) -> tuple[Outcome, int]:
             found, passes = carry
-            return _solve(rows, jnp.maximum(bounds, 4 * rounding(found.point))), passes + 1
+            return _solve(rows, bounds + 4 * rounding(found.point)), passes + 1
 
         found, _ = lax.while_loop(another_pass, one_pass, (nothing, 0))
         return found._replace(point=found.point / shortest, duals=found.duals * bounds)

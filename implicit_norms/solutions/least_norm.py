@@ -59,6 +59,8 @@ def solvable(norm: Norm, like: object) -> Norm:
                 f"p = {norm.p}. Use lp_norm({1 if norm.p < 2 else 'math.inf'}), which is close."
             )
         return norm
+    if isinstance(norm, Flattened):  # it knows its shapes already
+        return solvable(norm.of_tree, norm.like)
     if not norm.euclidean_projection:
         raise ValueError(
             f"No solver handles the {norm.name} norm. It needs a project_to_ball that gives the "
@@ -86,11 +88,10 @@ def _search(system: System, norm: Norm) -> tuple[_Point, Certificate]:
     return (smooth_norms if norm.smooth else linear_programs).solve(system, norm)
 
 
-def _sensitivity(system: System, norm: Norm, point: _Point, found: Certificate) -> NewtonSolve:
-    if point is None or not isinstance(norm, LpNorm):
-        return splitting.sensitivity(system, norm, found)
+def _sensitivity(system: System, norm: LpNorm, point: _Point) -> NewtonSolve:
     if isinstance(point, smooth_norms.Point):
         return smooth_norms.sensitivity(system, norm, point)
+    assert point is not None
     return linear_programs.sensitivity(system, norm, point)
 
 
@@ -111,11 +112,11 @@ def least_norm(system: System, norm: Norm) -> LeastNorm:
     w, duals = jnp.where(found, best.point, 0), jnp.where(found, best.duals, 0)
     pull, unmet = system.A.transposed(duals), system.b - system.A.times(w)
     growth = safe.duals @ unmet
-    if isinstance(norm, Flattened):  # whose own arrays move the value, and w at fixed duals
-        held = fixed.A.transposed(safe.duals)
-        w += first_tangent_only(safe.upper * norm.dual_norm(held) * norm.steepest_direction(held))
-        unmet, growth = system.b - system.A.times(w), growth + norm.norm(safe.point)
-    move, change = _sensitivity(fixed, fixed_norm, state, safe)(pull, unmet)
+    if isinstance(fixed_norm, LpNorm):
+        move, change = _sensitivity(fixed, fixed_norm, state)(pull, unmet)
+    else:  # whose own arrays move the solution too
+        move, change = splitting.response(fixed, norm, safe, pull, unmet)
+        growth += norm.norm(safe.point)
     duals = best.duals + first_tangent_only(change)
     return LeastNorm(
         point=w + first_tangent_only(move),

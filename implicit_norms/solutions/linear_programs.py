@@ -112,7 +112,7 @@ def solve(system: System, norm: LpNorm, gap: float = 1e-9) -> tuple[Point, Certi
     duals = system.A.admissible(price * paired)
     start = Point((ones, ones, paired), (price * ones, price * ones, duals))
     return iterate(
-        lambda point: _step(system, shared, point),
+        lambda point: _step(system.beyond_rounding(point.w), shared, point),
         lambda point: certify(system, norm, point.w, point.prices[2]),
         start,
         Limits(gap=max(gap, 16 * epsilon(dtype)), steps=150),

@@ -1,12 +1,21 @@
 """The hard-margin classifier, in any norm and for any number of classes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from implicit_norms.core.arrays import as_float, precise
-from implicit_norms.core.checks import is_concrete, namespace, require, require_count
+from implicit_norms.core.arrays import as_float, epsilon, precise
+from implicit_norms.core.checks import (
+    Verdicts,
+    is_concrete,
+    namespace,
+    require,
+    require_count,
+    with_verdicts,
+)
 from implicit_norms.core.flatten import (
     as_targets,
     gathered,
@@ -29,6 +38,7 @@ from implicit_norms.geometry.preconditioners import (
 )
 from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.schatten import SchattenNorm
+from implicit_norms.linalg.host import float64_on_cpu, on_cpu
 from implicit_norms.solutions.general_margin import binary_margin, multiclass_margin
 from implicit_norms.solutions.least_norm import solvable
 from implicit_norms.solutions.quadratic_margin import MaxMargin, labelled_rows, solve_max_margin
@@ -51,11 +61,12 @@ def max_margin_solution(
     Its direction is where PGD with P, or `steepest_descent` in `norm`, tends on the logistic or
     exponential loss. `inverse_covariance(X)` as P gives the relative margin. With three or more
     classes, w is (d, classes), and each example's own score must lead every other by 1. A margin
-    within rounding of zero counts as none.
+    within rounding of zero counts as none. Outside a trace, a problem that float32 leaves in doubt
+    is solved again in float64 on the CPU.
 
     Derivatives in X and P, forward and reverse, come from the optimality conditions. They exist
     wherever a small change keeps the same support vectors. Spectral and nuclear maximisers need
-    not be unique, so only their margin has one: that of their weights is NaN.
+    not be unique, and then only their margin and their scores on the support vectors have one.
 
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
@@ -96,22 +107,73 @@ def max_margin_solution(
     if isinstance(chosen, Preconditioner):
         require_fits(chosen, columns)
     if classes is not None or np.shape(y)[1:] > (1,):
-        return _multiclass(rows, as_one_hot(y, len(rows), classes), chosen, intercept)
-    if (numbers := _many_classes(y)) is not None:
-        return _multiclass(rows, as_one_hot(numbers, len(rows), None), chosen, intercept)
-    rows, signs = labelled_rows(X, y)
-    if intercept:
-        rows = _with_every_class(rows, jnp.stack([signs > 0, signs < 0], axis=1))
-    like = starting_point(X, rows, signs, None)
-    if isinstance(chosen, SchattenNorm) and is_array_like(X):
-        chosen = Scalar(1.0)  # a vector has one singular value, its length
-    if isinstance(chosen, Preconditioner):
-        solution = solve_max_margin(rows, signs, chosen, intercept)
+        labels = as_one_hot(y, len(rows), classes)
+    elif (numbers := _many_classes(y)) is not None:
+        labels = as_one_hot(numbers, len(rows), None)
     else:
-        solution = binary_margin(rows, signs, solvable(chosen, like), intercept)
-    if is_array_like(X):
+        rows, labels = labelled_rows(X, y)
+    like = starting_point(X, rows, labels, None)
+    if isinstance(chosen, SchattenNorm) and is_array_like(X) and labels.ndim == 1:
+        chosen = Scalar(1.0)  # a vector has one singular value, its length
+    if not isinstance(chosen, Preconditioner):
+        chosen = solvable(chosen, like)
+    solution, verdicts = _solve(rows, labels, chosen, intercept)
+    if rows.dtype == jnp.float32 and is_concrete(solution) and _in_doubt(rows, solution, verdicts):
+        solution, verdicts = _solve_in_float64(rows, labels, chosen, intercept)
+    verdicts.repeat()
+    if is_array_like(X) or labels.ndim == 2:
         return solution
     return solution._replace(weights=ravel(like)[1](solution.weights))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+@with_verdicts
+@precise
+def _solve(rows: Array, labels: Array, norm: Norm, intercept: bool) -> MaxMargin:
+    """For signs or one-hot rows, and a preconditioner or a `solvable` norm."""
+    labels = labels.astype(rows.dtype)
+    if intercept:
+        members = jnp.stack([labels > 0, labels < 0], axis=1) if labels.ndim == 1 else labels > 0
+        rows = _with_every_class(rows, members)
+    if not isinstance(norm, Preconditioner):
+        solve = binary_margin if labels.ndim == 1 else multiclass_margin
+        return solve(rows, labels, norm, intercept)
+    if labels.ndim == 1:
+        return solve_max_margin(rows, labels, norm, intercept)
+    root = norm.sqrt()
+    solution = multiclass_margin(root.matmul(rows.T).T, labels, LpNorm(2), intercept)
+    weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
+    return solution._replace(weights=jnp.where(solution.separable, weights, jnp.nan))
+
+
+def _in_doubt(rows: Array, solution: MaxMargin, verdicts: Verdicts) -> bool:
+    """Whether the solver complains, or saw no margin beside columns in far larger units."""
+    if not all(verdicts.passed):
+        return True
+    if solution.separable:
+        return False
+    sizes = np.max(np.abs(np.asarray(rows)), axis=0)
+    return bool(np.any((sizes > 0) & (sizes < epsilon(rows) ** 0.5 * sizes.max())))
+
+
+def _solve_in_float64(
+    rows: Array, labels: Array, norm: Norm, intercept: bool
+) -> tuple[MaxMargin, Verdicts]:
+    """The result in float32, whose gap includes the rounding of the weights."""
+    with float64_on_cpu():
+        found, verdicts = jax.device_get(_solve(*on_cpu((rows, labels, norm)), intercept))
+    terms = np.abs(np.asarray(rows)) @ np.abs(found.weights) + np.abs(found.intercept)
+    found = found._replace(gap=np.minimum(found.gap + epsilon(rows) * np.max(terms), 1))
+    require(
+        ~(found.gap > 1e-2),
+        "Rounding the weights to float32 may cost their margin over 1%. Use float64.",
+        fatal=False,
+    )
+
+    def narrow(leaf: np.ndarray) -> Array:
+        return jnp.asarray(leaf, bool if leaf.dtype == bool else rows.dtype)
+
+    return jax.tree.map(narrow, found), verdicts
 
 
 def _many_classes(y: ArrayLike) -> np.ndarray | None:
@@ -159,16 +221,3 @@ def _with_every_class(rows: Array, members: Array) -> Array:
         present, "With an intercept, y needs an example of every class, or no margin is largest."
     )
     return jnp.where(present, rows, jnp.nan)
-
-
-def _multiclass(rows: Array, one_hot: Array, norm: Norm, intercept: bool) -> MaxMargin:
-    one_hot = one_hot.astype(rows.dtype)
-    if intercept:
-        rows = _with_every_class(rows, one_hot > 0)
-    if not isinstance(norm, Preconditioner):
-        like = jnp.zeros((rows.shape[1], one_hot.shape[1]), rows.dtype)
-        return multiclass_margin(rows, one_hot, solvable(norm, like), intercept)
-    root = norm.sqrt()
-    solution = multiclass_margin(root.matmul(rows.T).T, one_hot, LpNorm(2), intercept)
-    weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
-    return solution._replace(weights=jnp.where(solution.separable, weights, jnp.nan))

@@ -17,6 +17,8 @@ from implicit_norms.core.flatten import (
     as_targets,
     gathered,
     gathered_rows,
+    is_array_like,
+    ravel,
     starting_point,
 )
 from implicit_norms.core.pytrees import Node
@@ -24,12 +26,13 @@ from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.geometry.lp import lp_norm
 from implicit_norms.geometry.norm import Norm, as_arrays
 from implicit_norms.geometry.preconditioners import NormLike, as_norm
+from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.schatten import schatten_norm
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.solutions.equations import orthonormal_equations
 from implicit_norms.solutions.intercepts import centred
-from implicit_norms.solutions.least_norm import warn_if_inaccurate
+from implicit_norms.solutions.least_norm import Flattened, warn_if_inaccurate
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import as_one_hot, max_margin_solution
 from implicit_norms.solutions.quadratic_margin import labelled_rows
@@ -53,12 +56,22 @@ class Share(Node, abc.ABC):
 
 class _MarginShare(Share):
     def __init__(
-        self, X: Inputs, y: ArrayLike, norm: Norm, multiclass: bool, intercept: Array | None
+        self,
+        X: Inputs,
+        y: ArrayLike,
+        norm: Norm,
+        multiclass: bool,
+        intercept: Array | None,
+        like: Params | None,
     ) -> None:
         self.intercept = intercept
         self.rows, self.columns = gathered_rows(X)
         self.labels = as_one_hot(y, len(self.rows), None) if multiclass else labelled_rows(X, y)[1]
-        best = max_margin_solution(X, self.labels, norm=norm, intercept=intercept is not None)
+        shaped = norm
+        vector = like is None or (is_array_like(like) and np.ndim(like) == 1)
+        if is_array_like(X) and not (vector or multiclass or isinstance(norm, Preconditioner)):
+            shaped = Flattened(norm, like)  # a flat X does not show the weights' shapes
+        best = max_margin_solution(X, self.labels, norm=shaped, intercept=intercept is not None)
         require(
             best.separable,
             "No linear model separates this data, so it has no maximum margin to compare with.",
@@ -140,13 +153,16 @@ def share_of_optimum(
     w0: Params | None = None,
     intercept: ArrayLike | None = None,
 ) -> Share:
-    """Solve once, and return the function from weights to their `norm_profile` in this norm."""
+    """Solve once, and return the function from weights to their `norm_profile` in this norm.
+
+    `w0` also gives the weights' shapes, which a flat X lacks and a matrix norm needs.
+    """
     kind, chosen = _kind_of_target(loss), as_norm(norm)
     if kind == "any":
         X, y, _ = centred(X, y, intercept is not None)
         return _NormShare(X, y, chosen, w0)
     shift = None if intercept is None else as_float(intercept, "intercept")
-    return _MarginShare(X, y, chosen, kind == "classes", shift)
+    return _MarginShare(X, y, chosen, kind == "classes", shift, w0)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -191,6 +207,20 @@ def _named(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, N
     return named
 
 
+def _count_outputs(w: Params, columns: Columns) -> int:
+    try:
+        return columns.matrix(w, "X")[0].shape[1]
+    except ValueError as error:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w)]
+        raise ValueError(
+            "norm_profile judges a linear model, whose weights have an entry for each column of X, "
+            f"or a row of outputs for each. X has {columns.size} columns, but w has the shapes "
+            f"{shapes}. Pass a bias as intercept=. For a network, train linear = "
+            "problem.linearize() and call norm_profile(w, linear.X, linear.y - linear.offset), "
+            "or for a classifier norm_profile(w, linear.X, linear.y, loss)."
+        ) from error
+
+
 def norm_profile(
     w: Params,
     X: Inputs,
@@ -213,7 +243,7 @@ def norm_profile(
     solver's duality gap.
 
     Args:
-        w: shape (d,), (d, k) for k classes or outputs, or a pytree like a row of X.
+        w: shape (d,), (d, k) for k classes or outputs, or any pytree with d entries.
         X, y: the training data, as in `min_norm_solution` or `max_margin_solution`.
         loss: the loss that w was trained on, as a name, an `inorm.Loss` or a function.
         norms: a list of norms, or a dictionary that names norms or preconditioners. By default
@@ -236,11 +266,17 @@ def norm_profile(
     require_finite(w, "w")
     if isinstance(intercept, bool):
         raise ValueError("intercept must be the model's own: a number, or one for each class.")
-    outputs = gathered_rows(X)[1].matrix(w, "X")[0].shape[1]
+    rows, columns = gathered_rows(X)
+    outputs = _count_outputs(w, columns)
     if kind != "any" and outputs > 1:  # w tells the number of classes, even if y is traced
-        y, loss = as_one_hot(y, len(gathered_rows(X)[0]), outputs), "softmax"
-    elif kind == "any" and w0 is None and outputs == 1 and np.ndim(y) == 1:
-        w0 = jax.tree.map(jnp.zeros_like, w)  # which gives the solver w's own shape
+        y, loss = as_one_hot(y, len(rows), outputs), "softmax"
+    elif outputs == 1:  # the start gives the solver w's own shapes
+        if kind == "any" and np.shape(y)[1:] == (1,):
+            y = as_float(y, "y")[:, 0]
+        if w0 is None or kind != "any":
+            w0 = jax.tree.map(jnp.zeros_like, w)
+        elif is_array_like(X) and (start := ravel(as_arrays(w0, "w0"))[0]).size == columns.size:
+            w0 = ravel(w)[1](start)
     profile = Profile()
     for name, norm in (default_norms(outputs > 1) if norms is None else _named(norms)).items():
         share = share_of_optimum(X, y, norm, loss, w0=w0, intercept=intercept)

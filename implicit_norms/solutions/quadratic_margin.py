@@ -26,6 +26,8 @@ from implicit_norms.solutions.active_set import INFEASIBLE, SOLVED
 from implicit_norms.solutions.extended import Extended
 from implicit_norms.solutions.free_intercept import least_distance_with_intercept
 from implicit_norms.solutions.least_distance import least_distance
+from implicit_norms.solutions.least_norm import warn_if_inaccurate
+from implicit_norms.solutions.rows import DenseRows
 
 
 class _Fields(NamedTuple):
@@ -92,11 +94,10 @@ def solve_max_margin(
     mixture = safe_divide(duals, jnp.sum(duals))
     warn_if_unproved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
     length = safe_norm(point)
-    # Every separator bounds the best margin from below, and every mixture of rows from above.
-    gap = jnp.maximum(1 - jnp.min(A @ point) / length / safe_norm(mixture @ A), 0)
-
     # A lane without a solution holds zeros until the end, so that its derivatives are zero.
     weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
+    gap = _gap(*lax.stop_gradient((Z, P)), weights, length, mixture)
+    warn_if_inaccurate(~solved | (gap < 1e-2))
     duals = jnp.where(solved, mixture * length * length, 0)
     weights, duals = _with_derivatives(Z, P, A, weights, duals, min(len(Z), Z.shape[1] + intercept))
     if intercept:
@@ -113,6 +114,13 @@ def solve_max_margin(
     if not intercept:
         return result
     return result._replace(intercept=jnp.where(solved, -centre @ weights, jnp.nan))
+
+
+def _gap(Z: Array, P: Preconditioner, weights: Array, length: Array, mixture: Array) -> Array:
+    """From Z itself, since whitening may have rounded its small columns away."""
+    least = jnp.min(Z @ weights - DenseRows(Z).rounding(weights))
+    # Every separator bounds the best margin from below, and every mixture of rows from above.
+    return jnp.maximum(1 - least / jnp.maximum(length * P.dual_norm(mixture @ Z), 1), 0)
 
 
 def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:

@@ -43,6 +43,10 @@ class Rows(Node, abc.ABC):
         """A w, with the best intercepts."""
         return self.times(w) if self.intercepts is None else self.intercepts.raised(self.times(w))
 
+    def rounding(self, w: Array) -> Array:
+        """How far rounding can move each entry of A w."""
+        return epsilon(w) * jax.tree.map(jnp.abs, self).times(jnp.abs(w))
+
     def admissible(self, duals: Array) -> Array:
         """Duals near these that bound the margin, whatever the intercepts."""
         return duals if self.intercepts is None else self.intercepts.balanced(duals)
@@ -153,6 +157,13 @@ class System(NamedTuple):
     @property
     def has_slack(self) -> bool:
         return self.unused is None
+
+    def beyond_rounding(self, w: Array) -> "System":
+        """With bounds that a point near w can be seen to meet.
+
+        A very long row's lies below the rounding of A w, which would leave its side to chance.
+        """
+        return self._replace(b=self.b + 3 * self.A.rounding(w)) if self.has_slack else self
 
     def softness(self, slack: Array, duals: Array) -> Array:
         """The diagonal E of `newton_solver`, at a point inside the barrier."""

@@ -166,7 +166,7 @@ def solve(system: System, norm: LpNorm, gap: float = -1.0) -> tuple[Point, Certi
 
     def refine() -> tuple[Point, Certificate]:
         return iterate(
-            lambda point: step(system, norm, point),
+            lambda point: step(system.beyond_rounding(point.w), norm, point),
             lambda point: certify(system, norm, point.estimate, point.duals),
             _with_weights(system, norm, start) if norm.p <= 2 else start,
             Limits(gap, steps=200, patience=30),

@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from implicit_norms.core.arrays import epsilon
+from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.types import PyTree
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm
-from implicit_norms.linalg.krylov import conjugate_gradients
+from implicit_norms.linalg.krylov import least_squares
 from implicit_norms.solutions import smooth_norms
 from implicit_norms.solutions.certificates import Certificate, Limits, certify, iterate
-from implicit_norms.solutions.rows import NewtonSolve, System, newton_solver
+from implicit_norms.solutions.rows import System, newton_solver
 
 _STEPS_A_ROUND = 20
 _RELAXATION = 1.6
 # Measured on Gaussian rows and digits, where the steps needed change little from 0.2 to 5.
 _BALANCE = 0.3
+# The start clears every row by at least this fraction of the largest bound.
+_LEAST_ROOM = 0.05
 
 
 class Point(NamedTuple):
@@ -75,8 +78,14 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
         return after._replace(penalty=after.penalty * change)
 
     def check(point: Point) -> Certificate:
-        level = system.b @ point.image / (system.b @ system.b)  # t, if these are equations
-        return certify(system, norm, point.inside / (1 if system.has_slack else level), point.duals)
+        w, b = point.inside, system.b
+        if not system.has_slack:
+            return certify(system, norm, w * (b @ b) / (b @ point.image), point.duals)
+        # Scaling w would make up for a long row's shortfall only at a great cost. The start is
+        # well inside every constraint, so a little of it does.
+        short = (point.duals @ point.image) * b + 3 * A.rounding(w) - A.image(w)
+        w += jnp.max(short / A.image(rough.point), initial=0) * rough.point
+        return certify(system, norm, w, point.duals)
 
     duals = rough.duals / (system.b @ rough.duals)
     pull = A.transposed(duals)
@@ -93,25 +102,39 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
 
 
 def solve(system: System, norm: Norm) -> Certificate:
-    rough = smooth_norms.solve(system, LpNorm(2), gap=0.05)[1]
+    roomy = system._replace(b=jnp.maximum(system.b, _LEAST_ROOM)) if system.has_slack else system
+    rough = smooth_norms.solve(roomy, LpNorm(2), gap=0.05)[1]
     return lax.cond(
         jnp.isfinite(rough.upper), lambda: _descend(system, norm, rough)[1], lambda: rough
     )
 
 
-def sensitivity(system: System, norm: Norm, found: Certificate) -> NewtonSolve:
-    """From w = |z|* u(z), for z = A'ν and its steepest direction u, and A w = b where ν is not 0.
+@jax.custom_jvp
+def response(
+    system: System, norm: Norm, found: Certificate, r: Array, t: Array
+) -> tuple[Array, Array]:
+    """Zeros, whose derivatives are those of w and the duals as A'ν moves by r and b - A w by t.
 
-    In a norm with corners the solution need not be unique, and the result is NaN.
+    They follow the norm's own arrays too, and are traced only if they are asked for.
     """
-    if not norm.smooth:
-        return lambda r, t: (r * jnp.nan, t * jnp.nan)
+    return jnp.zeros_like(r), jnp.zeros_like(t)
+
+
+@response.defjvp
+@precise
+def _response_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
+    """From the fixed point v = Π(u), with u - v along A'ν and w = |w| v, for the projection Π.
+
+    Unlike the steepest direction, Π has derivatives where the solution is in a corner of the ball.
+    """
+    (system, norm, found, r, t), (_, reshaped, _, pulled, unmet) = primals, tangents
+    system, norm, found = lax.stop_gradient((system, norm, found))
     A, active = system.A, found.duals > 0 if system.unused is None else system.unused == 0
-
-    def weights(pull: Array) -> Array:
-        return found.upper * norm.dual_norm(pull) * norm.steepest_direction(pull)
-
-    _, comply = jax.linearize(weights, A.transposed(found.duals))
+    v, z = found.point / found.upper, A.transposed(found.duals)
+    stretch = jnp.linalg.norm(v) / jnp.linalg.norm(z)
+    u, along = v + stretch * z, v / jnp.linalg.norm(v)
+    _, tangential = jax.linearize(norm.project_to_ball, u)
+    _, drift = jax.jvp(lambda norm: norm.project_to_ball(u), (norm,), (reshaped,))
 
     def allowed(duals: Array) -> Array:
         duals = jnp.where(active, duals, 0)
@@ -120,12 +143,19 @@ def sensitivity(system: System, norm: Norm, found: Certificate) -> NewtonSolve:
         free = jnp.where(active[:, None], A.intercepts.columns, 0)
         return duals - free @ (jnp.linalg.pinv(free) @ duals)
 
-    def product(duals: Array) -> Array:
-        return allowed(A.times(comply(A.transposed(allowed(duals))))) + duals - allowed(duals)
+    def parts(x: Array) -> tuple[Array, Array, Array]:
+        """The changes in w over |w|, in u - v, and in the duals. The last unknown is |w|'s."""
+        moved = tangential(x[: len(u)])
+        return moved + x[-1] * along, x[: len(u)] - moved, allowed(x[len(u) : -1])
 
-    def respond(r: Array, t: Array) -> tuple[Array, Array]:
-        unmet = allowed(t - A.times(comply(r)))
-        duals = conjugate_gradients(product, unmet, 10 * len(t) + 100, epsilon(t) ** (1 / 3))
-        return comply(r + A.transposed(duals)), duals
+    def conditions(x: Array) -> Array:
+        move, turn, duals = parts(x)
+        return jnp.hstack([turn - A.transposed(duals), allowed(A.times(move)), along @ turn])
 
-    return respond
+    wanted = [
+        stretch * pulled + drift,
+        allowed(unmet / found.upper - A.times(drift)),
+        along @ drift,
+    ]
+    move, _, duals = parts(least_squares(conditions, jnp.hstack(wanted)))
+    return response(system, norm, found, r, t), (found.upper * (move + drift), duals / stretch)

@@ -74,3 +74,25 @@ def test_bad_requests_are_named():
         inorm.norm_profile(X[0], X, Y, norms=[L1, L1])
     with pytest.raises(ValueError, match="w has 2 columns"):
         inorm.norm_profile(X[:2].T, X, Y, norms={"l2": None})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss, tree", [("logistic", True), ("logistic", False), ("squared", True)])
+def test_a_flat_x_is_solved_in_the_shapes_of_the_weights(loss, tree):
+    rows, y = gaussian(0, 3, 8), np.array([1.0, -1.0, 1.0])
+    w = np.linalg.pinv(rows) @ y
+    # Two 2 x 2 blocks, or one 4 x 2 matrix.
+    places = [0, 1, 4, 5, 10, 11, 14, 15] if tree else np.arange(8)
+    A, full = np.zeros((3, 16 if tree else 8)), np.zeros(16 if tree else 8)
+    A[:, places], full[places] = rows * y[:, None], w
+    best = least_schatten(A, np.ones(3), (4, -1), np.inf, loss == "logistic")
+    shaped = list(w.reshape(2, 2, 2)) if tree else w.reshape(4, 2)
+    norms, w0 = [inorm.schatten_norm(np.inf)], np.zeros(8)
+    profile = jax.jit(lambda w: inorm.norm_profile(w, rows, y, loss, norms, w0=w0))(shaped)
+    assert abs(profile["spectral"] - best / schatten(full.reshape(4, -1), np.inf)) < 1e-3
+
+
+def test_a_networks_weights_are_told_what_to_call():
+    layers = {"hidden": np.ones((X.shape[1], 3)), "out": np.ones(3)}
+    with pytest.raises(ValueError, match=r"judges a linear model.*problem.linearize\(\)"):
+        inorm.norm_profile(layers, X, Y)
