@@ -11,11 +11,13 @@ from implicit_norms.core.flatten import widen
 from implicit_norms.core.types import Params, ScalarOrSchedule, Updates
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.linalg.leaves import largest_entry
 from implicit_norms.transforms.base import (
     ExtraArgument,
     Step,
     Transformation,
     check_rate,
+    log_objective,
     rate_at,
     require_params,
     transformation,
@@ -86,6 +88,8 @@ def mirror_descent(
         wide = widen(params)
         if normalize:
             updates = Scalar(1.0).steepest_direction(usable_gradient(updates, wide, extra)[0])
+        elif "value" in extra and log_objective(extra, params) is not None:
+            updates = _unless_capped(updates, extra["value"])
 
         def advance(z: jax.Array, previous: jax.Array, w: jax.Array, g: jax.Array) -> jax.Array:
             rate = rate_at(learning_rate, state.step, z.dtype)
@@ -96,6 +100,17 @@ def mirror_descent(
         return step, MirrorState(optax.safe_increment(state.step), dual, wide)
 
     return transformation(init, update, widen_params=False)
+
+
+def _unless_capped(gradient: Updates, loss: jax.Array) -> Updates:
+    """NaN for a run that has blown up.
+
+    `train` caps the length of a huge exponential loss's gradient. Plain steps need the true length,
+    and capped ones can land on some separator, where the loss is 0 and the run looks sound.
+    """
+    ceiling = float(jnp.finfo(loss.dtype).max) ** 0.4
+    capped = (loss > ceiling) & (largest_entry(gradient) > ceiling**0.5)  # unless it was clipped
+    return jax.tree.map(lambda g: jnp.where(capped, jnp.nan, g), gradient)
 
 
 def _is_float(leaf: jax.Array) -> bool:

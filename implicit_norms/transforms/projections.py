@@ -1,12 +1,15 @@
 """Keeping an optimizer's parameters in a span, a ball or both."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide
+from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import named_leaves, widen
 from implicit_norms.core.types import (
     Flag,
@@ -15,11 +18,14 @@ from implicit_norms.core.types import (
     ScalarOrSchedule,
     Updates,
 )
+from implicit_norms.geometry.lp import LpNorm, lp_length
+from implicit_norms.geometry.norm import Norm, is_smooth
 from implicit_norms.geometry.preconditioners import (
     PreconditionerLike,
     as_preconditioner,
 )
 from implicit_norms.geometry.sets import Ball, Span
+from implicit_norms.linalg.leaves import direction_of, largest_entry
 from implicit_norms.linalg.leaves import inner as inner_product
 from implicit_norms.transforms.base import (
     Covariant,
@@ -73,7 +79,10 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     own norm. So for any other, while w is on the boundary and descent points outward, the gradient
     loses its normal component before the optimizer sees it: g <- g - min(<g, u>, 0) n / <n, u>,
     with u = w - origin and n = P⁻¹u. That this reaches the constrained optimum is observed, not
-    proved. In another smooth norm, n is its gradient at u. A ball with corners only projects.
+    proved. In another smooth norm, both n and u are its gradient at w - origin. For a ball with
+    corners, such as ℓ1's, the optimizer sees (w - project(w - τ g)) / τ for its own step size τ,
+    unless projecting its plain step is exact, as for gradient descent. That takes two of its
+    updates in each step.
 
     Extra arguments reach the optimizer. A line search's cached loss is discarded after each
     projection, and schedule-free's own iterates are projected too.
@@ -104,14 +113,34 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
 
     def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
         require_params(params, "A projection")
-        if constraint.ball is not None and constraint.ball.norm.smooth and exact is not True:
-            updates = _without_outward_part(updates, params, constraint, exact)
-        params = widen(params)
-        updates, state = inner.update(updates, state, params, **extra)
+        ball, stored, params = constraint.ball, params, widen(params)
+
+        def advance(gradient: Updates) -> Step:
+            return inner.update(gradient, state, params, **extra)
+
+        if ball is None or exact is True:
+            updates, state = advance(updates)
+        elif (smooth := is_smooth(ball.norm, params)) is True:
+            updates, state = advance(_without_outward_part(updates, stored, constraint, exact))
+        elif type(ball.norm).project_to_ball is not Norm.project_to_ball:
+            updates, state = _step_among_corners(advance, updates, params, ball)
+        else:
+            updates = _refused_unless(smooth, updates, ball.norm)
+            updates, state = advance(_without_outward_part(updates, stored, constraint, exact))
         target, state = _project_with_state(constraint, optax.tree.add(params, updates), state)
         return optax.tree.sub(target, params), state
 
     return transformation(init, update, _describe(inner, constraint), widen_params=False)
+
+
+def _refused_unless(smooth: Flag, gradient: Updates, norm: Norm) -> Updates:
+    require(
+        smooth,
+        f"The {norm.name} ball has corners, where scaling back onto it stalls descent. Give the "
+        "norm a project_to_ball that returns the nearest point in the Euclidean distance, and set "
+        "euclidean_projection = True.",
+    )
+    return jax.tree.map(lambda g: jnp.where(smooth, g, jnp.nan), gradient)
 
 
 def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSpan | None:
@@ -150,13 +179,43 @@ def _without_outward_part(
     # Parameters stored in bfloat16 land only near the boundary.
     slack = max(32 * epsilon(length), *map(epsilon, jax.tree.leaves(params)))
     active = (length >= ball.radius * (1 - slack)) & jnp.logical_not(skip)
-    outward = jnp.where(active, jnp.minimum(inner_product(gradient, offset), 0), 0)
-    excess = safe_divide(outward, inner_product(normal, offset))
+    # A step along what is left is tangent to the ball, with its preconditioner if it has one.
+    across = normal if ball.preconditioner is None else offset
+    outward = jnp.where(active, jnp.minimum(inner_product(gradient, across), 0), 0)
+    excess = safe_divide(outward, inner_product(normal, across))
     corrected = [
         jnp.where(outward < 0, g - excess * n, g).astype(g.dtype)  # at 0, the normal may be NaN
         for g, n in zip(jax.tree.leaves(gradient), jax.tree.leaves(normal), strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(gradient), corrected)
+
+
+def _step_among_corners(
+    advance: Callable[[Updates], Step], gradient: Updates, params: Params, ball: Ball
+) -> Step:
+    """The optimizer's step for the gradient mapping (w - project(w - τ g)) / τ, in place of g.
+
+    That vanishes only at the constrained optimum, however the optimizer rescales it. τ is its own
+    step size. The plain step stays where projecting it is exact already.
+    """
+    plain = advance(gradient)
+    rate = safe_divide(lp_length(plain[0], 2), lp_length(gradient, 2))
+    trial = optax.tree.add_scale(params, -rate, gradient)
+    outside = (ball.length(ball.offset(trial)) > ball.radius) & (rate > 0)
+    nearest = ball.project(trial)
+
+    def mapping(g: jax.Array, w: jax.Array, far: jax.Array, near: jax.Array) -> jax.Array:
+        return jnp.where(outside & (far != near), safe_divide(w - near, rate), g).astype(g.dtype)
+
+    mapped = jax.tree.map(mapping, gradient, params, trial, nearest)
+    corrected = advance(mapped)
+    cause, effect = optax.tree.sub(mapped, gradient), optax.tree.sub(corrected[0], plain[0])
+    # Gradient descent, with or without momentum, answers a change in g along that change.
+    exact = inner_product(direction_of(cause), direction_of(effect)) < -0.999
+    if isinstance(ball.norm, LpNorm) and ball.norm.p == math.inf:  # any entrywise method will do
+        spilled = jax.tree.map(lambda c, e: jnp.where(c == 0, e, 0), cause, effect)
+        exact |= largest_entry(spilled) == 0
+    return optax.tree.where(exact, plain, corrected)
 
 
 _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)

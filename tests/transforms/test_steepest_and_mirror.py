@@ -116,3 +116,14 @@ def test_bad_arguments_are_named():
         inorm.steepest_descent(0.1, None, momentum=1.0)
     with pytest.raises(ValueError, match="positive in every entry"):
         inorm.mirror_descent(0.1, potentials.entropy()).init(jnp.zeros(2))
+
+
+def test_mirror_descent_that_blows_up_is_flagged_though_it_lands_on_a_separator():
+    rows = gaussian(0, 30, 100)
+    problem = inorm.LinearProblem(rows, np.sign(rows[:, 0]), "exponential")
+    mirror = inorm.mirror_descent(10.0, potentials.power(3))
+    assert inorm.train(problem, mirror, steps=100, record=1).diverged  # as in float64
+    # From an overflow, clipped gradients are as good as any.
+    far = inorm.LinearProblem(rows, problem.y, "exponential", w0=-50 * np.eye(100)[0])
+    clipped = inorm.train(far, optax.chain(optax.clip(1.0), mirror), steps=100, record=1)
+    assert np.isfinite(clipped.params).all()
