@@ -7,11 +7,13 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import precise, safe_norm
+from implicit_norms.core.arrays import precise, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import widen
 from implicit_norms.core.memory import choose_batch_size, require_memory
 from implicit_norms.core.types import ArrayLike
+from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
+from implicit_norms.linalg.rank import eigen_floor
 from implicit_norms.models.network import as_inputs, count_examples, map_blocks
 from implicit_norms.tracing.functions import Staged
 
@@ -59,6 +61,21 @@ def _features(
     # Multiplying out K^(-1/2) first would lose a factor sqrt(condition number) of accuracy.
     coordinates = jnp.matmul(_kernel(kernel_fn, size, x, x_train), vectors, precision="highest")
     return jnp.matmul(coordinates * scales[None], vectors.T, precision="highest")
+
+
+@jax.jit
+@precise
+def _inverse_root(kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """V and s with V diag(s) V' = K^(-1/2) on its range. V carries that product's derivative."""
+    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(kernel))
+    # A negative eigenvalue can only be rounding, so it shows how large rounding is.
+    noise = jnp.maximum(eigen_floor(values[-1]), -2 * values[0])
+    values = jnp.where(values > noise, values, 0)
+    scales = safe_power(values, -0.5)
+    root = in_eigenbasis(lambda x: safe_power(x, -0.5), values, vectors.T @ kernel @ vectors)
+    # A symmetric change A in V moves the product by A s + s A.
+    change = safe_divide(root, scales[:, None] + scales[None, :])
+    return vectors + tangent_only(vectors @ change), scales
 
 
 def _count_distinct(x: jax.Array) -> jax.Array:
@@ -116,18 +133,14 @@ def analytic_features(
     )
     pixels = x_train[0].size // x_train.shape[-1]
     size = choose_batch_size(batch_size, max(n, 256), 8 * n * pixels**2 * itemsize)
-    values, vectors = jnp.linalg.eigh(_kernel(kernel_fn, size, x_train, x_train))
-    # A negative eigenvalue can only be rounding, so it shows how large rounding is.
-    noise = jnp.maximum(4 * jnp.finfo(values.dtype).eps * values[-1], -2 * values[0])
-    kept = values > noise
+    vectors, scales = _inverse_root(_kernel(kernel_fn, size, x_train, x_train))
     require(
-        jnp.sum(kept) >= _count_distinct(x_train),
-        f"In {values.dtype} the kernel has fewer eigenvalues above rounding than there are "
+        jnp.sum(scales > 0) >= _count_distinct(x_train),
+        f"In {scales.dtype} the kernel has fewer eigenvalues above rounding than there are "
         "distinct examples, so these features cannot fit all targets. Unless the kernel has low "
         "rank in truth, scale the inputs to about unit length, or use float64.",
         fatal=False,
     )
-    scales = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
     return jax.tree_util.Partial(
         functools.partial(_features, kernel_fn, size), x_train, vectors, scales
     )

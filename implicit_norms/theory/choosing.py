@@ -288,8 +288,7 @@ def optimal_preconditioner(
     `excess_risk`. A diagonal or low-rank prior gives a low-rank P.
 
     For a `teacher` that formula is singular. The result is then a definite P with the same
-    solution for every y, and with X P X' = X X', so that it converges as fast as GD. Its
-    derivative in Σ is not valid where Σ is a multiple of I, since the stored rank drops there.
+    solution for every y, and with X P X' = X X', so that it converges as fast as GD.
 
     Returns:
         A `Preconditioner` of size d.
@@ -326,6 +325,9 @@ def optimal_preconditioner(
     gain = safe_divide(z @ features, z @ z + population.noise_variance)
     lifted = basis @ (inverse @ features)
     lifted += jnp.outer(population.teacher - basis @ (inverse @ z), gain)
-    signs = jnp.repeat(jnp.array([1, -1], rows.dtype), Q.shape[1])
-    total = Parts(jnp.ones((), rows.dtype), jnp.hstack([lifted, Q]), jnp.diag(signs))
+    # Any eigenvalue serves outside the rows. With 1, the stored rank would drop where Σ is a
+    # multiple of I, and the derivative in Σ with it.
+    outside = 0.5
+    weights = jnp.repeat(jnp.array([1, -outside], rows.dtype), Q.shape[1])
+    total = Parts(jnp.full((), outside, rows.dtype), jnp.hstack([lifted, Q]), jnp.diag(weights))
     return low_rank(total, columns)
