@@ -1,4 +1,5 @@
 # EXTRAS=cuda, EXTRAS=cuda13 or EXTRAS=tpu installs JAX for an accelerator.
+# LOWEST=1 installs the lowest version of each dependency that pyproject.toml allows.
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
@@ -6,19 +7,21 @@ CONFIG ?= wine-ntk
 OUT ?= results/$(basename $(notdir $(CONFIG)))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
+PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
+INSTALL := $(BIN)/python -m pip install -q $(PINS:%=-c %)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-slow lint docs figures reproduce benchmark install
+.PHONY: run test test-slow lint docs figures reproduce benchmark install install-test
 
 run: $(INSTALLED)
 	$(BIN)/implicit-norms run $(CONFIG) --out $(OUT)
 
 # Most tests compile without optimisations, which is quicker. Those of accuracy compile as users do.
-test: $(INSTALLED) $(VENV)/.extra-test $(VENV)/.frameworks
+test: install-test
 	$(PYTEST) -m "not slow and not accuracy"
 	OPTIMISED_TESTS=1 $(PYTEST) -m "not slow and accuracy"
 
-test-slow: $(INSTALLED) $(VENV)/.extra-test $(VENV)/.frameworks
+test-slow: install-test
 	$(PYTEST) -m "slow and not accuracy"
 	OPTIMISED_TESTS=1 $(PYTEST) -m "slow and accuracy"
 
@@ -46,19 +49,24 @@ benchmark: $(INSTALLED)
 
 install: $(INSTALLED)
 
+install-test: $(INSTALLED) $(VENV)/.extra-test $(VENV)/.frameworks
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".$(if $(EXTRAS),[$(EXTRAS)])"
+$(VENV)/lowest.txt: pyproject.toml | $(BIN)/python
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $@
+
+$(INSTALLED): pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) -e ".$(if $(EXTRAS),[$(EXTRAS)])"
 	@touch $@
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	@touch $@
 
 # The tests of a framework that does not install, or does not import, are skipped.
 $(VENV)/.frameworks: pyproject.toml | $(BIN)/python
-	-$(BIN)/python -m pip install -q -e ".[frameworks]"
+	-$(INSTALL) -e ".[frameworks]"
 	@touch $@

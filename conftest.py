@@ -21,6 +21,10 @@ os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Test processes share the cores, and waiting BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if cache := os.environ.get("TEST_COMPILATION_CACHE"):
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "true"
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The command line would otherwise fill the cache in the home folder.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
