@@ -286,6 +286,9 @@ class ModelProblem(Problem):
         """Returns the same problem with another `state`, for `predict` and `train_loss`.
 
         Use it to score trained parameters: `problem.with_state(run.state).train_loss(run.params)`.
+
+        Returns:
+            A `ModelProblem` that takes any parameters to go with that state.
         """
         return self if state is None else self._replace(state=state, _state_is_of_w0=False)
 

@@ -61,21 +61,19 @@ def encoded(loss: Loss, targets: Mapping[str, jax.Array], outputs: int) -> dict[
     if loss.targets == "signs":
         labels = list(targets.values())
         signs = {name: as_signs(y, among=labels) for name, y in targets.items()}
-        _warn_if_smoothed(labels[0])
+        _refuse_smoothed(labels[0])
         return signs
     return dict(targets)
 
 
-def _warn_if_smoothed(y: jax.Array) -> None:
+def _refuse_smoothed(y: jax.Array) -> None:
     xp = namespace(y)
     values = xp.asarray(y)
     require(
         xp.any(xp.abs(values) > 1) | xp.all(values % 1 == 0),
-        "These labels look smoothed, but a built-in classification loss reads any two values as "
-        "two hard classes. To train on them as they are, pass your own loss, such as "
-        "loss=optax.sigmoid_binary_cross_entropy.",
-        fatal=False,
-        category=UserWarning,
+        "These labels look smoothed, but a built-in classification loss takes two hard classes. "
+        "To train on them as they are, pass your own loss, such as "
+        "loss=optax.sigmoid_binary_cross_entropy. If they are two classes, pass y == y.max().",
     )
 
 

@@ -201,6 +201,6 @@ def test_the_gradient_in_a_weight_of_zero(x64):
 
 
 def test_a_run_that_overflowed_is_flagged_even_if_its_loss_is_zero():
-    problem = inorm.LinearProblem([[1.0, 0.0], [-3.0, 1.0]], [1, 1], "exponential", w0=[-60.0, 0.0])
-    run = inorm.train(problem, optax.sgd(1.0), steps=200)
-    assert np.abs(run.params).max() > 1e10 and run.diverged
+    problem = inorm.LinearProblem([[1.0], [-1.0]], [1, -1], "exponential", w0=[-60.0])
+    run = inorm.train(problem, optax.sgd(1.0), steps=2)
+    assert run.metrics["train_loss"][-1] == 0 and run.diverged

@@ -123,15 +123,15 @@ def test_a_changed_global_in_a_loss_is_seen():
         assert relative_error(inorm.train(problem, optax.sgd(0.1), steps=5).params, expected) < 1e-5
 
 
-def test_targets_are_left_as_given_and_smoothed_labels_get_a_warning():
+def test_targets_are_left_as_given_and_smoothed_labels_are_not_taken_for_classes():
     smoothed = np.where(Y > 0, 0.9, 0.1)
     own = inorm.LinearProblem(X, smoothed, optax.sigmoid_binary_cross_entropy)
     np.testing.assert_allclose(own.y, smoothed, rtol=1e-6)
     run = inorm.train(own, optax.sgd(1.0), steps=2000, metrics="train_accuracy")
     np.testing.assert_allclose(scipy.special.expit(X @ run.params), smoothed, atol=1e-3)
     assert run.metrics["train_accuracy"][-1] == 1
-    with pytest.warns(UserWarning, match="smoothed.*sigmoid_binary_cross_entropy"):
-        np.testing.assert_array_equal(inorm.LinearProblem(X, smoothed, "logistic").y, np.sign(Y))
+    with pytest.raises(ValueError, match="smoothed.*sigmoid_binary_cross_entropy"):
+        inorm.LinearProblem(X, smoothed, "logistic")
 
 
 def softmax_descent(features, start, steps):
