@@ -148,6 +148,10 @@ class Preconditioner(Norm):
         factor = shrinkage(self.norm(w), radius)
         return cast_like(restore(scaled(factor, in_common_type(leaves))), w)
 
+    @property
+    def smooth(self) -> bool:
+        return True
+
     def quadratic_form(self) -> "Preconditioner":
         return self
 

@@ -7,7 +7,6 @@ margins) bound it from below, by b'ν over the dual norm of A'ν.
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
