@@ -18,18 +18,26 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Run at the highest matmul precision; GPUs and TPUs default to less.
-
-    Types are promoted in JAX's standard way, whatever the caller asks of their own code.
-    """
+def promoting_as_usual(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Promote types in JAX's standard way, which Optax's optimizers need too."""
 
     @functools.wraps(function)
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+        with jax.numpy_dtype_promotion("standard"):
             return function(*args, **kwargs)
 
     return wrapped
+
+
+def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run at the highest matmul precision; GPUs and TPUs default to less."""
+
+    @functools.wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return promoting_as_usual(wrapped)
 
 
 def precise_by_default(function: Callable[_P, _R]) -> Callable[_P, _R]:

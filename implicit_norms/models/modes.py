@@ -65,8 +65,8 @@ def reads_running_state(model: Model, state: ModelState, x: Inputs) -> bool:
 def settled_state(update: Callable[[ModelState], ModelState], state: ModelState) -> ModelState:
     """The running statistics that endless repeats of one training step's `update` would leave.
 
-    A running average is s <- m s + (1 - m) b, and its derivative shows m. So b follows from one
-    pass. A part of the state that is no such average takes a single update.
+    A running average is s <- m s + (1 - m) b, so updates from two starts show m, and then b.
+    A part of the state that is no such average takes a single update.
     """
     leaves, structure = jax.tree.flatten(state)
     places = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -77,17 +77,20 @@ def settled_state(update: Callable[[ModelState], ModelState], state: ModelState)
             structure, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
         )
 
-    def step(floats: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+    def step(floats: list[jax.Array]) -> list[jax.Array]:
         following = jax.tree.leaves(update(with_floats(floats)))
-        return [following[i] for i in places], following
+        return [following[i] for i in places]
 
-    start = [leaves[i] for i in places]
-    once, rates, following = jax.jvp(step, (start,), ([*map(jnp.ones_like, start)],), has_aux=True)
+    start, following = [leaves[i] for i in places], jax.tree.leaves(update(state))
+    once = [following[i] for i in places]
+    # Not a derivative, which Flax stops at its statistics.
+    shifts = [1 + jnp.abs(old) + jnp.abs(new) for old, new in zip(start, once, strict=True)]
+    shifted = step(jax.tree.map(jnp.add, start, shifts))
     limits = [
-        old + safe_divide(new - old, 1 - rate)
-        for old, new, rate in zip(start, once, rates, strict=True)
+        old + safe_divide(new - old, 1 - (other - new) / shift)
+        for old, new, other, shift in zip(start, once, shifted, shifts, strict=True)
     ]
-    for place, limit, again in zip(places, limits, step(limits)[0], strict=True):
+    for place, limit, again in zip(places, limits, step(limits), strict=True):
         is_fixed = jnp.abs(again - limit) <= epsilon(limit) ** 0.5 * jnp.max(
             jnp.abs(limit), initial=0
         )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from implicit_norms.core.arrays import promoting_as_usual
 from implicit_norms.core.checks import require, require_count
 from implicit_norms.core.types import PyTree
 from implicit_norms.problems.base import Problem, require_problem
@@ -35,6 +36,7 @@ OptimizerLike: TypeAlias = (
 )
 
 
+@promoting_as_usual
 def sweep(
     problem: Problem | Sequence[Problem] | Callable[..., Problem],
     optimizers: Mapping[str, OptimizerLike],

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.arrays import any_lane, promoting_as_usual
 from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verdicts
 from implicit_norms.core.compiler import is_transforming, jit
 from implicit_norms.core.flatten import gathered, is_sharded
@@ -87,6 +87,7 @@ class Run(_Fields):
         return run
 
 
+@promoting_as_usual
 def train(
     problem: Problem,
     optimizer: optax.GradientTransformation,

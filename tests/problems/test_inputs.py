@@ -152,6 +152,7 @@ def test_outputs_are_never_scrambled_to_fit():
 def standardising(w, statistics, x, key, training):
     used = (x.mean(0), x.std(0)) if training else statistics
     following = jax.tree.map(lambda old, new: 0.5 * old + 0.5 * new, statistics, used)
+    following = jax.lax.stop_gradient(following)  # as Flax does
     return (x - used[0]) / used[1] @ w, following
 
 

@@ -172,6 +172,9 @@ def test_strict_promotion(route):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         problem = inorm.LinearProblem(rows, Y)
         result = inorm.sweep(problem, {"gd": optax.sgd}, {"learning_rate": [0.05]}, **options)
+        if route == "general":  # by itself, Adam does not run under strict promotion
+            first = inorm.train(problem, optax.adam(0.1), steps=1).params
+            np.testing.assert_allclose(first, 0.1 * np.sign(Y @ X), rtol=1e-4)
     assert relative_error(result.params.squeeze(), descend(rows, Y, 0.05, 6)[-1]) < 1e-4
 
 
