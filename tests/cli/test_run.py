@@ -66,8 +66,10 @@ def test_run_from_config_to_report_and_again(tmp_path, monkeypatch):
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == png
 
     (out / "notes.txt").write_text("mine")
-    assert run(tmp_path, edited('"sensitivity"', '"curves"'), "--out", str(out)).exit_code == 0
-    names = {path.name for path in out.iterdir()}
+    other = run(tmp_path, edited('"sensitivity"', '"curves"'), "--out", str(out))
+    assert other.exit_code == 0 and f"now in {out / 'earlier-1'}" in other.stderr
+    assert (out / "earlier-1" / "test_loss-learning_rate.png").read_bytes() == png
+    names = {path.name for path in out.iterdir()} - {"earlier-1"}
     assert names == {"results.nc", "report.html", "test_loss-step.png", "notes.txt", ".checkpoint"}
 
 

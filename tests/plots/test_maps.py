@@ -22,7 +22,7 @@ def test_a_heat_map_holds_medians_of_the_runs_that_finished(ax):
         {"train_loss": ((*dims, "step"), loss), "diverged": (dims, diverged)},
         {"optimizer": ["gd"], "noise": ["$a$", "$^"], "rate": [1, 2, 3, 4], "step": [0, 9]},
     ).assign(ran=lambda result: xr.ones_like(result.diverged))
-    plots.heatmap(result, "train_loss", x="rate", y="noise", ax=ax)
+    plots.heatmap(result, "train_loss", x="rate", y="noise", by="test_loss", ax=ax)
     expected = np.nanmedian(np.where(diverged, np.nan, loss[..., -1])[0], 0)
     np.testing.assert_allclose(ax.images[0].get_array(), expected)
     assert ax.lines[0].get_xydata().tolist() == [[2, 1]]

@@ -95,7 +95,7 @@ def test_a_folder_with_another_result_is_refused_before_any_work(used, tmp_path)
         inorm.sweep(problem, {"gd": inorm.pgd(0.1)}, steps=2, checkpoint=tmp_path)
     inorm.save_results(handmade(), tmp_path / "results.nc")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match="holds a results.nc"):
+    with pytest.raises(ValueError, match="results.nc, which it did not write"):
         inorm.sweep(problem, {"gd": lambda: pytest.fail("it ran")}, steps=2, checkpoint=tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 

@@ -103,10 +103,10 @@ def test_a_prediction_without_steps_is_a_level_line(noisy):
     ],
 )
 def test_the_usual_names_have_their_own_direction(names, best):
-    result = scored(**dict.fromkeys(names, [[0.1, 0.5, 0.9]]))
-    assert {name: inorm.select_best(result, name).rate.item() for name in names} == dict.fromkeys(
-        names, best
-    )
+    for name in names:
+        assert inorm.select_best(scored(**{name: [[0.1, 0.5, 0.9]]}), name).rate.item() == best, (
+            name
+        )
 
 
 @pytest.mark.parametrize("name", ["quality", "neg_mean_squared_error", "anomaly_score", "acc_drop"])
