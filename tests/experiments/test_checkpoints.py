@@ -62,6 +62,7 @@ def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, compute
         ("seeds = 2", "seeds = 3", 2),
         ("[0.01, 0.1]", "[0.01, 0.03, 0.1]", 3),
         ('[{ kind = "adam"', '[{ kind = "sgd" }, { kind = "adam"', 9),
+        ("steps = 10", "steps = 12", 18),  # without kept states, but the old steps are recorded
     ]:
         computed.clear()
         found = run(text := text.replace(old, new))
@@ -89,7 +90,6 @@ def test_more_steps_go_on_from_kept_states(run, monkeypatch):
     [
         ("test = 4", "test = 4, noise = 1"),
         pytest.param("b1 = 0.9", "b1 = 0.5", marks=pytest.mark.slow),
-        pytest.param("steps = 10", "steps = 12", marks=pytest.mark.slow),
     ],
 )
 def test_any_other_edit_keeps_the_earlier_result_and_its_runs(run, tmp_path, computed, old, new):
