@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from implicit_norms.core.checks import require, require_choice, warn
+from implicit_norms.core.checks import require, require_choice
 
 if TYPE_CHECKING:
     import xarray
@@ -98,8 +98,8 @@ def select_best(
         result: from `sweep`, or several joined with xarray.
         by: any scalar metric, which scores a run by its final value. `train_loss` alone scores it
             by the mean of its halfway and final values, as in Vaswani et al. (2020), Appendix E.2.
-        over: the axes to choose along; by default all of the grid. Leave out axes that change the
-            problem, such as a noise level, or it picks the easiest problem, with a warning.
+        over: the axes to choose along; by default those of the optimizers. An axis of the problem
+            is chosen only if it is named here, since the best noise level is just the easiest.
         direction: `min` or `max`. Every built-in metric and the usual names, such as `val_acc`,
             `r2` or `rmse`, have their own. Any other name needs it.
         mean_over_seeds: choose one point for all seeds, by their mean score. A point at which any
@@ -126,13 +126,15 @@ def select_best(
     axes = grid if over is None else [over] if isinstance(over, str) else list(over)
     for axis in axes:
         require_choice(axis, grid, "grid axis")
+    if over is None and (kept := [a for a in problem_axes(result) if result.sizes[a] > 1]):
+        axes = [axis for axis in axes if axis not in kept]
+        require(
+            bool(axes),
+            f"Every axis belongs to the problem, and choosing {', '.join(kept)} may only pick the "
+            f"easiest problem. To tune it all the same, pass over={kept}.",
+        )
     if not axes:
         return result
-    if over is None and (own := [a for a in problem_axes(result) if result.sizes[a] > 1]):
-        warn(
-            f"select_best is also choosing the problem's own {', '.join(own)}, and so picks the "
-            f"easiest problem. Pass over={[axis for axis in axes if axis not in own]} to keep it."
-        )
     score = score_of(result, by) * (1 if (direction or _usual_direction(by)) == "min" else -1)
     score = score.where(result["ran"] & ~result["diverged"] & np.isfinite(score), np.inf)
     if mean_over_seeds and "seed" in score.dims:

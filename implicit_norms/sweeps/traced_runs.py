@@ -181,7 +181,7 @@ class TracedRun:
         taken = {*job.factory.axes, *(name for m in metrics.values() for name in m.axes)}
         axes = {name: values for name, values in axes.items() if name in taken}
         # Optax's own factories are tested to take tracers and Python numbers alike.
-        is_optax = getattr(job.factory.function, "__module__", "").startswith("optax.")
+        is_optax = str(getattr(job.factory.function, "__module__", "")).startswith("optax.")
         if not axes or (is_optax and not metrics):
             return set()
 

@@ -72,8 +72,10 @@ def test_the_problems_own_axes_are_recorded_and_not_tuned_silently(noisy, tmp_pa
     stored = inorm.load_results(tmp_path / "results.nc")
     assert (stored.noise.owner, stored.learning_rate.owner) == ("problem", "optimizer")
     assert "noise" in inorm.select_best(stored, over="learning_rate").dims and not recwarn
-    with pytest.warns(UserWarning, match="problem's own noise"):
-        assert inorm.select_best(stored).noise.item() == 0
+    assert inorm.select_best(stored).sizes["noise"] == 2
+    assert inorm.select_best(stored, over=["learning_rate", "noise"]).noise.item() == 0
+    with pytest.raises(ValueError, match=r"pass over=\['noise'\]"):
+        inorm.select_best(stored.isel(learning_rate=0))
 
 
 @pytest.mark.parametrize("plot", ["curves", "sensitivity"])

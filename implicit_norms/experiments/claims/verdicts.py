@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
 from implicit_norms.experiments.claims.expressions import RESAMPLE, AbsentCase, Scope
 from implicit_norms.experiments.schema.config import Config
@@ -57,18 +58,29 @@ class Verdict(NamedTuple):
     verdict: str
 
 
-def _intervals(value: xr.DataArray, resampled: xr.DataArray) -> list[str]:
+def _tail(seeds: int) -> float:
+    """The share of resamples to leave out on each side, for an interval as wide as Student's.
+
+    The bootstrap's own spread is too small by sqrt((n - 1) / n), and takes no account of being
+    estimated. With five seeds its plain interval would hold the truth 84% of the time.
+    """
+    if seeds < 2:
+        return _TAIL
+    return float(stats.norm.cdf(stats.t.ppf(_TAIL, seeds - 1) * (seeds / (seeds - 1)) ** 0.5))
+
+
+def _intervals(value: xr.DataArray, resampled: xr.DataArray, tail: float) -> list[str]:
     """The 95% interval of each entry of a statistic over seeds. Other values have none."""
     if RESAMPLE not in resampled.dims or "seed" in value.dims:
         return [""] * value.size
     draws = resampled.transpose(RESAMPLE, *value.dims).values.astype(float)
-    ends = np.quantile(draws.reshape(len(draws), -1), [_TAIL, 1 - _TAIL], axis=0, method="nearest")
+    ends = np.quantile(draws.reshape(len(draws), -1), [tail, 1 - tail], axis=0, method="nearest")
     return [f" [{low:.3g}, {high:.3g}]" if low < high else "" for low, high in ends.T]
 
 
-def _described(name: str, value: xr.DataArray, resampled: xr.DataArray) -> str:
+def _described(name: str, value: xr.DataArray, resampled: xr.DataArray, tail: float) -> str:
     """Medians over seeds, or statistics with their intervals, and what they are listed along."""
-    intervals = _intervals(value, resampled)
+    intervals = _intervals(value, resampled, tail)
     diverged = int(value.isnull().sum())
     lost = f" [{diverged} of {value.size} diverged]" if diverged else ""
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
@@ -104,13 +116,14 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
         return bool(outcome.all())
 
     def holds(check: str, place: str) -> bool:
-        return is_true(check, place) and resampled.support(check) >= 1 - _TAIL
+        return is_true(check, place) and resampled.support(check) >= 1 - tail
 
+    tail = _tail(scope.result.sizes.get("seed", 1))
     for name, expression in claim.values.items():
         scope.values[name] = evaluate(expression, f"values.{name}")
     resampled = _bootstrapped(claim, scope, resamples) if resamples else scope
     measured = "; ".join(
-        _described(name, value, resampled.values[name])
+        _described(name, value, resampled.values[name], tail)
         for name, value in scope.values.items()
         if not name.startswith("_")
     )
@@ -120,7 +133,7 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
     may_fail = claim.fails_if is None or holds(claim.fails_if, "fails_if")
     if holds(claim.check, "check"):
         return measured, "holds"
-    contradicted = not is_true(claim.check, "check") and resampled.support(claim.check) <= _TAIL
+    contradicted = not is_true(claim.check, "check") and resampled.support(claim.check) <= tail
     # A diverged run refutes nothing.
     diverged = any(value.isnull().any() for value in (scope.values | scope.known).values())
     if diverged or not (contradicted and may_fail):

@@ -1,10 +1,13 @@
 """Expressions and verdicts, on a result that is written by hand."""
 
+import json
+
 import numpy as np
 import pytest
 import xarray as xr
 
 from implicit_norms.experiments import ConfigError
+from implicit_norms.experiments.claims import expressions, verdicts
 from implicit_norms.experiments.claims.expressions import Scope
 from implicit_norms.experiments.claims.verdicts import judge
 from implicit_norms.experiments.loading import parse_config
@@ -144,6 +147,15 @@ def test_a_statistic_is_reported_with_its_interval(result):
     # Three equal draws have a chance of 1/27, which is more than a tail's 2.5%.
     seeds, text = [[1, 2, 6], [4, 4, 4], [7, 8, 9]], claim(value='mean(test_loss("sgd"))')
     assert judged(result, seeds, text).measured == "a 3 [1, 6], 4, 8 [7, 9] (by noise)"
+
+
+def test_an_interval_over_few_seeds_holds_the_true_mean_nearly_as_often_as_it_should(result):
+    # Over eight seeds, the plain bootstrap's holds it 88% of the time.
+    samples = xr.DataArray(np.random.default_rng(0).normal(size=(8, 2000)), dims=("seed", "noise"))
+    resampled = expressions._resampled(samples, np.mean, 1000)
+    intervals = verdicts._intervals(samples.mean("seed"), resampled, verdicts._tail(8))
+    low, high = np.transpose([json.loads(text) for text in intervals])
+    assert 0.925 < np.mean((low < 0) & (high > 0)) < 0.975
 
 
 @pytest.mark.parametrize(
