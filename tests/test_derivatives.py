@@ -219,7 +219,7 @@ def asymptotic_risks(spectrum, noise):
 @case(
     "optimal_preconditioner interpolated_preconditioner variance_optimal_preconditioner "
     "bias_optimal_preconditioner",
-    *(X[:1], EYE, 0.5),
+    *(X[:2], EYE, 0.5),
 )
 def chosen_preconditioners(X, A, noise):
     chosen = [

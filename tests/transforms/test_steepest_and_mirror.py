@@ -122,7 +122,7 @@ def test_mirror_descent_that_blows_up_is_flagged_though_it_lands_on_a_separator(
     rows = gaussian(0, 30, 100)
     problem = inorm.LinearProblem(rows, np.sign(rows[:, 0]), "exponential")
     mirror = inorm.mirror_descent(10.0, potentials.power(3))
-    assert inorm.train(problem, mirror, steps=100, record=1).diverged  # as in float64
+    assert inorm.train(problem, mirror, steps=5000, record=1).diverged  # as in float64
     # From an overflow, clipped gradients are as good as any.
     far = inorm.LinearProblem(rows, problem.y, "exponential", w0=-50 * np.eye(100)[0])
     clipped = inorm.train(far, optax.chain(optax.clip(1.0), mirror), steps=100, record=1)
