@@ -34,6 +34,9 @@ import pytest
 
 import implicit_norms  # noqa: F401  (before JAX starts, so that its compiler flag takes effect)
 
+# Tracing makes many objects that live on, and the collector would walk them again and again.
+gc.set_threshold(100_000, 20, 100)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None
 )
@@ -42,7 +45,12 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    begun = set()
     for item in items:
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            if item.function in begun:
+                item.add_marker(pytest.mark.slow)
+            begun.add(item.function)
         if "float32" in item.name:
             item.add_marker(pytest.mark.accuracy)
 

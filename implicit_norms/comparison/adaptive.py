@@ -1,13 +1,12 @@
 """Adam and Adagrad on the squared loss, for all outputs and step sizes at once."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from implicit_norms.core.arrays import precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.linalg.host import float64_on_cpu, pad
 
 ADAPTIVE_STEPS = 300
@@ -18,7 +17,7 @@ ADAPTIVE = {
 }
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(static_argnums=0)
 @precise
 def _descend(name: str, X: jax.Array, Y: jax.Array, rates: jax.Array) -> jax.Array:
     """Least squares from zero, for one output and step size a row. Zero rows of X do nothing."""

@@ -8,6 +8,7 @@ JAX can only drop all of them at once, so that is done, rarely, before there are
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -15,6 +16,7 @@ import jax
 _MOST_PROGRAMS = 4000
 # Counting the maps takes milliseconds, so it waits for this many new programs.
 _PROGRAMS_A_LOOK = 8
+_own_caches: list[Callable[[], None]] = []
 
 
 def _maps() -> int:
@@ -52,11 +54,17 @@ class _Ledger:
         with self._lock:
             self._seen = self._programs
             if self._programs > _MOST_PROGRAMS or _maps() > self._allowed_maps:
-                jax.clear_caches()
+                for empty in (jax.clear_caches, *_own_caches):
+                    empty()
                 self._restart()
 
 
 _ledger = functools.cache(_Ledger)
+
+
+def emptied_with_jax(empty: Callable[[], None]) -> None:
+    """Register a cache of the library's own, whose programs JAX cannot drop."""
+    _own_caches.append(empty)
 
 
 def make_room() -> None:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from implicit_norms import ntk
 from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import require, require_count
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike
 from implicit_norms.estimators.base import PicklesFunctions, TakesSparse
@@ -29,7 +30,7 @@ def _relu_kernel(depth: int) -> KernelFn:
     # Models that `compare` saved depend on this network: changing it needs a new format version.
     dense = functools.partial(ntk.stax.Dense, 1, 1.0, 1.0)
     hidden = [layer for _ in range(depth) for layer in (dense(), ntk.stax.Relu())]
-    return jax.jit(ntk.stax.serial(*hidden, dense())[2], static_argnums=2)
+    return jit(ntk.stax.serial(*hidden, dense())[2], static_argnums=2)
 
 
 def kernel(

@@ -14,6 +14,7 @@ from implicit_norms.core.arrays import (
     safe_norm,
     safe_power,
 )
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import Flag
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.eigen import tangent_only
@@ -49,7 +50,7 @@ def span_bases(X: jax.Array, preconditioner: Preconditioner | None = None) -> Ba
     return bases
 
 
-@jax.jit
+@jit
 @precise
 def escaping(
     X: jax.Array, P: Preconditioner, bases: Bases, duals: jax.Array, coordinates: jax.Array
@@ -142,7 +143,7 @@ def _hides_rows(P: Preconditioner, X: jax.Array) -> Flag:
     return safe_norm(restored - probe) > epsilon(X) ** 0.5 * safe_norm(probe)
 
 
-@jax.jit
+@jit
 @precise
 def conditioned_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array]:
     """`span_bases`, and the condition number to warn of: 1/eps if a real direction may be lost."""

@@ -12,6 +12,7 @@ from implicit_norms.core.checks import (
     require_finite,
     require_nonnegative,
 )
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import Inputs, ScalarLike
 from implicit_norms.geometry.bases import conditioned_bases, escaping
@@ -73,7 +74,7 @@ def inverse_covariance(
     return from_parts(basis, jnp.where(valid, core, jnp.nan), rest, columns)
 
 
-@jax.jit
+@jit
 @precise
 def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple[jax.Array, ...]:
     n, d = rows.shape

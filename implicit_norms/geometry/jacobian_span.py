@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require, require_count
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, gathered
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Inputs, Params, PyTree
@@ -19,7 +20,7 @@ _KERNEL_COLUMNS_AT_ONCE = 32
 _PROBES = 4
 
 
-@jax.jit
+@jit
 @precise
 def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns W such that W'J has nearly orthonormal or zero rows, the number of the first, and
@@ -78,7 +79,7 @@ def _loses_a_column(
     return overall | jnp.any(moved > jnp.maximum(100 * tolerance, 0.1) * sizes)
 
 
-@jax.jit(static_argnums=3)
+@jit(static_argnums=3)
 @precise
 def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) -> jax.Array:
     def refine(_: jax.Array, inside: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
 from implicit_norms.core.checks import is_concrete, namespace, require, require_finite
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, gathered
 from implicit_norms.core.types import ArrayLike, ScalarLike
 from implicit_norms.geometry.bases import conditioned_bases
@@ -207,7 +208,7 @@ def _as_tall(value: ArrayLike, name: str) -> jax.Array:
     return matrix
 
 
-@jax.jit
+@jit
 @precise
 def _diagonalised(basis: jax.Array, core: jax.Array) -> tuple[jax.Array, ...]:
     values, turn, condition = graded_eigh(core)
@@ -215,7 +216,7 @@ def _diagonalised(basis: jax.Array, core: jax.Array) -> tuple[jax.Array, ...]:
     return reorthonormalised(basis @ turn), core, condition
 
 
-@jax.jit
+@jit
 @precise
 def split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[jax.Array, ...]:
     """Q and a diagonal C for rest I + U W U', and the condition number to warn of.
@@ -280,7 +281,7 @@ class _ScaledPower(Preconditioner):
         return _fractional_power(base, matrix, fraction) if fraction else matrix
 
 
-@jax.jit
+@jit
 @precise
 def _fractional_power(P: LowRank, matrix: jax.Array, fraction: float) -> jax.Array:
     P = jax.tree.map(lambda leaf: leaf.astype(matrix.dtype), P)

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_power
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import cast_like, ravel
 from implicit_norms.core.types import Params, PyTree, ScalarLike, Updates
 from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
@@ -109,7 +110,7 @@ class LpNorm(Norm):
         return cast_like(_project(wide, length, radius, self.p), w)
 
 
-@jax.jit(static_argnums=3)
+@jit(static_argnums=3)
 def _project(tree: PyTree, length: Array, radius: Array, p: float) -> PyTree:
     # The idle case gets a point outside the unit ball too, so that its derivatives stay finite.
     active = (length > radius) & (radius > 0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise, safe_power, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_count
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, cast_like
 from implicit_norms.core.types import DType, Params, ScalarLike, Updates
 from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
@@ -186,7 +187,7 @@ class KrylovPower(Preconditioner):
         return result
 
 
-@jax.jit
+@jit
 @precise
 def _krylov_apply(power: KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     tolerance = 3 * max(epsilon(matrix), power.rounding) ** 0.5

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import ScalarLike
 from implicit_norms.linalg.lanes import where_needed
 from implicit_norms.linalg.rank import eigen_floor, entry_floor, real_eigenvalues
@@ -120,7 +121,7 @@ def root_condition(eigenvalues: jax.Array) -> jax.Array:
     return jnp.max(roots) / jnp.min(roots, where=roots > 0, initial=jnp.inf)
 
 
-@jax.jit
+@jit
 def graded_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`eigh` with rounding cut to zero, that keeps the eigenvalues of features in small units.
 
@@ -155,7 +156,7 @@ def _power(
     return vectors @ inner @ vectors.T
 
 
-@jax.jit
+@jit
 def matrix_power(matrix: jax.Array, exponent: ScalarLike) -> jax.Array:
     """S ** exponent on the range of a positive semi-definite S, and zero on its null space.
 
@@ -164,7 +165,7 @@ def matrix_power(matrix: jax.Array, exponent: ScalarLike) -> jax.Array:
     return _power(matrix, exponent, *_cut_eigh(stop_gradient(matrix)))
 
 
-@jax.jit
+@jit
 def graded_power(matrix: jax.Array, exponent: ScalarLike) -> tuple[jax.Array, jax.Array]:
     """`matrix_power` for features in any units, and the condition number to warn of."""
     values, vectors, condition = graded_eigh(matrix)
@@ -199,14 +200,14 @@ def _by_cholesky(
     )
 
 
-@jax.jit
+@jit
 @precise
 def pseudo_solve(matrix: jax.Array, rhs: jax.Array) -> jax.Array:
     """S⁺ rhs over the positive eigenvalues of a symmetric S, for a (d, k) right-hand side."""
     return _by_cholesky(matrix, rhs, lambda: graded_power(matrix, -1.0)[0] @ rhs)
 
 
-@jax.jit
+@jit
 @precise
 def newton_direction(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
     """H⁺g over the positive eigenvalues of H, which lowers the loss in any units."""

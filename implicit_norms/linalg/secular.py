@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.linalg.floats import as_ordered, from_ordered
 
 # The largest entry is scaled to about this, which keeps every term below within float32's range.
@@ -61,7 +62,7 @@ def _turn(rotation: jax.Array, Vt: jax.Array, remainder: jax.Array) -> tuple[jax
     return _sum_and_remainder(Vt, towards_orthogonal + remainder)
 
 
-@jax.jit
+@jit
 @precise
 def svd_with_row(
     singular: jax.Array, Vt: jax.Array, remainder: jax.Array, row: jax.Array

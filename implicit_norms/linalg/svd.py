@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from implicit_norms.core.arrays import epsilon, precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.linalg.lanes import where_needed
 
 Factors = tuple[Array, Array, Array]
@@ -21,7 +22,7 @@ _by_default = functools.partial(_by, None)
 _by_qr_iteration = functools.partial(_by, jax.lax.linalg.SvdAlgorithm.QR)
 
 
-@jax.jit
+@jit
 def svd(matrix: Array) -> Factors:
     """The thin U, falling singular values, and V'. CUDA's default, Jacobi's, is less accurate."""
     if matrix.shape[0] < matrix.shape[1]:  # LAPACK is twice as quick on a tall matrix
@@ -30,7 +31,7 @@ def svd(matrix: Array) -> Factors:
     return jax.lax.platform_dependent(matrix, cuda=_by_qr_iteration, default=_by_default)
 
 
-@jax.jit
+@jit
 def scaled_svd(matrix: Array) -> Factors:
     """`svd` of a tall matrix, that keeps the small values of short rows or of short columns."""
     peaks = [jnp.max(jnp.abs(matrix), axis=axis) for axis in (1, 0)]
@@ -55,7 +56,7 @@ def _keeping_small_values(matrix: Array) -> Factors:
     )
 
 
-@jax.jit
+@jit
 def singular_values(matrix: Array) -> Array:
     """The values alone, whose derivatives are finite where some are equal."""
     by = functools.partial(jax.lax.linalg.svd, full_matrices=False, compute_uv=False)

@@ -1,5 +1,6 @@
 """Training and evaluation modes: refusing the wrong one, and switching a Flax NNX module's."""
 
+import contextvars
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ from implicit_norms.tracing.summaries import all_equations
 
 if TYPE_CHECKING:
     from flax import nnx
+
+# Set while a Fisher matrix traces a user's function, which may hide a call of `predict`.
+NEEDS_TRAINING_STATISTICS = contextvars.ContextVar("needs_training_statistics", default=False)
 
 _ADVICE = (
     "Use ModelProblem.from_nnx or ModelProblem.stateful, which train as the framework's own loop "
@@ -60,6 +64,22 @@ def reads_running_state(model: Model, state: ModelState, x: Inputs) -> bool:
     ]
     outputs = trace(lambda x, state: model.outputs(model.leaves, state, x), x, state).jaxpr
     return any(propagate(outputs, [False] * (len(outputs.invars) - count) + changed))
+
+
+def with_training_statistics(apply_fn: ApplyFn, params: Params, x: Inputs) -> ApplyFn:
+    """`apply_fn`, but never with a problem's first statistics, which training does not use."""
+    problem = getattr(apply_fn, "__self__", None)
+    if (settle := getattr(problem, "with_statistics_of", None)) and apply_fn.__name__ == "predict":
+        return settle(params, x).predict
+
+    def guarded(params: Params, x: Inputs) -> jax.Array:
+        token = NEEDS_TRAINING_STATISTICS.set(True)
+        try:
+            return apply_fn(params, x)
+        finally:
+            NEEDS_TRAINING_STATISTICS.reset(token)
+
+    return guarded
 
 
 def settled_state(update: Callable[[ModelState], ModelState], state: ModelState) -> ModelState:

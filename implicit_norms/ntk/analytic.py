@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import precise, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import widen
 from implicit_norms.core.memory import choose_batch_size, require_memory
 from implicit_norms.core.types import ArrayLike
@@ -20,7 +21,7 @@ from implicit_norms.tracing.functions import Staged
 KernelFn: TypeAlias = Callable[[jax.Array, jax.Array, str], jax.Array]
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _in_blocks(rows: Staged, size: int, x: jax.Array) -> jax.Array:
     return map_blocks(rows, x, size)
 
@@ -63,7 +64,7 @@ def _features(
     return jnp.matmul(coordinates * scales[None], vectors.T, precision="highest")
 
 
-@jax.jit
+@jit
 @precise
 def _inverse_root(kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """V and s with V diag(s) V' = K^(-1/2) on its range. V carries that product's derivative."""

@@ -1,11 +1,10 @@
 """Features and kernel of a finite network at given parameters."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.memory import choose_batch_size, require_memory
 from implicit_norms.core.types import Inputs, Params
 from implicit_norms.models.detached import ExampleWise
@@ -77,7 +76,7 @@ def empirical_features(
     return _features(model, x, choose_batch_size(batch_size, examples, example_bytes))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(static_argnums=2)
 def _features(model: ExampleWise, x: Inputs, size: int) -> jax.Array:
     return dense_jacobian(load().linearize(model, model.leaves), model.leaves, x, size)
 
@@ -131,7 +130,7 @@ def empirical_kernel(
     return (kernel + kernel.T) / 2 if symmetric else kernel
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(static_argnums=3)
 @precise
 def _kernel(model: ExampleWise, x1: Inputs, x2: Inputs, size: int) -> jax.Array:
     def between(a: Inputs, b: Inputs) -> jax.Array:

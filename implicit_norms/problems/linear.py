@@ -36,6 +36,7 @@ from implicit_norms.geometry.preconditioners import (
     require_fits,
 )
 from implicit_norms.losses.own import LossLike
+from implicit_norms.models.settings import settings_of, without_settings
 from implicit_norms.problems.base import Batch, Penalty, Problem, Split
 from implicit_norms.problems.targets import (
     checked_targets,
@@ -203,7 +204,9 @@ class LinearProblem(Problem):
 
     def weight_matrix(self, params: Params) -> jax.Array:
         """The parameters as a (d, k) matrix."""
-        return self.columns.matrix(params, "X", self.X.dtype)[0]
+        return self.columns.matrix(
+            without_settings(params, settings_of(params)), "X", self.X.dtype
+        )[0]
 
     @precise_by_default
     def predict(self, params: Params, X: Inputs) -> jax.Array:

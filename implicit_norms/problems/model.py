@@ -18,6 +18,7 @@ from implicit_norms.losses.own import LossLike
 from implicit_norms.models.detached import DetachedModel, batch_shaped
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.modes import (
+    NEEDS_TRAINING_STATISTICS,
     reads_running_state,
     require_evaluation_mode,
     settled_state,
@@ -273,6 +274,12 @@ class ModelProblem(Problem):
         )
         if state is not None or not self._state_is_of_w0:
             return outputs
+        require(
+            not NEEDS_TRAINING_STATISTICS.get(),
+            "The model has running statistics, and the problem holds only those of its start. Give "
+            "natural_gradient problem.predict itself, so that it can find those of training, or "
+            "pass a state to predict.",
+        )
         at_start = trees_equal(leaves, jax.tree.leaves(self.w0))
         require(
             at_start,
@@ -280,7 +287,9 @@ class ModelProblem(Problem):
             "Pass the state of these parameters, as in predict(run.params, x, run.state), or use "
             "problem.with_state(run.state). For the first statistics, pass problem.state.",
         )
-        return jnp.where(at_start, outputs, jnp.nan)
+        return outputs * jnp.where(
+            at_start, 1, jnp.nan
+        )  # a product, so that derivatives are NaN too
 
     def with_state(self, state: ModelState) -> Self:
         """Returns the same problem with another `state`, for `predict` and `train_loss`.

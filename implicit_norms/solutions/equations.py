@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.core.arrays import any_lane, epsilon, precise, safe_divide, safe_norm
+from implicit_norms.core.compiler import jit
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.eigen import tangent_only
@@ -22,7 +23,7 @@ class Equations(NamedTuple):
     condition: Array
 
 
-@jax.jit
+@jit
 @precise
 def reduced_least_squares(features: Array, targets: Array, kept: Array) -> Array:
     """Least squares on features whose `kept` columns are independent, and whose others are 0."""
@@ -53,7 +54,7 @@ def _by_svd(X: Array, targets: Array) -> Equations:
     return Equations(basis.T, reduced_least_squares(X @ basis, targets, kept), kept, condition)
 
 
-@jax.jit
+@jit
 @precise
 def orthonormal_equations(X: Array, targets: Array) -> Equations:
     """For (n, k) targets. Well-conditioned wide rows need only Cholesky, which is far quicker."""

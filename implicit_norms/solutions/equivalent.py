@@ -2,7 +2,6 @@
 
 from typing import Literal, overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +13,7 @@ from implicit_norms.core.checks import (
     require_finite,
     require_nonnegative,
 )
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
@@ -143,7 +143,7 @@ def margin_preconditioner(
     return (P, separates & found) if full_output else P
 
 
-@jax.jit
+@jit
 @precise
 def _nearest_normal(Z: Array, margins: Array) -> tuple[Array, Array]:
     """The direction in the cone of the support vectors that is nearest to w."""

@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import precise, safe_divide, safe_norm, working_dtype
 from implicit_norms.core.checks import require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.geometry.lp import LpNorm
@@ -61,7 +62,7 @@ def general_interpolant(
     return restore(weights), status
 
 
-@jax.jit
+@jit
 @precise
 def _solve(
     rows: Array, targets: Array, start: Array, geometry: Norm | Potential
@@ -98,7 +99,7 @@ def _nearest_in_divergence(
     return points.T, jnp.sum(values), jnp.max(gaps)
 
 
-@jax.jit
+@jit
 @precise
 def least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
     """The solution of least `solvable` norm, that norm, and the duality gap."""

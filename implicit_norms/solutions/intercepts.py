@@ -13,6 +13,7 @@ import numpy as np
 
 from implicit_norms.core.arrays import as_float, precise
 from implicit_norms.core.checks import namespace
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, is_array_like
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 
@@ -41,7 +42,7 @@ class Centred(NamedTuple):
     result: Callable[[Params], Params]
 
 
-@jax.jit
+@jit
 @precise
 def _reflected(array: jax.Array) -> jax.Array:
     n, matrix = len(array), array.reshape(len(array), -1)

@@ -1,7 +1,5 @@
 """The hard-margin classifier, in any norm and for any number of classes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ from implicit_norms.core.checks import (
     require_count,
     with_verdicts,
 )
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import (
     as_targets,
     gathered,
@@ -126,7 +125,7 @@ def max_margin_solution(
     return solution._replace(weights=ravel(like)[1](solution.weights))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(static_argnums=3)
 @with_verdicts
 @precise
 def _solve(rows: Array, labels: Array, norm: Norm, intercept: bool) -> MaxMargin:

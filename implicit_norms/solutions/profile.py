@@ -30,6 +30,7 @@ from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.geometry.schatten import schatten_norm
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
+from implicit_norms.models.settings import settings_of, without_settings
 from implicit_norms.solutions.equations import orthonormal_equations
 from implicit_norms.solutions.intercepts import centred
 from implicit_norms.solutions.least_norm import Flattened, warn_if_inaccurate
@@ -262,7 +263,7 @@ def norm_profile(
     >>> profile.winner, round(profile["l1"], 3), round(profile["linf"], 3)
     ('l1', 1.0, 0.667)
     """
-    w, kind = as_arrays(w, "w"), _kind_of_target(loss)
+    w, kind = as_arrays(without_settings(w, settings_of(w)), "w"), _kind_of_target(loss)
     require_finite(w, "w")
     if isinstance(intercept, bool):
         raise ValueError("intercept must be the model's own: a number, or one for each class.")

@@ -245,6 +245,10 @@ class Checkpoint:
                     known = (run.job.label, header["context"], header["programs"])
                     is_upgrade = header["environment"] != self._environment
                     doubts.add(archives.short_hash(*known) if is_upgrade else path.name)
+                if "traced" not in header and (
+                    run.draws_by_rbg or "rbg" in str(run.trajectory.key.dtype)
+                ):
+                    doubts.add(path.name)  # the release that wrote it drew by batch, not by seed
                 yield _Candidate(path, header, rows, lanes, doubts)
 
     def _other_data(self, portion: Portion, header: Json, rows: np.ndarray) -> list[np.ndarray]:

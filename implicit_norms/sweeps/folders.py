@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     import xarray
 
 CHECKPOINT_VERSION = 2
-# The settings that may not change. Seeds, the grid and the optimizers may.
-_FIXED = ("batch_size", "metrics", "keep_params", "route", "evaluate")
+# The settings that may not change. Seeds, the grid and the optimizers may, and the fingerprints
+# cover `evaluate`.
+_FIXED = ("batch_size", "metrics", "keep_params", "route")
 _OPENING = b'{\n "format_version": '
 
 

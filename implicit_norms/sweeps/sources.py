@@ -339,6 +339,9 @@ def _watch_for_draws(function: Callable[..., Problem]) -> Callable[[], bool]:
     with contextlib.suppress(TypeError, ValueError):  # it is not a plain function
         found = inspect.getclosurevars(function)
         held = [*found.nonlocals.values(), *found.globals.values()]
+    for value in list(held):  # and those in a small container
+        if isinstance(value, dict | list | tuple) and len(value) <= 100:
+            held += value.values() if isinstance(value, dict) else value
     sources = (np.random.Generator, np.random.RandomState, random.Random, Iterator)
     holds_one = any(isinstance(value, sources) for value in held)
     return lambda: holds_one or global_state() != before

@@ -24,8 +24,8 @@ from implicit_norms.sweeps.plan import Instances, Job
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.numbers import RoundingCheck
-from implicit_norms.tracing.staging import trace
-from implicit_norms.tracing.type_tests import tried_points, type_tested_axes
+from implicit_norms.tracing.staging import propagate, trace
+from implicit_norms.tracing.type_tests import code_of, tried_points, type_tested_axes
 from implicit_norms.tracing.unbatching import has_rbg_draws
 from implicit_norms.training.metrics import Metric, resolve
 from implicit_norms.training.schedule import check_batch_size
@@ -194,16 +194,20 @@ class TracedRun:
             )
             return end, [m.reading(name, View(problem))(at) for name, m in metrics.items()]
 
-        # Two more traces would double the time of a warm call, so the same code is asked once.
-        code = getattr(job.factory.function, "__code__", None)
-        if code is None or metrics:
+        if unread := {name for name in axes if not self._reads(name)}:
+            return unread
+        if metrics or (code := code_of(job.factory.function)) is None:
             return set(type_tested_axes(first_step, self.inputs[0], axes))
-        key = (code, self.identity, repr(tried_points(axes)))
-        if key not in _untested:
+        # Two more traces would double the time of a warm call, so the same code is asked once.
+        if (key := (code, self.identity, repr(tried_points(axes)))) not in _untested:
             if found := type_tested_axes(first_step, self.inputs[0], axes):
                 return set(found)
             _untested.append(key)
         return set()
+
+    def _reads(self, axis: str) -> bool:
+        marked = [name == axis for numbers in self.inputs[1:] for name in sorted(numbers)]
+        return any(propagate(self.jaxpr, [False] * (len(self.jaxpr.invars) - len(marked)) + marked))
 
     def _rounded_axes(self, axes: Mapping[str, Sequence[GridValue]]) -> set[str]:
         """Those whose arithmetic, in JAX's types, is not what Python's would be."""

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide
 from implicit_norms.core.checks import is_concrete, namespace, require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import ArrayLike, DType, Params, PyTree, ScalarLike
 from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
@@ -217,7 +218,7 @@ def solve_spectrum(
     return jnp.where(wide, amplification, classical), unfitted_share
 
 
-@jax.jit
+@jit
 @precise
 def spectral_limit(n: Array, h: Array, signal: Array, ridge: ScalarLike = 0.0) -> Limit:
     """The limit from the eigenvalues h of ΣP, and the diagonal of ΣT in their basis."""
@@ -226,7 +227,7 @@ def spectral_limit(n: Array, h: Array, signal: Array, ridge: ScalarLike = 0.0) -
     return Limit(jnp.where(valid, amplification, jnp.nan), jnp.vdot(signal, unfitted(h) ** 2))
 
 
-@jax.jit
+@jit
 @precise
 def _dense_limit(n: Array, P: Array, population: Population, ridge: Array) -> tuple[Limit, Array]:
     d, dtype = len(P), P.dtype
@@ -253,7 +254,7 @@ def _root(matrix: Array) -> Array:
     return scale[:, None] * matrix_power(matrix / jnp.outer(scale, scale), 0.5)
 
 
-@jax.jit
+@jit
 @precise
 def _structured_limit(
     n: Array, P: Preconditioner, population: Population, ridge: Array

@@ -1,13 +1,12 @@
 """Preconditioners that are best for the variance, for the bias, or for their sum."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power, working_dtype
 from implicit_norms.core.checks import require, require_choice
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
@@ -159,7 +158,7 @@ def best_interpolation(
     return _best_alpha(problem, kind)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
+@jit(static_argnames="kind")
 @precise
 def _best_alpha(problem: tuple[Array, ...], kind: str) -> Optimum:
     def risk(alpha: Array, problem: tuple[Array, ...]) -> Risk:
@@ -225,7 +224,7 @@ def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Arr
     return jnp.where(differ, _crossing(count, s), jnp.nan)
 
 
-@jax.jit
+@jit
 @precise
 def _crossing(n: Array, s: Array) -> Array:
     s = s / jnp.max(s)

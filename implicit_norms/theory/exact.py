@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import precise, safe_divide
 from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import Bases, escaping, span_bases
@@ -244,7 +245,7 @@ def _risk_at(modes: _Modes, population: Population, kind: str, when: tuple[Array
     )
 
 
-@functools.partial(jax.jit, static_argnames="kind")
+@jit(static_argnames="kind")
 @precise
 def _curve(
     rows: Array,
@@ -262,7 +263,7 @@ def _curve(
     return jax.tree.map(lambda values: values.reshape(when[0].shape), risks)
 
 
-@jax.jit
+@jit
 @precise
 def _best_stop(
     rows: Array, P: Preconditioner, bases: Bases, population: Population, rate: Array | None

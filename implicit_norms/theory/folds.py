@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide
+from implicit_norms.core.compiler import jit
 from implicit_norms.linalg.eigen import first_tangent_only
 
 
@@ -68,7 +69,7 @@ def _changes(modes: Modes, moved: Array, Y: Array, ridge: Array, gains: Array) -
     return top.transpose(1, 0, 2), bottom.T
 
 
-@jax.jit
+@jit
 @precise
 def ridge_residuals(modes: Modes, Y: Array, ridge: Array) -> Array:
     """(S Y)ᵢ / Sᵢᵢ for S = λ(K + λ)⁻¹, or its limit at λ = 0. The shape is (ridges, n, outputs)."""
@@ -112,7 +113,7 @@ def _contour(steps: Array, reach: Array) -> tuple[Array, Array]:
     return jnp.where(steps < few, circle - 1, points), jnp.where(steps < few, around, weights)
 
 
-@jax.jit
+@jit
 @precise
 def descent_residuals(modes: Modes, Y: Array, rates: Array, steps: Array) -> Array:
     """After each number of steps, at its own rate. The shape is (settings, n, outputs)."""

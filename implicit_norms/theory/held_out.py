@@ -1,9 +1,7 @@
 """The risk of ridge, early stopping and the interpolant, estimated from the rows alone."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,6 +14,7 @@ from implicit_norms.core.arrays import (
     working_dtype,
 )
 from implicit_norms.core.checks import namespace, require
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows
 from implicit_norms.core.types import ArrayLike, DType, Inputs
 from implicit_norms.geometry.bases import conditioned_bases
@@ -131,7 +130,7 @@ def _settings(
     return checked(rate, "learning_rate", "positive"), checked(steps, "steps", "whole, from 0")
 
 
-@functools.partial(jax.jit, static_argnames="intercept")
+@jit(static_argnames="intercept")
 @precise
 def _curve(
     rows: Array, targets: Array, P: Preconditioner, settings: tuple[Array, ...], intercept: bool

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, safe_power
 from implicit_norms.core.checks import require, require_choice, require_count, require_nonnegative
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, OptState, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
@@ -156,7 +157,7 @@ def learn_preconditioner(
     start = _initial(form, rank, key, rows)
     # Traced afresh, since the optimizer's schedules may read values that have changed.
     descend = functools.partial(_descend, as_transformation(optimizer), objective, steps)
-    best, (history, held_out) = jax.jit(descend)(known, data, start)
+    best, (history, held_out) = jit(descend)(known, data, start)
     require(jnp.isfinite(history[0]), "The objective is not finite at the start; rescale the data.")
     P = _preconditioner(best)._replace(columns=columns)
     learned = Learned(

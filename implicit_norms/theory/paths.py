@@ -12,6 +12,7 @@ from typing import Self
 import jax
 import numpy as np
 
+from implicit_norms.core.compiler import jit
 from implicit_norms.linalg.host import float64_on_cpu, mean_row, pad, shared_size
 from implicit_norms.linalg.host_svd import Factors, factorise
 from implicit_norms.solutions.intercepts import with_constant, without_constant
@@ -22,7 +23,7 @@ from implicit_norms.theory.folds import descent_residuals, modes_of, ridge_resid
 RIDGES = np.geomspace(1e3, 1e-6, 28)
 STEPS = np.unique(np.geomspace(1, 1e6, 31).round())
 
-_descent_filter, _modes_of = jax.jit(descent_filter), jax.jit(modes_of)
+_descent_filter, _modes_of = jit(descent_filter), jit(modes_of)
 
 
 def _centred_factors(X: np.ndarray, roots: np.ndarray, eps: float) -> Factors:

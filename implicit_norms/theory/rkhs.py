@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import as_float, precise, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_finite
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_targets, gathered
 from implicit_norms.core.types import ArrayLike, ScalarLike
 from implicit_norms.linalg.eigen import in_eigenbasis
@@ -159,7 +160,7 @@ def rkhs_regression(
     return jnp.where(stable, predictions, jnp.nan)
 
 
-@jax.jit
+@jit
 @precise
 def _descend(train: Array, test: Array, y: Array, rate: Array, steps: Array) -> tuple[Array, Array]:
     n = len(train)

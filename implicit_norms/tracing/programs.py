@@ -15,6 +15,7 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from implicit_norms.core.compilations import emptied_with_jax, make_room
 from implicit_norms.core.compiler import safe_options
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
@@ -24,7 +25,7 @@ CompilerOptions: TypeAlias = tuple[tuple[str, int | str], ...]
 
 _KEPT_PROGRAMS = 256
 _compiled: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
-_cache_lock = threading.Lock()
+_cache_lock = threading.RLock()  # tracing a program may empty the cache
 
 
 class Program:
@@ -92,6 +93,12 @@ class Program:
         return jax.tree.unflatten(self._structure, outputs)
 
 
+@emptied_with_jax
+def _forget_programs() -> None:
+    with _cache_lock:
+        _compiled.clear()
+
+
 def compiled(
     identity: Hashable,
     function: Callable[..., PyTree],
@@ -104,6 +111,7 @@ def compiled(
 
     `identity` must differ between functions that compute different things from their arguments.
     """
+    make_room()
     examples = shapes_of(examples)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(examples))
     # Settings such as jax_threefry_partitionable change what one jaxpr compiles to.

@@ -5,7 +5,9 @@ A test of the type, as in `x if isinstance(x, float) else 0`, raises nothing on 
 value but, like a tracer, is no Python number. The two programs must agree.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -81,6 +83,18 @@ def type_tested_axes(
         if differs(point, list(axes)):
             return [name for name in axes if len(axes) == 1 or differs(point, [name])] or list(axes)
     return []
+
+
+def code_of(function: object, depth: int = 3) -> Hashable:
+    """A function's code, with that of the functions that it names; None if it is no plain one."""
+    if not inspect.isfunction(function):
+        return None
+    cells = []
+    with contextlib.suppress(ValueError):  # a variable that is not yet set
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    named = map(function.__globals__.get, function.__code__.co_names)
+    held = [*cells, *named, *(function.__defaults__ or ())] if depth else []
+    return function.__code__, *(code_of(value, depth - 1) for value in held)
 
 
 def tried_points(axes: Mapping[str, Sequence[PyTree]]) -> list[dict[str, GridValue]]:

@@ -136,7 +136,7 @@ def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:
 def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[Record, Final]:
     step, read, last = trajectory.step, trajectory.read, jnp.int32(blocks.recorded[-1])
     assert step is not None
-    first = jax.tree.map(lambda x: x[None], read(trajectory.start, jnp.int32(0)))
+    first = jax.tree.map(lambda x: jnp.asarray(x)[None], read(trajectory.start, jnp.int32(0)))
     if not len(blocks.ends):
         return first, trajectory.finish(trajectory.start, last)
 

@@ -13,28 +13,39 @@ shows through any chain or wrapper.
 | `monitor` | makes room in its state for the measurements that the first step adds |
 """
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
 import optax
+from optax.contrib import ScheduleFreeState
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.core.types import Flag, OptState, Params, PyTree, Updates
 from implicit_norms.losses.base import Objective
 from implicit_norms.transforms.switching import SwitchState
 
 _State = TypeVar("_State")
 
 
-def _parts(state: OptState, kind: type[_State], skipped: tuple[type, ...] = ()) -> list[_State]:
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, (kind, *skipped)))
+def _parts(state: OptState, kind: type[_State]) -> list[_State]:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _averages(state: OptState) -> list[optax.contrib.ScheduleFreeState]:
-    # After a switch, one optimizer's average is out of date.
-    return _parts(state, optax.contrib.ScheduleFreeState, skipped=(SwitchState,))
+def _averages(state: OptState) -> Iterator[tuple[ScheduleFreeState, Flag]]:
+    """Each schedule-free state, and whether its optimizer is the one that is training."""
+    kinds = (ScheduleFreeState, SwitchState)
+    for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds)):
+        if isinstance(node, ScheduleFreeState):
+            yield node, True
+        elif isinstance(node, SwitchState):
+            # Its count starts at 1, and moves only in its own phase.
+            for average, is_active in _averages(node.first):
+                yield average, is_active & (average.step_count - 1 == node.step)
+            for average, is_active in _averages(node.second):
+                yield average, is_active & (average.step_count > 1)
 
 
 def needs_each_example(state: OptState) -> bool:
@@ -42,7 +53,7 @@ def needs_each_example(state: OptState) -> bool:
 
 
 def scores_other_weights(state: OptState) -> bool:
-    return bool(_averages(state) or _parts(state, optax.LookaheadState))
+    return bool(list(_averages(state)) or _parts(state, optax.LookaheadState))
 
 
 def has_monitor(state: OptState) -> bool:
@@ -76,12 +87,13 @@ def training_point(variables: PyTree) -> Params:
 def evaluation_point(state: OptState, variables: PyTree) -> Params:
     """The parameters that Optax says to score and to keep."""
     params = variables.slow if isinstance(variables, optax.LookaheadParams) else variables
-    for average in _averages(state):
-        params = _averaged(average, params)
+    for average, is_active in _averages(state):
+        averaged = _averaged(average, params)
+        params = averaged if is_active is True else optax.tree.where(is_active, averaged, params)
     return params
 
 
-def _averaged(state: optax.contrib.ScheduleFreeState, params: Params) -> Params:
+def _averaged(state: ScheduleFreeState, params: Params) -> Params:
     def leaf(z: jax.Array | optax.MaskedNode, point: Params) -> Params:
         if isinstance(z, optax.MaskedNode):  # another part of a partition trains it
             return point

@@ -15,6 +15,7 @@ from implicit_norms.core.checks import (
     require_finite,
     require_nonnegative,
 )
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered, ravel
 from implicit_norms.core.memory import memory_limit, require_memory
 from implicit_norms.core.types import (
@@ -30,6 +31,7 @@ from implicit_norms.linalg.counts import as_limit
 from implicit_norms.linalg.krylov import krylov_power, warn_if_hidden
 from implicit_norms.losses.base import Loss
 from implicit_norms.models.jacobian import HESSIAN_ROOTS, Jacobian
+from implicit_norms.models.modes import with_training_statistics
 from implicit_norms.models.network import ApplyFn, Model, as_inputs, count_examples
 from implicit_norms.transforms.base import (
     ExtraArgument,
@@ -64,7 +66,7 @@ class NaturalGradientState(_State):
         return super().__new__(cls, count, as_stored(fisher))
 
 
-@jax.jit(static_argnums=(4, 5))
+@jit(static_argnums=(4, 5))
 @precise
 def _solve(
     J: Jacobian,
@@ -167,11 +169,7 @@ def natural_gradient(
         return False
 
     def model_at(params: Params) -> Model:
-        # A problem holds the running statistics of its start, which are not those it trains with.
-        problem: PyTree = getattr(apply_fn, "__self__", None)
-        if hasattr(problem, "with_statistics_of") and apply_fn.__name__ == "predict":
-            return Model(problem.with_statistics_of(params, inputs).predict, params, trainable)
-        return Model(apply_fn, params, trainable)
+        return Model(with_training_statistics(apply_fn, params, inputs), params, trainable)
 
     def fisher_at(params: Params) -> FisherPower | FisherPoint:
         model = model_at(gathered(params))

@@ -35,6 +35,7 @@ def run(folder, text, *options):
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_run_from_config_to_report_and_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = edited('"Small"', f"'{NAME}'", '"sgd"', f"'sgd'\nname = '{NAME}'")

@@ -72,6 +72,7 @@ def test_classes_are_recovered_and_names_stay_text(features, classes):
     assert {f"true {target}", *names[:classes]} <= set(ElementTree.fromstring(figure).itertext())
 
 
+@pytest.mark.slow
 def test_python_takes_frames_and_arrays_and_saves_what_the_command_reads():
     table, new = points(30).eval("y = 2 * a - b + 7"), points(5, 1)
     found = compare(table, "y", folds=3, repeats=1)

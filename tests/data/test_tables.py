@@ -329,3 +329,10 @@ def test_categories_that_look_like_the_same_number_stay_apart(read, form, levels
 def test_a_declared_category_is_never_a_gap(read):
     text = "@relation r\n@attribute x real\n@attribute y {NA,EU}\n@data\n1,NA\n2,EU\n3,?\n"
     assert read(text, "y").targets.tolist() == ["NA", "EU"]
+
+
+def test_a_category_may_begin_with_a_hash_or_a_plus(read):
+    header = "@relation r\n@attribute k {#f00,red}\n@attribute yield real\n@data\n"
+    assert len(read(header + "#f00,1\nred,2\n#f00,3\nred,4\n").targets) == 4
+    signs = read("x,yield\n1,+1\n2,-1\n3,1\n4,-1\n", categorical=["yield"]).targets
+    assert len(set(np.ravel(signs))) == 2 and np.array_equal(signs[0], signs[2])

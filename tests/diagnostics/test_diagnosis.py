@@ -18,6 +18,7 @@ def degrees(u, v):
     return np.degrees(np.arccos(u @ v / np.linalg.norm(u) / np.linalg.norm(v)))
 
 
+@pytest.mark.slow
 def test_an_interpolant_with_noise_outside_the_span():
     rng = np.random.default_rng(0)
     X, held, teacher = rng.normal(size=(12, 30)), rng.normal(size=(200, 30)), rng.normal(size=30)

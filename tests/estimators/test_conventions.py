@@ -62,6 +62,7 @@ def test_scikit_learns_checks(setting):
     assert {name: error for name, error in failed.items() if not name.startswith(excused)} == {}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
 def test_names_pickles_and_folds_that_compile_nothing(model):
     def outputs(model):

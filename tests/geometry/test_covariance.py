@@ -6,6 +6,7 @@ import implicit_norms as inorm
 from tests.oracles import assert_derivatives, dense_power, gaussian, relative_error
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("n, d", [(6, 15), (40, 7)])
 @pytest.mark.parametrize("power", [1.0, 0.5, 0.0, -1.0])
 def test_it_is_the_power_of_the_damped_covariance(n, d, power):

@@ -33,6 +33,7 @@ def with_condition(condition, n=60, d=200):
     return ((U * np.geomspace(1, 1 / condition, n)) @ Vt).astype(np.float32).astype(float)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_projects_the_displacement_of_a_network(batch_size):
     span = jacobian_span(network, PARAMS, X, batch_size=batch_size)

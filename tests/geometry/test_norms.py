@@ -36,6 +36,7 @@ def assert_norm_operations(length, p, w, results, radius):
     np.testing.assert_allclose(np.vdot(w - nearest, nearest), support, atol=2e-5 * radius * dual)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("p", [*EXPONENTS, 1.05, 20])
 @given(seed=st.integers(0, 10**6), units=st.floats(-25, 25), share=st.floats(0.001, 1.5))
 def test_lp_norms_on_a_pytree_in_any_units(p, seed, units, share):
@@ -49,6 +50,7 @@ def test_lp_norms_on_a_pytree_in_any_units(p, seed, units, share):
     assert_norm_operations(np.linalg.norm, p, w / 10**units, results, radius / 10**units)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("p", EXPONENTS)
 def test_schatten_norms_of_full_and_deficient_rank(p):
     length = lambda W, p: np.linalg.norm(scipy.linalg.svdvals(W), p)

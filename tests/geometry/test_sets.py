@@ -66,6 +66,7 @@ def test_a_pytree_preconditioner_must_have_the_leaves_of_the_rows():
         inorm.data_span({"w": gaussian(0, 3, 5), "b": np.ones(3)}, P)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_preconditioner_makes_it_oblique_and_an_origin_affine(form):
     make, P = FORMS[form]

@@ -98,6 +98,7 @@ def test_a_faint_direction_that_equal_units_barely_show():
         assert inorm.data_span(X).rank == 30
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -49,7 +49,8 @@ def test_a_row_that_is_not_finite_shows():
 
 def test_float64_needs_no_bitcast_on_a_tpu(x64):
     arguments = np.ones(3), np.eye(3), np.zeros((3, 3)), np.ones(3)
-    export = lambda platform: jax.export.export(svd_with_row, platforms=[platform])(*arguments)
+    program = jax.jit(svd_with_row)
+    export = lambda platform: jax.export.export(program, platforms=[platform])(*arguments)
     assert "bitcast" in export("cpu").mlir_module()
     assert "bitcast" not in export("tpu").mlir_module()
 

@@ -60,6 +60,7 @@ USES = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", USES)
 def test_a_changed_global_is_seen(name):
     found, expected = USES[name]

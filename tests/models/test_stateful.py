@@ -39,6 +39,7 @@ def nnx_model(key=0):
     return nnx, nnx.Sequential(*layers, nnx.Dropout(0.3, rngs=rngs), nnx.Linear(8, 2, rngs=rngs))
 
 
+@pytest.mark.slow
 def test_flax_nnx():
     nnx, model = nnx_model()
     problem = inorm.ModelProblem.from_nnx(model, X, Y, test=TEST)
@@ -148,6 +149,7 @@ def test_an_nnx_model_made_inside_the_problem_function():
     np.testing.assert_allclose(result.train_loss[0, 1], run.metrics["train_loss"], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_kernels_and_natural_gradient_use_evaluation_mode():
     nnx, model = nnx_model()
     problem = inorm.ModelProblem.from_nnx(model, X, Y)
@@ -156,7 +158,7 @@ def test_kernels_and_natural_gradient_use_evaluation_mode():
     blocks = jax.jacrev(lambda params: nnx.merge(graph, params, rest)(X).ravel())(params)
     J = np.hstack([np.float64(block).reshape(24, -1) for block in jax.tree.leaves(blocks)])
     np.testing.assert_allclose(problem.linearize().X, J, atol=1e-5)
-    natural = inorm.natural_gradient(1.0, problem.predict, X, damping=1.0)
+    natural = inorm.natural_gradient(1.0, problem.with_state(rest).predict, X, damping=1.0)
     ones = optax.tree.ones_like(problem.w0)
     step = jax.flatten_util.ravel_pytree(natural.update(ones, natural.init(problem.w0))[0])[0]
     expected = np.linalg.solve(J.T @ J / 12 + np.eye(len(step)), -np.ones(len(step)))

@@ -43,6 +43,7 @@ def test_reference_kernels_in_float32(name):
     check_against_reference(name, 1e-4)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", REFERENCE["architectures"])
 def test_reference_kernels_in_float64(name, x64):
     check_against_reference(name, 1e-7)
@@ -58,6 +59,7 @@ def test_singular_kernels(kind):
     assert np.linalg.matrix_rank(rows, tol=1e-4) == (0 if kind == "zero" else 4)
 
 
+@pytest.mark.slow
 def test_gradient_flow_on_the_features_is_that_of_neural_tangents(x64):
     kernel_fn = erf_network()[2]
     train, test, y = X[:8], X[8:], np.sin(X[:8, :1])

@@ -24,6 +24,7 @@ def differences(x, names=("b", "v", "w")):
     return np.stack(columns, axis=1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("batch_size", [None, 1, 3])
 def test_features_and_kernel_match_finite_differences(batch_size):
     J = differences(X)

@@ -65,6 +65,7 @@ FRAMEWORKS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.mostly_slow
 @FRAMEWORKS
 def test_adam_stays_in_the_span_of_the_initial_jacobian(build, train):
     model, apply, params = build()

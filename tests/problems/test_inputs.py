@@ -107,6 +107,9 @@ def test_a_trained_equinox_model_can_be_called_and_its_floats_stay():
         assert run.params.layers[1].p == 0.25 and eqx.tree_equal(
             eqx.combine(run.params, model), run.params
         )
+    assert np.isfinite(problem.linearize().train_loss(run.params))
+    with pytest.raises(ValueError, match="linearize"):
+        inorm.norm_profile(run.params, X, Y)
     assert inorm.ntk.parameter_distance(run.params, problem.w0) > 0
     assert jax.vmap(inorm.jacobian_span(apply_fn, model, X).project(run.params))(X).shape == (8,)
     assert jax.tree.structure(jax.jit(lambda: train(0.1).params)()) == jax.tree.structure(
@@ -174,6 +177,10 @@ def test_trained_weights_ask_for_their_running_statistics():
         with pytest.raises(ValueError, match="running statistics"):
             stale(run.params)
         assert np.isnan(jax.jit(stale)(run.params)).all() and np.isfinite(stale(problem.w0)).all()
+    assert np.isnan(jax.jit(jax.grad(problem.train_loss))(run.params)).all()
+    hidden = inorm.natural_gradient(0.5, lambda w, x: problem.predict(w, x), problem.X, damping=1.0)
+    with pytest.raises(ValueError, match="problem.predict itself"):
+        hidden.init(problem.w0)
     np.testing.assert_allclose(
         problem.with_state(run.state).train_loss(run.params), LEAST_LOSS, 1e-3
     )

@@ -58,6 +58,7 @@ def test_a_sweep_starts_each_seed_afresh_and_matches_a_numpy_loop():
         np.testing.assert_allclose(found, w, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_linearised_problem_keeps_the_initial_outputs():
     problem = inorm.ModelProblem(network, PARAMS, X, Y, test=(X + 1, Y), unlabeled=X[:2])
     linear = problem.linearize()

@@ -44,6 +44,7 @@ FORMS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_an_own_loss_with_weights_and_a_penalty(form, batch_size):
@@ -67,6 +68,7 @@ def test_an_own_loss_with_weights_and_a_penalty(form, batch_size):
         assert losses[-1] == pytest.approx(objective + 0.05 * expected @ expected, rel=1e-4)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "penalty, route",
     [

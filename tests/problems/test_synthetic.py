@@ -21,6 +21,7 @@ def assert_mean(samples, expected):
     assert np.all(np.abs(samples.mean(axis=0) - np.asarray(expected)) <= 5 * error)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("generator", "settings"),
     [

@@ -19,6 +19,7 @@ from implicit_norms.training.trajectory import Outputs, trajectory_of
 from tests.oracles import gaussian
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("route, independent", [*((r, False) for r in ROUTES), ("reduced", True)])
 def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route, independent):
     def one_run(key, rate):
@@ -59,6 +60,7 @@ def loops(text):
     return [line for line in text.splitlines() if re.search(r" while\(", line)]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("options", [{}, {"steps": 1234}, {"spacing": "log"}, {"batch_size": 4}])
 def test_every_loop_of_a_sweep_has_a_known_trip_count(options):
     options = {"steps": 1000, **options}

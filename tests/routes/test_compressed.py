@@ -7,6 +7,7 @@ import implicit_norms as inorm
 from tests.oracles import gaussian, optax_loop, relative_error
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("outputs", [(), (2,)])
 def test_any_optimizer_follows_the_loop_and_keeps_the_residual(outputs, x64):
     X, y, offset = gaussian(0, 40, 6), gaussian(1, 40, *outputs), gaussian(2, 40, *outputs)

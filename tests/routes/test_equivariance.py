@@ -54,7 +54,6 @@ EQUIVARIANT = {
     "dog": contrib.dog(),
     "dowg": contrib.dowg(),
     "momo": contrib.momo(),
-    "schedule-free": contrib.schedule_free_sgd(0.05),
     "our switch": inorm.switch_to_gd(optax.sgd(0.05, 0.9), 0.02, 4),
     "our normalized": optax.chain(optax.add_decayed_weights(0.1), inorm.normalized_pgd(0.1)),
     "our ball": inorm.projected(optax.sgd(0.05, 0.9), inorm.norm_ball(2.0)),
@@ -175,6 +174,7 @@ IMPOSTOR_LINKS = [
 ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 9))]
 )

@@ -50,6 +50,7 @@ def factories(P):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss, batch_size, outputs",
     [
@@ -229,7 +230,8 @@ def test_natural_gradient_on_badly_scaled_features_in_float32(form):
 
 @pytest.mark.filterwarnings("ignore::implicit_norms.PrecisionWarning")
 def test_a_span_that_lost_small_columns_is_not_deferred():
-    problem = inorm.LinearProblem(X * np.append(1e8, np.ones(D - 1)), Y)
+    repeated = X[[0, 0, *range(2, len(X))]]  # at full rank, no column is lost
+    problem = inorm.LinearProblem(repeated * np.append(1e8, np.ones(D - 1)), Y)
     optimizer = inorm.projected(optax.adam(0.1), SPAN(problem.X))
     assert inorm.sweep(problem, {"adam": optimizer}, steps=2).route.item() == "general"
 

@@ -111,6 +111,7 @@ def test_errors_say_by_how_much():
         margin_preconditioner(w[1:], X, np.sign(y))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("margin", [False, True])
 def test_a_bad_lane_is_flagged(margin):
     w, X, y = separator(0) if margin else interpolant(0)

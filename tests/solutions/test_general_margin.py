@@ -27,6 +27,7 @@ def multiclass(shape):
     return X, np.argmax(X @ gaussian(1, shape[1], 3), axis=1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "shape, p",
     [(WIDE, 1), (TALL, np.inf), (WIDE, 1.5), (TALL, 3)]

@@ -117,6 +117,7 @@ def test_derivatives_of_a_margin_with_an_intercept(x64, norm, X, classes):
     assert_derivatives(solution, X, step=1e-5, tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_an_intercept_needs_every_class():
     with pytest.raises(ValueError, match="every class"):
         inorm.max_margin_solution(WIDE, np.ones(12), intercept=True)

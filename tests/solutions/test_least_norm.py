@@ -22,6 +22,7 @@ def solve(X, y, norm, **options):
     return inorm.min_norm_solution(X, y, norm=norm, full_output=True, **options)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("p", [1, 1.5, 3, np.inf, slow(1.05), slow(10), slow(50)])
 def test_lp_interpolants_agree_with_scipy(p, x64):
     repeated = X[[0, 1, 2, 3, 0, 1]]

@@ -24,6 +24,7 @@ def nearest_solution(X, y, P, w0):
     return w0 + root @ np.linalg.lstsq(X @ root, y - X @ w0, rcond=1e-12)[0]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_solution_for_every_preconditioner_with_inconsistent_rows(form):
     make, P = FORMS[form]
@@ -82,6 +83,7 @@ def test_slow_modes_are_not_rounded_away_in_float32():
     np.testing.assert_allclose(inorm.pgd_iterate(X, y, 1.0, 10**6), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_flow_equals_the_matrix_exponential(x64):
     X, P, y, w0 = gaussian(0, 4, 9), definite(1, 9), gaussian(2, 4, 2), gaussian(3, 9, 2)
     K, times = X @ P @ X.T, [1e-12, 0.3, 5.0]

@@ -36,6 +36,7 @@ def hard_case(kind, seed, n, d):
 KINDS = ["plain", "duplicates", "near duplicates", "low rank", "ill-conditioned", "ties"]
 
 
+@pytest.mark.mostly_slow
 @shapes
 @pytest.mark.parametrize("kind", [*KINDS, "row lengths"])
 def test_agrees_with_the_oracle_in_float64(x64, shape, kind):
@@ -184,6 +185,7 @@ def test_solvers_finish_in_few_steps():
     assert outcome.status == active_set.INFEASIBLE and outcome.steps <= 150
 
 
+@pytest.mark.mostly_slow
 @shapes
 def test_bad_lanes_leave_their_neighbours_alone(shape):
     X, y = separable(0, *shape)
@@ -208,6 +210,7 @@ def test_an_inseparable_lane_adds_nothing_to_a_gradient():
     assert distance(jax.grad(total)(jnp.ones(TALL[1])), w**2 / (2 * (w @ w) ** 1.5)) < 1e-4
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", ["wide", "tall", "orthonormal", "duplicates"])
 def test_derivatives_match_finite_differences(x64, kind):
     X, y = separable(1, *(TALL if kind == "tall" else WIDE))

@@ -36,6 +36,7 @@ def assert_rates(result, rates):
         assert relative_error(found, descend(X, Y, float(rate), 5)[-1]) < 1e-4
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", RATES)
 def test_an_optimizers_axis(name):
     rate, values = RATES[name]
@@ -44,6 +45,7 @@ def test_an_optimizers_axis(name):
     assert_rates(result, map(rate, values))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["a negative power", "a cancellation", "a Python test"])
 @pytest.mark.parametrize("user", ["the problem", "both"])
 def test_a_problems_axis(name, user):
@@ -69,6 +71,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_traced_axis_equals_the_same_axis_made_static(seed):
     rng = np.random.default_rng(seed)

@@ -6,7 +6,9 @@ import optax
 import pytest
 
 import implicit_norms as inorm
+from implicit_norms.core import compilations
 from implicit_norms.sweeps import compiler, kernels
+from implicit_norms.tracing import programs
 from implicit_norms.tracing.programs import Program
 
 
@@ -40,3 +42,13 @@ def test_large_float32_products_are_right_with_the_other_library(monkeypatch):
     expected = np.mean((w @ X.T - y) ** 2, axis=1) / 2
     np.testing.assert_allclose(result.train_loss.isel(step=-1).squeeze(), expected, rtol=1e-4)
     assert set(chosen) == {(compiler._PLAIN_PRODUCTS,)}
+
+
+def test_a_sweeps_programs_are_dropped_with_jaxs_own(monkeypatch):
+    inorm.sweep(inorm.LinearProblem([[1.0]], [1.0]), {"gd": optax.sgd(0.1)}, steps=1)
+    assert programs._compiled
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # the other tests keep theirs
+    monkeypatch.setattr(compilations, "_PROGRAMS_A_LOOK", 0)
+    monkeypatch.setattr(compilations, "_MOST_PROGRAMS", -1)
+    compilations.make_room()
+    assert not programs._compiled

@@ -66,6 +66,7 @@ def test_numpys_global_generator_is_never_rewound():
         lambda m: m / 10 if isinstance(m, float) else 0.01,
         lambda m: m / 10 if type(m) is float else m / 20,
         lambda m: m / 10 if np.isscalar(m) else 0.01,
+        lambda m: m / 10 if not hasattr(m, "shape") else 0.01,
         lambda m: {"0.25": 0.025}.get(str(m), 0.05),
         lambda m: {"0.5": 0.025}.get(f"{2 * m}", 0.05),
     ],
@@ -82,6 +83,14 @@ def test_an_axis_whose_type_is_tested_or_that_is_turned_into_text(rate):
             velocity = m * velocity + X.T @ (X @ w - Y) / 8
             w = w - m / 10 * velocity
         assert relative_error(result.params.sel(m=m).squeeze(), w) < 1e-4
+
+
+def test_an_axis_that_only_python_numbers_reach():
+    optimizers = {"gd": lambda rate: optax.sgd(0.0 if isinstance(rate, jax.Array) else rate)}
+    result = inorm.sweep(
+        inorm.LinearProblem(X, Y), optimizers, {"rate": [0.1]}, steps=3, keep_params=True
+    )
+    assert relative_error(result.params.squeeze(), descend(X, Y, 0.1, 3)[-1]) < 1e-5
 
 
 def test_a_problem_or_a_metric_may_test_a_type_too():
@@ -179,6 +188,9 @@ def test_strict_promotion(route):
 
 
 def test_whole_numbers_stay_exact(tmp_path):
+    metrics = {"count": lambda problem, w: 2**24 + 1}
+    run = inorm.train(inorm.LinearProblem(X, Y), optax.sgd(0.1), steps=1, metrics=metrics)
+    assert run.metrics["count"].tolist() == [2**24 + 1] * 2
     options = {"steps": 1, "metrics": {"count": lambda problem, w: jnp.int32(2**24 + 1)}}
     options |= {"checkpoint": tmp_path, "keep_state": True}
     for steps in (2, 2, 4):

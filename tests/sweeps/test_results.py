@@ -114,6 +114,7 @@ except OSError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_only_an_error(tmp_path):
     subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], check=True)
     assert [path.name for path in tmp_path.iterdir()] == ["elsewhere.nc"]

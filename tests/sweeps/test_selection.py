@@ -95,6 +95,7 @@ def test_a_prediction_without_steps_is_a_level_line(noisy):
     assert [set(line.get_ydata()) for line in lines] == [{0.25}, {2.0}]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "names, best",
     [

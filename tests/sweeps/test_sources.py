@@ -16,6 +16,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("source", ["global", "global and the key", "a generator"])
 @pytest.mark.parametrize("together", [1, 3])
 def test_a_function_that_draws_from_numpy_is_called_once_a_seed_in_order(

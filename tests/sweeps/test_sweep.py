@@ -123,6 +123,7 @@ def test_a_diverged_run_is_flagged_and_leaves_the_others_alone(route):
     np.testing.assert_array_equal(wild.train_loss[:, :, 0], calm.train_loss[:, :, 0])
 
 
+@pytest.mark.slow
 def test_a_second_call_compiles_nothing_and_is_never_stale(caplog):
     settings = {"scale": 1.0, "P": definite(0, 10)}
 

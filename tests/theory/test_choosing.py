@@ -61,6 +61,7 @@ FORMS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", FORMS)
 def test_interpolated_preconditioners(form):
     covariance, dense = FORMS[form]()
@@ -133,6 +134,7 @@ def lowest_risk(rows, prior, noise_variance):
     return risk(rows, A, COVARIANCE, prior, noise_variance).sum()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("form", FORMS)
 def test_optimal_preconditioner_has_the_lowest_possible_risk(form):
     prior, dense = FORMS[form]()

@@ -103,6 +103,7 @@ def test_a_hundred_thousand_features_fit_in_two_gigabytes():
     assert memory.temp_size_in_bytes + memory.argument_size_in_bytes < 1e9
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["limit", "steps"])
 def test_derivatives_match_finite_differences_at_repeated_singular_values(x64, name):
     settings, progress = ESTIMATORS[name]

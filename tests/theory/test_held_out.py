@@ -57,6 +57,7 @@ def descent(rate, steps):
     return fit
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("name", ROWS)
 def test_ridge_and_the_interpolant_equal_refitting(x64, name, intercept):

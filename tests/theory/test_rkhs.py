@@ -30,6 +30,7 @@ def gaussian(a, b, width=2.0, xp=np):
     return xp.exp(-xp.sum((a[:, None] - b[None]) ** 2, axis=2) / width)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("damping", [None, 0.1])
 def test_predictions_match_the_iteration(damping):
     damped = {} if damping is None else {"unlabeled": POOL, "damping": damping}

@@ -202,3 +202,14 @@ def test_each_schedule_free_part_of_a_partition_is_scored_at_its_average(evaluat
     run = inorm.train(problem, optimizer, steps=STEPS, evaluate=evaluate)
     np.testing.assert_allclose(run.params["W"], average, atol=1e-6)
     np.testing.assert_allclose(run.params["b"], params["b"], atol=1e-6)
+
+
+def test_a_switch_scores_the_average_only_while_its_optimizer_trains(x64):
+    problem, free = inorm.LinearProblem(X, Y, w0=START), build("schedule_free_sgd")
+    final = lambda optimizer, **options: ravel_pytree(
+        inorm.train(problem, optimizer, steps=STEPS, record=0, **options).params
+    )[0]
+    for optimizer in (inorm.switch(free, INNER, 100), inorm.switch(INNER, free, 0)):
+        np.testing.assert_allclose(final(optimizer), plain_loop("schedule_free_sgd"), rtol=1e-6)
+    switched = inorm.switch(free, INNER, 2)
+    np.testing.assert_allclose(final(switched), final(switched, evaluate=lambda state, w: w))

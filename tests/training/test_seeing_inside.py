@@ -49,6 +49,7 @@ def test_schedule_free_is_scored_at_its_evaluation_parameters():
     assert relative_error(run.params, expected) < 1e-5
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("examples, tolerance", [(8, 1e-6), (100, 0.2)])
 def test_the_metrics_of_curvature_equal_the_dense_ones(examples, tolerance, x64):
     x, y, w0 = gaussian(0, examples, 12), gaussian(1, examples), gaussian(2, 12) / 3

@@ -22,6 +22,7 @@ X, Y, W0 = gaussian(0, 7, 12), np.sign(gaussian(1, 7)), gaussian(2, 12) / 5
 TEST = gaussian(3, 40, 12), np.sign(gaussian(4, 40))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("batch_size", [None, 3])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_it_follows_the_plain_loop(loss, batch_size):
@@ -45,6 +46,7 @@ def test_each_epoch_is_a_fresh_shuffle():
     assert len({tuple(epoch) for epoch in epochs}) == 3
 
 
+@pytest.mark.slow
 def test_every_metric_equals_its_definition():
     teacher, covariance, P = gaussian(5, 12), definite(6, 12), definite(7, 12)
     problem = inorm.LinearProblem(

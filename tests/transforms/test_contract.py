@@ -110,6 +110,7 @@ def test_without_jit_and_with_extra_arguments(name):
     assert_matches(params, name)
 
 
+@pytest.mark.mostly_slow
 def test_one_trace_with_donation_and_a_state_restored_midway(name):
     optimizer, params = build(name), start()
     state = optimizer.init(params)
@@ -127,6 +128,7 @@ def test_one_trace_with_donation_and_a_state_restored_midway(name):
     assert_matches(params, name)
 
 
+@pytest.mark.mostly_slow
 def test_vmap_over_step_sizes_with_strict_promotion(name):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         lanes = jax.vmap(lambda rate: flat(run(build(name, rate), start())))(jnp.array([0.05, 0.2]))
@@ -142,12 +144,14 @@ def test_float64_and_derivatives_in_the_step_size(name, x64):
     assert_derivatives(lambda rate: flat(run(build(name, rate), start(np.float64))), 0.2)
 
 
+@pytest.mark.mostly_slow
 def test_bfloat16_with_a_schedule(name):
     final = run(build(name, optax.constant_schedule(0.2)), start(jnp.bfloat16))
     chex.assert_type(jax.tree.leaves(final), jnp.bfloat16)
     assert_matches(final, name, tolerance=0.02)
 
 
+@pytest.mark.mostly_slow
 def test_inside_inject_hyperparams_apply_if_finite_and_multi_steps(name):
     P, span = inorm.Dense(MATRIX), inorm.data_span(X)
     injected = optax.inject_hyperparams(lambda rate, P, span: FACTORIES[name](rate, P, span))
@@ -158,6 +162,7 @@ def test_inside_inject_hyperparams_apply_if_finite_and_multi_steps(name):
     assert_matches(final, name)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("wrapper", ["masked", "partition"])
 def test_on_part_of_the_parameters(name, wrapper):
     if wrapper == "masked":
@@ -183,6 +188,7 @@ def test_map_params_reaches_the_copies_of_the_parameters_and_nothing_else(name):
     chex.assert_trees_all_equal(optax.tree.map_params(optimizer, jnp.copy, state), state)
 
 
+@pytest.mark.mostly_slow
 def test_a_state_survives_flax_serialization(name):
     optimizer = build(name)
     advance = jax.jit(lambda *carry: step(optimizer, *carry))
@@ -211,10 +217,12 @@ def injected_factory(name):
         return FACTORIES[name](0.2, P, span)
 
 
+@pytest.mark.mostly_slow
 def test_inject_hyperparams_on_the_factory_itself(name):
     assert_matches(run(injected_factory(name), start()), name)
 
 
+@pytest.mark.mostly_slow
 def test_it_lowers_for_cuda_and_tpu(name):
     def two_steps(rate, P, rows):
         return run(FACTORIES[name](rate, P, inorm.data_span(rows)), start(), 2)

@@ -79,6 +79,7 @@ def test_newton_leaves_out_flat_and_concave_directions_lane_by_lane():
     assert np.isnan(steps[3]).all()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("span", [False, True])
 @pytest.mark.parametrize("adam", [False, True])
 def test_full_matrix_methods(adam, span, x64):
@@ -167,6 +168,7 @@ def test_accelerated_pgd_is_fista(x64):
         inorm.accelerated_pgd(0.05, P, inorm.norm_ball(0.5))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "make",
     [

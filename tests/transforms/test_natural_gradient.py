@@ -40,6 +40,7 @@ def first_update(optimizer, params=PARAMS, grads=GRADS):
     return jax.jit(lambda p, g: optimizer.update(g, optimizer.init(p), p)[0])(params, grads)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("loss, power", [("squared", 0.5), ("softmax", 1.0), ("logistic", 1.0)])
 def test_matches_the_dense_formula(solver, loss, power):
@@ -79,6 +80,7 @@ def test_for_a_linear_model_it_is_pgd_and_the_sample_fisher_leads_where_gd_does(
     np.testing.assert_allclose(sample, np.linalg.pinv(train) @ y, atol=1e-4)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("refresh, traced", [(None, True), (2, True), (2, False)])
 def test_refresh_and_schedule(solver, refresh, traced):

@@ -48,7 +48,7 @@ def _column(name: str, kind: str, cells: list[str], lines: list[int]) -> pd.Seri
 
 def read_arff(text: str) -> pd.DataFrame:
     numbered = ((n, line.strip()) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1))
-    lines = ((number, line) for number, line in numbered if line and line[0] not in "%#")
+    lines = ((number, line) for number, line in numbered if line and line[0] != "%")
     attributes = []
     for _, line in lines:
         if line.lower().startswith("@data"):

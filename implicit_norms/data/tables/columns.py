@@ -137,8 +137,8 @@ def as_labels(grid: Grid, index: int) -> np.ndarray:
     labels, written = _plain_labels(grid, index), _as_written(grid, index)
     if index in grid.nominal:  # the file has said that all its spellings differ, even NA and ?
         labels = np.where((labels == "?") & (written != ""), written, labels)
-    else:  # programs write the same value as 1 or 1.0, TRUE or True, and a gap in many ways
-        whole = [re.sub(r"(?<=\d)[.,]0*$", "", text) for text in written]
+    else:  # programs write the same value as 1, +1 or 1.0, TRUE or True, and a gap in many ways
+        whole = [re.sub(r"^\+|(?<=\d)[.,]0*$", "", text) for text in written]
         written = np.where(np.isnan(_parse(grid, index)[0]), labels, np.array(whole, str))
     spellings = collections.Counter(label for label, _ in set(zip(labels, written, strict=True)))
     merged = [label for label, count in spellings.items() if count > 1 and label != "?"]

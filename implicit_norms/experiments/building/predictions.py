@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from implicit_norms import theory
+from implicit_norms.core.compiler import jit
 from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, Rated
 from implicit_norms.experiments.building.optimizers.kinds import Sgd, Solution
 from implicit_norms.experiments.building.preconditioners import (
@@ -85,7 +86,7 @@ def predictions(
     runs: list[tuple[Callable[..., dict[str, jax.Array]], str, _Point]] = []
     for label, optimizer in optimizers.items():
         if names and is_predictable(optimizer):
-            compiled = jax.jit(functools.partial(at, optimizer))
+            compiled = jit(functools.partial(at, optimizer))
             axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
             if all(name.startswith(("limit", "asymptotic")) for name in names):
                 axes.pop("learning_rate", None)

@@ -30,6 +30,7 @@ MIRROR = 'kind = "mirror_descent", learning_rate = 0.1, '
 
 
 # The first gradient is -5 ROW from zero, and -2 ROW from ones.
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "optimizer, start, weights",
     [

@@ -54,6 +54,7 @@ def test_a_prediction_that_cannot_be_made_is_refused():
         parse_config(CONFIG.replace("steps = 30", "steps = 30, batch_size = 2"), "predicted")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", [n for n in SOURCES if issubclass(SOURCES[n], Generated)])
 def test_every_synthetic_problem_is_a_source_with_the_same_defaults(name):
     generator = SOURCES[name]

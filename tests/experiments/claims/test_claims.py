@@ -84,6 +84,7 @@ def test_the_verdict_follows_from_the_result(result, check, correction, verdict)
     assert ("less so" in row.measured) == (verdict == "corrected")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "check, verdict",
     [

@@ -124,6 +124,7 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
             load_config(name)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", bundled_configs())
 def test_bundled_configs_are_valid_and_titled(name):
     assert load_config(name, quick=True).title == load_config(name).title != name
