@@ -13,34 +13,35 @@ or Hurt Generalization?
 import importlib
 from types import ModuleType
 
-from implicit_norms import ntk, theory
+from implicit_norms import ntk, old_pickles, theory  # noqa: F401  (old_pickles acts on import)
 from implicit_norms.core.checks import PrecisionWarning
 from implicit_norms.data.tables import read_table
 from implicit_norms.diagnostics.diagnosis import diagnose
 from implicit_norms.geometry import potentials
-from implicit_norms.geometry.covariance import inverse_covariance
 from implicit_norms.geometry.jacobian_span import jacobian_span
-from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.lp import lp_norm
-from implicit_norms.geometry.matrix_free import MatrixFree
-from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.low_rank import LowRank, inverse_covariance
+from implicit_norms.geometry.lp import lp_norm, schatten_norm
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.preconditioners import (
     Dense,
     Diagonal,
+    MatrixFree,
     as_preconditioner,
 )
-from implicit_norms.geometry.quadratic import Preconditioner
-from implicit_norms.geometry.schatten import schatten_norm
 from implicit_norms.geometry.sets import Ball, Span, data_span, norm_ball
 from implicit_norms.losses.base import Loss
 from implicit_norms.problems import synthetic, teachers
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
-from implicit_norms.solutions.least_squares import min_norm_solution, pgd_flow, pgd_iterate
+from implicit_norms.solutions.least_squares import (
+    min_norm_solution,
+    pgd_flow,
+    pgd_iterate,
+    ridge_solution,
+)
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.solutions.profile import norm_profile
-from implicit_norms.solutions.ridge import ridge_solution
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.storage import load_results, save_results
 from implicit_norms.sweeps.sweep import sweep
@@ -48,13 +49,17 @@ from implicit_norms.training import metrics
 from implicit_norms.training.schedule import batch_indices
 from implicit_norms.training.single import train
 from implicit_norms.transforms.accelerated import accelerated_pgd
-from implicit_norms.transforms.line_search import armijo_pgd
 from implicit_norms.transforms.mirror import mirror_descent
 from implicit_norms.transforms.natural_gradient import natural_gradient
-from implicit_norms.transforms.preconditioned import normalized_pgd, pgd, scale_by_preconditioner
+from implicit_norms.transforms.preconditioned import (
+    armijo_pgd,
+    normalized_pgd,
+    pgd,
+    scale_by_preconditioner,
+    steepest_descent,
+)
 from implicit_norms.transforms.projections import project_to_span, projected, projected_pgd
 from implicit_norms.transforms.second_order import full_matrix_adagrad, full_matrix_adam, newton
-from implicit_norms.transforms.steepest import steepest_descent
 from implicit_norms.transforms.switching import switch, switch_to_gd
 
 __all__ = [

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     *("core", "tracing", "linalg", "losses", "models", "geometry", "solutions", "transforms"),
     *("ntk", "problems", "data", "theory", "routes", "training", "sweeps", "plots", "estimators"),
-    *("reports", "diagnostics", "comparison", "experiments", "cli", "operators"),
+    *("reports", "diagnostics", "comparison", "experiments", "cli", "old_pickles"),
 ]
 
 

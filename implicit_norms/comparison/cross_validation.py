@@ -21,7 +21,7 @@ from implicit_norms.comparison.methods import (
     Task,
 )
 from implicit_norms.diagnostics.families import class_numbers, errors
-from implicit_norms.diagnostics.intervals import paired_interval
+from implicit_norms.diagnostics.findings import paired_interval
 
 
 class Difference(NamedTuple):

@@ -19,7 +19,7 @@ from implicit_norms.diagnostics.families import (
     choose,
 )
 from implicit_norms.estimators.ntk_features import KERNEL_ROUNDING
-from implicit_norms.linalg.host_svd import factorise, inverse_root
+from implicit_norms.linalg.host import factorise, inverse_root
 
 BASELINE, MIN_NORM, L1_NORM, SPAN = "no features", "minimum norm", "minimum l1 norm", " + span"
 MARGINS, PROBE = ("maximum margin", "relative margin"), "logistic regression"

@@ -1,4 +1,7 @@
-"""Small array helpers: types, precision, and functions that are safe to differentiate at zero."""
+"""Small array helpers: types, precision, and functions that are safe to differentiate at zero.
+
+Costly work that only some lanes of a `vmap` need. A lane is one entry of the mapped axis.
+"""
 
 import functools
 import math
@@ -10,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.compilations import make_room
-from implicit_norms.core.memory import require_memory
+from implicit_norms.core.memory import make_room, require_memory
 from implicit_norms.core.types import ArrayLike, PyTree, ScalarLike
 
 _P = ParamSpec("_P")
@@ -138,3 +140,25 @@ def any_lane(flag: jax.Array) -> jax.Array:
 @any_lane.def_vmap
 def _any_lane_batched(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
     return any_lane(jnp.any(flag)), False
+
+
+_Result = TypeVar("_Result")
+
+
+def where_needed(
+    needed: jax.Array, function: Callable[..., _Result], otherwise: _Result, *arrays: PyTree
+) -> _Result:
+    """`function(*arrays)` if `needed`, else `otherwise`. It has no derivatives.
+
+    Under `vmap`, the lanes that need it run one after another, and the others not at all.
+    `function` must close over no traced value.
+    """
+
+    @jax.custom_batching.sequential_vmap
+    def one_lane(needed: jax.Array, otherwise: _Result, arrays: tuple[PyTree, ...]) -> _Result:
+        return jax.lax.cond(needed, lambda: function(*arrays), lambda: otherwise)
+
+    otherwise, arrays = jax.lax.stop_gradient((otherwise, arrays))
+    return jax.lax.cond(
+        any_lane(needed), lambda: one_lane(needed, otherwise, arrays), lambda: otherwise
+    )

@@ -1,4 +1,7 @@
-"""Input checks that raise on concrete values and stay silent, or are collected, under a trace."""
+"""Input checks that raise on concrete values and stay silent, or are collected, under a trace.
+
+Counts of steps and iterations, which compiled loops hold in 32 bits.
+"""
 
 import contextlib
 import contextvars
@@ -192,3 +195,14 @@ def require_choice(value: object, choices: Iterable[str], name: str) -> None:
         nearest = difflib.get_close_matches(str(value), options, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise ValueError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(options)}.")
+
+
+def as_limit(value: int, name: str, minimum: int = 0) -> int:
+    """A bound on a count. One that no loop can reach is as good as the largest that it can."""
+    if isinstance(value, jax.Array):
+        raise ValueError(
+            f"{name} must be a Python int, not an array. With optax.inject_hyperparams, add "
+            f'"{name}" to static_args.'
+        )
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return require_count(min(value, LARGEST_COUNT) if whole else value, name, minimum)

@@ -1,4 +1,7 @@
-"""How the columns of a matrix line up with the leaves of a parameter pytree."""
+"""How the columns of a matrix line up with the leaves of a parameter pytree.
+
+Lining the columns of one data frame up with those of another.
+"""
 
 import dataclasses
 import math
@@ -10,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.core.arrays import as_float, is_sparse, working_dtype
-from implicit_norms.core.checks import require_finite
+from implicit_norms.core.checks import require, require_finite
 from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, PyTree
 
 Restore = Callable[[jax.Array], PyTree]
@@ -274,3 +277,27 @@ def starting_point(
         )
     require_finite(w0, name)
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else as_float(x, name), w0)
+
+
+Names = tuple[str, ...] | None
+
+
+def column_names(table: Inputs) -> Names:
+    """Those of a data frame, if all are text. Numbered columns are matched by position."""
+    columns = getattr(table, "column_names", None) if hasattr(table, "schema") else None
+    names = tuple(columns or getattr(table, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def in_order_of(expected: Names, table: Inputs, name: str) -> Inputs:
+    """The table with its columns in the `expected` order, if it has names for them."""
+    found = column_names(table)
+    if expected is None or found is None or found == expected:
+        return table
+    missing, unknown = sorted({*expected} - {*found}), sorted({*found} - {*expected})
+    require(
+        not (missing or unknown) and len({*found}) == len(found) == len(expected),
+        f"The columns of {name} are not those of the training data: it lacks {missing[:5]}, adds "
+        f"{unknown[:5]}, or repeats a name. To match them by position, pass a NumPy array.",
+    )
+    return table.select(list(expected)) if hasattr(table, "schema") else table[list(expected)]

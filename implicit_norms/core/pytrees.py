@@ -1,8 +1,12 @@
-"""A base class that makes an object a pytree of its attributes."""
+"""A base class that makes an object a pytree of its attributes.
+
+Result tuples that keep their length as they gain fields.
+"""
 
 import copy
 import functools
 import operator
+from collections.abc import Iterable
 from typing import ClassVar, Self
 
 import jax
@@ -62,3 +66,29 @@ def trees_equal(first: PyTree, second: PyTree) -> PyTree:
     pairs = zip(left, right, strict=True)
     flags = [namespace(a, b).array_equal(a, b) for a, b in pairs if a is not b]
     return functools.reduce(operator.and_, flags, True)
+
+
+class Extended:
+    """The first base of a `NamedTuple`'s subclass. `_replace` then also sets further attributes.
+
+    Those that are set pass through jit and vmap with the tuple's own.
+    """
+
+    _fields: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _replace(self, **changes: PyTree) -> Self:
+        result = type(self)(*(changes.pop(name, getattr(self, name)) for name in self._fields))
+        vars(result).update(vars(self), **changes)
+        return result
+
+    def _flatten(self) -> tuple[list[tuple[object, PyTree]], tuple[str, ...]]:
+        names = (*self._fields, *sorted(vars(self)))
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], names
+
+    @classmethod
+    def _unflatten(cls, names: tuple[str, ...], values: Iterable[PyTree]) -> Self:
+        named = dict(zip(names, values, strict=True))
+        return cls(*map(named.pop, cls._fields))._replace(**named)

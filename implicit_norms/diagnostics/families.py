@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from implicit_norms.geometry.lp import lp_norm
-from implicit_norms.linalg.host_svd import factorise
-from implicit_norms.solutions.padded import nearest_solution, widest_separator
-from implicit_norms.theory.paths import STEPS, Paths
+from implicit_norms.linalg.host import factorise
+from implicit_norms.theory.on_host import STEPS, Paths, nearest_solution, widest_separator
 
 RIDGE, STOPPING = "ridge", "early stopping"
 COVARIANCE, COVARIANCE_STOPPING = "covariance norm", "covariance norm + early stopping"

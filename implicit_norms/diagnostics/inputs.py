@@ -7,12 +7,19 @@ import numpy as np
 
 from implicit_norms.core.arrays import densify, is_sparse
 from implicit_norms.core.checks import require_choice, require_finite
-from implicit_norms.core.flatten import Columns, as_rows, as_targets, is_array_like
-from implicit_norms.core.frames import Names, column_names, in_order_of
-from implicit_norms.core.labels import as_signs
+from implicit_norms.core.flatten import (
+    Columns,
+    Names,
+    as_rows,
+    as_targets,
+    column_names,
+    in_order_of,
+    is_array_like,
+)
 from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.diagnostics.families import Linear
 from implicit_norms.losses.named import LOSSES
+from implicit_norms.losses.targets import as_signs
 
 
 class Case(NamedTuple):

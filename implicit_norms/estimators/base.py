@@ -16,10 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import require_choice
 from implicit_norms.core.types import ArrayLike
-from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import NormLike, as_norm, require_fits
-from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.linalg.host import float64_on_cpu, on_cpu, pad, shared_size
 from implicit_norms.solutions.profile import default_norms
 

@@ -16,11 +16,9 @@ from implicit_norms.estimators.base import (
     chosen_norm,
     times_root,
 )
-from implicit_norms.geometry.norm import Norm
-from implicit_norms.geometry.quadratic import Preconditioner
-from implicit_norms.linalg.host import mean_row
-from implicit_norms.linalg.host_svd import factorise
-from implicit_norms.solutions.padded import Separator, widest_separator
+from implicit_norms.geometry.norm import Norm, Preconditioner
+from implicit_norms.linalg.host import factorise, mean_row
+from implicit_norms.theory.on_host import Separator, widest_separator
 
 
 class MaxMarginClassifier(LinearClassifier):

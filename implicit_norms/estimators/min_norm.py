@@ -14,12 +14,10 @@ from implicit_norms.estimators.base import (
     chosen_norm,
     times_root,
 )
-from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.potentials import Potential
-from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.linalg.host import on_cpu
-from implicit_norms.solutions.padded import nearest_solution
-from implicit_norms.theory.paths import STEPS, Paths
+from implicit_norms.theory.on_host import STEPS, Paths, nearest_solution
 
 # One value, or those among which leave-one-out chooses.
 Setting: TypeAlias = float | Sequence[float] | np.ndarray | Literal["auto"]

@@ -16,8 +16,7 @@ from implicit_norms.core.compiler import jit
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike
 from implicit_norms.estimators.base import PicklesFunctions, TakesSparse
-from implicit_norms.linalg.host import float64_on_cpu, pad
-from implicit_norms.linalg.host_svd import inverse_root
+from implicit_norms.linalg.host import float64_on_cpu, inverse_root, pad
 from implicit_norms.ntk.analytic import KernelFn
 
 _BLOCK = 128

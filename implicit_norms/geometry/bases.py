@@ -13,12 +13,13 @@ from implicit_norms.core.arrays import (
     safe_divide,
     safe_norm,
     safe_power,
+    where_needed,
 )
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import Flag
-from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.eigen import tangent_only
-from implicit_norms.linalg.lanes import where_needed
 from implicit_norms.linalg.rank import (
     eigen_floor,
     is_resolved,

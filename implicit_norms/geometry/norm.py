@@ -1,21 +1,30 @@
-"""The `Norm` interface."""
+"""The `Norm` interface.
+
+The `Preconditioner` interface: a quadratic norm, known by its products.
+"""
 
 import abc
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.arrays import as_float, working_dtype
-from implicit_norms.core.checks import is_concrete
+from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.checks import is_concrete, require, require_count
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, cast_like, is_array_like
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import Flag, Params, ScalarLike, Updates
-from implicit_norms.linalg.leaves import in_common_type, inner, scaled
-
-if TYPE_CHECKING:
-    from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.core.types import DType, Flag, Params, ScalarLike, Updates
+from implicit_norms.linalg.iterative import krylov_power, warn_if_hidden
+from implicit_norms.linalg.leaves import (
+    cancelling_scale,
+    direction_of,
+    in_common_type,
+    inner,
+    scaled,
+)
 
 
 class Norm(Node, abc.ABC):
@@ -122,3 +131,183 @@ def as_arrays(value: Params, name: str = "The vector") -> Params:
     """Nested lists of numbers and NumPy arrays as one JAX array, and a pytree as it is."""
     plain = is_array_like(value) and not isinstance(value, jax.Array)
     return as_float(value, name) if plain else value
+
+
+Operator = Callable[[jax.Array], jax.Array]
+
+OWNER = "The preconditioner"
+_DEFAULT_ITERATIONS = 300
+
+
+class Factor(NamedTuple):
+    """What `Preconditioner.factor` returns: a matrix L with L L' = P, as two functions.
+
+    Attributes:
+        times: maps a (d, k) matrix M to L M.
+        transposed: maps it to L'M.
+    """
+
+    times: Operator
+    transposed: Operator
+
+
+class Preconditioner(Norm):
+    """The base class of preconditioners: symmetric positive semi-definite matrices P.
+
+    P multiplies the gradient in each step. It also defines the norm |w|² = w'P⁻¹w that those steps
+    keep small, so it is a `Norm` too.
+
+    It acts on a vector or pytree of d entries, or on each column of a (d, k) matrix. Where P is
+    singular, inverses are pseudo-inverses. Every form is a pytree.
+
+    A subclass calls `super().__init__(size)` and defines `matmul`. Its inverse and roots then
+    come from conjugate gradients and Lanczos, unless it defines `power` as well.
+
+    Args:
+        size: d, or None if it fits any size.
+
+    >>> import jax.numpy as jnp, implicit_norms as inorm
+    >>> float(inorm.as_preconditioner([4.0, 1.0]).norm([6.0, 4.0]))
+    5.0
+    >>> class Coupled(inorm.Preconditioner):
+    ...     def matmul(self, matrix):
+    ...         return matrix + jnp.sum(matrix, axis=0, keepdims=True)
+    >>> Coupled(size=3).solve([4.0, 4.0, 4.0]).round(4).tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    def __init__(self, size: int | None = None) -> None:
+        self.columns = Columns(None if size is None else require_count(size, "size", 1))
+
+    @abc.abstractmethod
+    def matmul(self, matrix: jax.Array) -> jax.Array:
+        """Returns P times a (d, k) matrix, with that matrix's shape and type."""
+
+    def power(self, exponent: ScalarLike) -> "Preconditioner":
+        """Returns the symmetric power P ** exponent, as a preconditioner as compact as this one."""
+        return KrylovPower(self, exponent, _DEFAULT_ITERATIONS, 0.0)
+
+    def factor(self) -> Factor | None:
+        """Returns a `Factor` of P, or None if there is no cheap one.
+
+        Solvers that have a factor lose half as many digits to P's conditioning.
+        """
+        return None
+
+    def diagonal_estimate(self, dtype: DType) -> jax.Array:
+        """Returns P's diagonal, shape (d,), or ones if it is unknown. Solvers scale by it."""
+        return jnp.ones(self.size or 1, dtype)
+
+    @property
+    def size(self) -> int | None:
+        """d, or None for a multiple of the identity, which fits any size."""
+        return self.columns.size
+
+    @precise
+    def apply(self, v: Params) -> Params:
+        """Returns P v, shaped like v."""
+        v = as_arrays(v)
+        matrix, restore = self.columns.matrix(v, OWNER)
+        return cast_like(restore(self.matmul(matrix)), v)
+
+    @precise
+    def solve(self, v: Params) -> Params:
+        """Returns P⁻¹ v, shaped like v. For many solves, keep `inverse()` and apply that."""
+        return self.inverse().apply(v)
+
+    def sqrt(self) -> "Preconditioner":
+        """Returns the symmetric root S, with S S = P, as a preconditioner."""
+        return self.power(0.5)
+
+    def inverse(self) -> "Preconditioner":
+        """Returns P⁻¹, as a preconditioner."""
+        return self.power(-1.0)
+
+    @precise
+    def to_dense(self, size: int | None = None) -> jax.Array:
+        """Returns P as a (d, d) array. `size` is needed only for a multiple of the identity."""
+        size = self.size or size
+        if size is None:
+            raise ValueError("A scalar preconditioner has no size: call to_dense(size).")
+        return self.matmul(jnp.eye(size, dtype=working_dtype(self)))
+
+    @precise
+    def norm(self, w: Params) -> jax.Array:
+        """Returns the scalar sqrt(w'P⁻¹w), summed over a matrix's outputs.
+
+        Its derivative at 0 is 0.
+        """
+        return self.inverse().dual_norm(w)
+
+    def dual_norm(self, g: Updates) -> jax.Array:
+        """Returns the scalar sqrt(g'Pg)."""
+        g = in_common_type(self.columns.without_frozen(as_arrays(g)))
+        largest = cancelling_scale(g)
+        unit = jax.tree.map(lambda leaf: leaf / jnp.where(largest > 0, largest, 1), g)
+        return largest * safe_power(inner(unit, self.apply(unit)), 0.5)
+
+    def steepest_direction(self, g: Updates) -> Updates:
+        """Returns P g / sqrt(g'Pg), shaped like g."""
+        g = as_arrays(g)
+        unit = direction_of(in_common_type(g))
+        image = self.apply(unit)
+        return cast_like(scaled(safe_power(inner(unit, image), -0.5), image), g)
+
+    def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
+        """Returns w scaled down until w'P⁻¹w <= radius²: the nearest such point in this norm."""
+        w = as_arrays(w)
+        leaves, restore = self.columns.select(w, OWNER)
+        factor = shrinkage(self.norm(w), radius)
+        return cast_like(restore(scaled(factor, in_common_type(leaves))), w)
+
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    def quadratic_form(self) -> "Preconditioner":
+        return self
+
+
+class KrylovPower(Preconditioner):
+    """A power of a preconditioner, from at most `iterations` of its products.
+
+    `rounding` is the eps of those products, if it may be coarser than that of their input.
+    """
+
+    static_fields = ("iterations", "rounding")
+
+    def __init__(
+        self, base: Preconditioner, exponent: ScalarLike, iterations: int, rounding: float
+    ) -> None:
+        self.base, self.columns = base, base.columns
+        self.iterations, self.rounding = iterations, rounding
+        self.exponent = None if is_concrete(exponent) and exponent == -1 else exponent
+
+    def power(self, exponent: ScalarLike) -> Preconditioner:
+        combined = exponent * (-1 if self.exponent is None else self.exponent)
+        return self.base if is_concrete(combined) and combined == 1 else self.base.power(combined)
+
+    def matmul(self, matrix: jax.Array) -> jax.Array:
+        result, hidden = _krylov_apply(self, matrix)
+        require(
+            ~jnp.isnan(result),
+            f"The matrix-free preconditioner did not converge in {self.iterations} "
+            "products. Raise max_iterations, damp it, or check that it is positive definite.",
+        )
+        warn_if_hidden(hidden, "the matrix-free preconditioner")
+        return result
+
+
+@jit
+@precise
+def _krylov_apply(power: KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    tolerance = 3 * max(epsilon(matrix), power.rounding) ** 0.5
+
+    def product(vector: jax.Array) -> jax.Array:
+        return power.base.matmul(vector[:, None])[:, 0].astype(vector.dtype)
+
+    def column(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return krylov_power(product, vector, power.exponent, power.iterations, tolerance)
+
+    results, hidden = jax.lax.map(column, matrix.T)
+    return results.T, hidden

@@ -7,9 +7,14 @@
 from types import ModuleType
 
 from implicit_norms.ntk.analytic import analytic_features
-from implicit_norms.ntk.empirical import empirical_features, empirical_kernel
+from implicit_norms.ntk.empirical import (
+    empirical_features,
+    empirical_kernel,
+    function_distance,
+    misspecification,
+    parameter_distance,
+)
 from implicit_norms.ntk.loader import load as _load
-from implicit_norms.ntk.measures import function_distance, misspecification, parameter_distance
 
 stax: ModuleType
 

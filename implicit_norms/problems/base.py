@@ -10,14 +10,19 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
-from implicit_norms.core.flatten import is_sharded
-from implicit_norms.core.frames import Names
+from implicit_norms.core.flatten import Names, is_sharded
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
-from implicit_norms.losses.base import Loss, log_mean_value, mean_gradient, mean_value
+from implicit_norms.losses.base import (
+    Loss,
+    LossLike,
+    OwnLoss,
+    log_mean_value,
+    mean_gradient,
+    mean_value,
+)
 from implicit_norms.losses.named import LOSSES
-from implicit_norms.losses.own import LossLike, OwnLoss
-from implicit_norms.models.settings import Settings, without_settings
+from implicit_norms.models.network import Settings, without_settings
 from implicit_norms.tracing.functions import Live, UserFunction
 
 Penalty: TypeAlias = Callable[[Params], jax.Array]

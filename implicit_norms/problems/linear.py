@@ -1,6 +1,9 @@
-"""Linear models."""
+"""Linear models.
 
-from collections.abc import Callable, Sequence
+A model's first-order expansion, as a linear problem in its NTK features.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import jax
@@ -15,11 +18,13 @@ from implicit_norms.core.flatten import (
     as_rows,
     as_targets,
     cast_like,
+    column_names,
+    in_order_of,
     is_array_like,
     is_sharded,
+    ravel,
     starting_point,
 )
-from implicit_norms.core.frames import column_names, in_order_of
 from implicit_norms.core.types import (
     ArrayLike,
     DType,
@@ -30,20 +35,17 @@ from implicit_norms.core.types import (
     ScalarLike,
     Updates,
 )
-from implicit_norms.geometry.preconditioners import (
-    Preconditioner,
-    as_preconditioner,
-    require_fits,
-)
-from implicit_norms.losses.own import LossLike
-from implicit_norms.models.settings import settings_of, without_settings
-from implicit_norms.problems.base import Batch, Penalty, Problem, Split
-from implicit_norms.problems.targets import (
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
+from implicit_norms.losses.base import LossLike
+from implicit_norms.losses.targets import (
     checked_targets,
     count_classes,
     encoded,
     leaves_targets_alone,
 )
+from implicit_norms.models.network import settings_of, without_settings
+from implicit_norms.problems.base import Batch, Penalty, Problem, Split
 
 # Up to this size, X is also kept transposed, which makes X w quicker on a CPU.
 _LARGEST_TRANSPOSED_BYTES = 2**24
@@ -264,3 +266,56 @@ def _in_type(array: jax.Array, dtype: DType) -> jax.Array:
 
 def _shown(columns: Columns) -> str:
     return f"leaves {dict(columns.leaves)}" if columns.leaves else f"{columns.size} columns"
+
+
+class JointOutputs(LinearProblem):
+    """Each example has k rows of X, whose predictions the loss reads together.
+
+    y and the offsets keep one row an example.
+    """
+
+    def __init__(
+        self,
+        model: Problem,
+        splits: Mapping[str, Split],
+        unlabeled: jax.Array | None,
+        penalty: Penalty | None,
+    ) -> None:
+        X, y, offset = splits["train"]
+        super().__init__(X, jnp.zeros(len(X)), unlabeled=unlabeled, penalty=penalty)
+        self._set_loss(model.loss, weighted=model.sample_weight is not None)
+        self.y, self.offset, self.sample_weight = y, offset, model.sample_weight
+        self.validation, self.test = splits.get("validation"), splits.get("test")
+        self._output_shape = jnp.asarray(offset).shape[1:]
+
+
+def linear_problem(
+    model: Problem, splits: Mapping[str, Split], features: Mapping[str, jax.Array]
+) -> LinearProblem:
+    """`features` has a matrix for each of `splits`, and may have one for `unlabeled`."""
+    expanded = {
+        name: Split(features[name], split.y, model.predict(model.w0, split.X))
+        for name, split in splits.items()
+    }
+    unlabeled, loss = features.get("unlabeled"), model.criterion
+    if loss.targets == "classes" or leaves_targets_alone(loss):
+        return JointOutputs(model, expanded, unlabeled, _penalty_of_step(model, 1))
+    flat = {
+        name: (X, y.ravel(), jnp.asarray(start).ravel()) for name, (X, y, start) in expanded.items()
+    }
+    X, y, offset = flat.pop("train")
+    outputs, weights = len(y) // len(model.y), model.sample_weight
+    return LinearProblem(
+        *(X, y, model.loss, flat.get("validation"), flat.get("test")),
+        offset=offset,
+        unlabeled=unlabeled,
+        sample_weight=None if weights is None else jnp.repeat(weights, outputs),
+        penalty=_penalty_of_step(model, outputs),
+    )
+
+
+def _penalty_of_step(model: Problem, divisor: int) -> Penalty | None:
+    if (penalty := model.penalty_fn) is None:
+        return None
+    start, restore = ravel(model.w0)
+    return lambda step: penalty(restore(start + step)) / divisor

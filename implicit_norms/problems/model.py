@@ -9,14 +9,13 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import densify, is_sparse
 from implicit_norms.core.checks import require, require_finite
-from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.frames import column_names, in_order_of
+from implicit_norms.core.flatten import cast_like, column_names, in_order_of
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.pytrees import trees_equal
 from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params
-from implicit_norms.losses.own import LossLike
-from implicit_norms.models.detached import DetachedModel, batch_shaped
-from implicit_norms.models.jacobian import Jacobian
+from implicit_norms.losses.base import LossLike
+from implicit_norms.losses.targets import checked_targets, encoded, leaves_targets_alone
+from implicit_norms.models.jacobian import DetachedModel, Jacobian, batch_shaped
 from implicit_norms.models.modes import (
     NEEDS_TRAINING_STATISTICS,
     reads_running_state,
@@ -32,13 +31,12 @@ from implicit_norms.models.network import (
     Trainable,
     as_inputs,
     count_examples,
+    settings_of,
     trainable_part,
+    without_settings,
 )
-from implicit_norms.models.settings import settings_of, without_settings
 from implicit_norms.problems.base import Batch, Penalty, Problem, Split
-from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.problems.linearized import linear_problem
-from implicit_norms.problems.targets import checked_targets, encoded, leaves_targets_alone
+from implicit_norms.problems.linear import LinearProblem, linear_problem
 
 if TYPE_CHECKING:
     from flax import nnx

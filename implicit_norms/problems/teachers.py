@@ -19,7 +19,7 @@ from implicit_norms.core.checks import (
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Inputs, Params, ScalarLike
-from implicit_norms.linalg.singular_maps import map_singular_values
+from implicit_norms.linalg.eigen import map_singular_values
 from implicit_norms.models.jacobian import Jacobian
 from implicit_norms.models.network import ApplyFn, Model, as_inputs
 from implicit_norms.problems.base import Problem

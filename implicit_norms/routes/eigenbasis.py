@@ -9,8 +9,7 @@ from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.compiler import jit
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
-from implicit_norms.linalg.rank import is_resolved, ranked_svd
-from implicit_norms.linalg.svd import svd
+from implicit_norms.linalg.rank import is_resolved, ranked_svd, svd
 
 # Random rows are ill-conditioned from about this ratio of the shorter side to the longer.
 _NEARLY_SQUARE = 0.88

@@ -7,19 +7,14 @@ import numpy as np
 from jax import Array
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
-from implicit_norms.core.checks import (
-    is_concrete,
-    require,
-    require_finite,
-    require_nonnegative,
-)
+from implicit_norms.core.checks import is_concrete, require, require_finite, require_nonnegative
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank, from_parts
 from implicit_norms.geometry.preconditioners import Scalar
-from implicit_norms.solutions.quadratic_margin import labelled_rows, solve_max_margin
+from implicit_norms.solutions.margins import labelled_rows, solve_max_margin
 
 
 @overload

@@ -1,4 +1,7 @@
-"""Where descent on the squared loss is, and where it ends."""
+"""Where descent on the squared loss is, and where it ends.
+
+Ridge regression in the norm of a preconditioner, along a whole path.
+"""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, overload
@@ -19,6 +22,7 @@ from implicit_norms.core.checks import namespace, require, require_nonnegative
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import escaping, span_bases
+from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
     NormLike,
@@ -27,14 +31,11 @@ from implicit_norms.geometry.preconditioners import (
     as_preconditioner,
     require_fits,
 )
-from implicit_norms.geometry.quadratic import Preconditioner
 from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
-from implicit_norms.linalg.svd import scaled_svd
-from implicit_norms.solutions.equations import reduced_least_squares
-from implicit_norms.solutions.general_interpolant import general_interpolant
-from implicit_norms.solutions.intercepts import centred
-from implicit_norms.solutions.least_norm import warn_if_inaccurate
-from implicit_norms.solutions.status import SolutionStatus, fits
+from implicit_norms.linalg.rank import scaled_svd
+from implicit_norms.solutions.equations import centred, reduced_least_squares
+from implicit_norms.solutions.interpolants import SolutionStatus, fits, general_interpolant
+from implicit_norms.solutions.solvers.least_norm import warn_if_inaccurate
 
 
 class Reduced(NamedTuple):
@@ -305,3 +306,44 @@ def pgd_flow(
     time = as_float(time, "time")
     require_nonnegative(time, "time")
     return filtered(reduce_problem(X, y, preconditioner, w0, intercept), flow_filter, time)
+
+
+def _ridge_filter(eigenvalues: jax.Array, ridge: ScalarLike) -> jax.Array:
+    """1 / (λ + ridge), and 0 where both are 0."""
+    return jnp.where(ridge >= 0, safe_divide(1, eigenvalues + ridge), jnp.nan)
+
+
+@precise
+def ridge_solution(
+    X: Inputs,
+    y: ArrayLike,
+    ridge: ArrayLike,
+    preconditioner: PreconditionerLike = None,
+    *,
+    w0: Params | None = None,
+    intercept: bool = False,
+) -> Params:
+    """Solves ridge regression, with the penalty in a preconditioner's norm.
+
+    It minimises |Xw - y|²/2n + ridge (w - w0)'P⁻¹(w - w0)/2.
+
+    The solution is w0 + P X'(X P X' + n ridge)⁻¹(y - X w0), so scikit-learn's `alpha` is n times
+    `ridge`. At 0 it is `min_norm_solution`, which describes the other arguments. X may be wide or
+    tall.
+
+    `ridge` may be an array, whose entries all share one decomposition. The result has first
+    derivatives in X, y, `ridge`, P and w0.
+
+    Returns:
+        Weights as from `min_norm_solution`, with the shape of `ridge` as leading axes.
+
+    Reference: Hoerl and Kennard (1970), Ridge Regression: Biased Estimation for Nonorthogonal
+    Problems.
+
+    >>> import implicit_norms as inorm
+    >>> inorm.ridge_solution([[1.0, 0.0]], [4.0], [0.0, 1.0, 3.0]).round(4).tolist()
+    [[4.0, 0.0], [2.0, 0.0], [1.0, 0.0]]
+    """
+    ridge = as_float(ridge, "ridge")
+    require_nonnegative(ridge, "ridge")
+    return filtered(reduce_problem(X, y, preconditioner, w0, intercept), _ridge_filter, ridge)

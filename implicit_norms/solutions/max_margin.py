@@ -25,8 +25,8 @@ from implicit_norms.core.flatten import (
 )
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, Inputs
-from implicit_norms.geometry.lp import LpNorm
-from implicit_norms.geometry.norm import Norm
+from implicit_norms.geometry.lp import LpNorm, SchattenNorm
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
     NormLike,
@@ -35,12 +35,15 @@ from implicit_norms.geometry.preconditioners import (
     as_norm,
     require_fits,
 )
-from implicit_norms.geometry.quadratic import Preconditioner
-from implicit_norms.geometry.schatten import SchattenNorm
 from implicit_norms.linalg.host import float64_on_cpu, on_cpu
-from implicit_norms.solutions.general_margin import binary_margin, multiclass_margin
-from implicit_norms.solutions.least_norm import solvable
-from implicit_norms.solutions.quadratic_margin import MaxMargin, labelled_rows, solve_max_margin
+from implicit_norms.solutions.margins import (
+    MaxMargin,
+    binary_margin,
+    labelled_rows,
+    multiclass_margin,
+    solve_max_margin,
+)
+from implicit_norms.solutions.solvers.least_norm import solvable
 
 
 @precise

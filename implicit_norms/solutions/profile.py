@@ -23,20 +23,17 @@ from implicit_norms.core.flatten import (
 )
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, Inputs, Params
-from implicit_norms.geometry.lp import lp_norm
-from implicit_norms.geometry.norm import Norm, as_arrays
+from implicit_norms.geometry.lp import lp_norm, schatten_norm
+from implicit_norms.geometry.norm import Norm, Preconditioner, as_arrays
 from implicit_norms.geometry.preconditioners import NormLike, as_norm
-from implicit_norms.geometry.quadratic import Preconditioner
-from implicit_norms.geometry.schatten import schatten_norm
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
-from implicit_norms.models.settings import settings_of, without_settings
-from implicit_norms.solutions.equations import orthonormal_equations
-from implicit_norms.solutions.intercepts import centred
-from implicit_norms.solutions.least_norm import Flattened, warn_if_inaccurate
+from implicit_norms.models.network import settings_of, without_settings
+from implicit_norms.solutions.equations import centred, orthonormal_equations
 from implicit_norms.solutions.least_squares import min_norm_solution
+from implicit_norms.solutions.margins import labelled_rows
 from implicit_norms.solutions.max_margin import as_one_hot, max_margin_solution
-from implicit_norms.solutions.quadratic_margin import labelled_rows
+from implicit_norms.solutions.solvers.least_norm import Flattened, warn_if_inaccurate
 
 LossLike = str | Loss | Callable[[Array, Array], Array]
 # A winner has at least this share, and leads the next norm by at least this much.

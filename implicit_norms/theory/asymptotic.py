@@ -12,16 +12,21 @@ from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide
 from implicit_norms.core.checks import is_concrete, namespace, require
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import ArrayLike, DType, Params, PyTree, ScalarLike
-from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import PreconditionerLike
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, matrix_power
+from implicit_norms.linalg.iterative import increasing_root
 from implicit_norms.linalg.rank import ranked_svd, resolved_condition, warn_if_unresolved
-from implicit_norms.linalg.roots import increasing_root
-from implicit_norms.theory.algebra import Parts, dense, diagonal, is_diagonal, parts
 from implicit_norms.theory.population import (
+    Parts,
     Population,
     Risk,
     as_operator,
+    dense,
+    diagonal,
+    is_diagonal,
     nonnegative,
+    parts,
     population_without_data,
     risk_of,
 )

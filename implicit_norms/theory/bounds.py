@@ -10,9 +10,10 @@ from implicit_norms.core.checks import is_concrete, require, require_finite
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
-from implicit_norms.linalg.svd import svd
-from implicit_norms.solutions.quadratic_margin import labelled_rows, solve_max_margin
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import PreconditionerLike
+from implicit_norms.linalg.rank import svd
+from implicit_norms.solutions.margins import labelled_rows, solve_max_margin
 from implicit_norms.theory.population import as_operator, nonnegative
 
 

@@ -11,38 +11,27 @@ from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.preconditioners import (
-    Dense,
-    Diagonal,
-    Preconditioner,
-    PreconditionerLike,
-)
-from implicit_norms.linalg.eigen import (
-    first_tangent_only,
-    graded_eigh,
-    root_condition,
-)
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import Dense, Diagonal, PreconditionerLike
+from implicit_norms.linalg.eigen import first_tangent_only, graded_eigh, root_condition
+from implicit_norms.linalg.iterative import grid_minimum, increasing_root, stationary
 from implicit_norms.linalg.rank import ranked_svd, warn_if_unresolved
-from implicit_norms.linalg.roots import increasing_root
-from implicit_norms.theory.algebra import (
+from implicit_norms.theory.asymptotic import sample_size, solve_spectrum, spectral_limit
+from implicit_norms.theory.population import (
+    Optimum,
     Parts,
+    Risk,
+    as_operator,
+    as_population,
     combined,
     dense,
     diagonal,
     is_diagonal,
     low_rank,
-    pseudo_inverse,
-)
-from implicit_norms.theory.asymptotic import sample_size, solve_spectrum, spectral_limit
-from implicit_norms.theory.population import (
-    Optimum,
-    Risk,
-    as_operator,
-    as_population,
     nonnegative,
     population_without_data,
+    pseudo_inverse,
 )
-from implicit_norms.theory.search import grid_minimum, stationary
 
 _KINDS = ("additive", "geometric")
 

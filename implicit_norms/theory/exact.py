@@ -13,11 +13,12 @@ from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import ArrayLike, DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import Bases, escaping, span_bases
-from implicit_norms.geometry.preconditioners import Preconditioner, PreconditionerLike
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import PreconditionerLike
 from implicit_norms.linalg.eigen import in_eigenbasis, tangent_only
-from implicit_norms.linalg.svd import scaled_svd
+from implicit_norms.linalg.iterative import grid_minimum, stationary
+from implicit_norms.linalg.rank import scaled_svd
 from implicit_norms.solutions.least_squares import descent_filter
-from implicit_norms.theory.algebra import pseudo_inverse
 from implicit_norms.theory.population import (
     Optimum,
     Population,
@@ -25,9 +26,9 @@ from implicit_norms.theory.population import (
     as_operator,
     as_population,
     nonnegative,
+    pseudo_inverse,
     risk_of,
 )
-from implicit_norms.theory.search import grid_minimum, stationary
 
 
 class _Modes(NamedTuple):

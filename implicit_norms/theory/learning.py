@@ -13,20 +13,20 @@ from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, 
 from implicit_norms.core.checks import require, require_choice, require_count, require_nonnegative
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
+from implicit_norms.core.pytrees import Extended
 from implicit_norms.core.types import ArrayLike, Inputs, OptState, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank
-from implicit_norms.geometry.preconditioners import (
-    Dense,
-    Diagonal,
-    Preconditioner,
-    PreconditionerLike,
-)
-from implicit_norms.solutions.extended import Extended
-from implicit_norms.solutions.ridge import ridge_solution
-from implicit_norms.theory.algebra import product_diagonal, pseudo_inverse
+from implicit_norms.geometry.norm import Preconditioner
+from implicit_norms.geometry.preconditioners import Dense, Diagonal, PreconditionerLike
+from implicit_norms.solutions.least_squares import ridge_solution
 from implicit_norms.theory.held_out import leave_one_out
-from implicit_norms.theory.population import Population, as_population
+from implicit_norms.theory.population import (
+    Population,
+    as_population,
+    product_diagonal,
+    pseudo_inverse,
+)
 from implicit_norms.transforms.base import Optimizer, Transformation, as_transformation
 
 # P's diagonal stays within exp(±_LOG_RANGE), and a full P above _FLOOR I, so P stays definite.

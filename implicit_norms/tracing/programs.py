@@ -15,8 +15,8 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from implicit_norms.core.compilations import emptied_with_jax, make_room
 from implicit_norms.core.compiler import safe_options
+from implicit_norms.core.memory import emptied_with_jax, make_room
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
 from implicit_norms.tracing.unbatching import without_batched_factorisations

@@ -3,9 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.labels import as_signs
+from implicit_norms.losses.targets import as_signs, leaves_targets_alone
 from implicit_norms.problems.base import Problem, Split
-from implicit_norms.problems.targets import leaves_targets_alone
 from implicit_norms.routes.views import Reading, Snapshot, View
 from implicit_norms.training.weight_metrics import linear_weights
 

@@ -16,7 +16,7 @@ from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verd
 from implicit_norms.core.compiler import is_transforming, jit
 from implicit_norms.core.flatten import gathered, is_sharded
 from implicit_norms.core.types import Key, ModelState, Params, PyTree
-from implicit_norms.models.settings import Settings, with_settings, without_settings
+from implicit_norms.models.network import Settings, with_settings, without_settings
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route

@@ -21,7 +21,7 @@ from implicit_norms.core.types import (
     PyTree,
 )
 from implicit_norms.losses.base import mean_value
-from implicit_norms.losses.margin import Exponential
+from implicit_norms.losses.named import Exponential
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.stepping import first_progress, take_step
 from implicit_norms.routes.base import Plan

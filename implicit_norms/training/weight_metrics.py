@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from implicit_norms.core.arrays import safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.flatten import is_array_like, ravel
-from implicit_norms.core.labels import as_signs
 from implicit_norms.core.types import Params, PyTree
 from implicit_norms.geometry.preconditioners import (
     NormLike,
@@ -18,6 +17,7 @@ from implicit_norms.geometry.preconditioners import (
 )
 from implicit_norms.geometry.sets import data_span
 from implicit_norms.losses.named import LOSSES
+from implicit_norms.losses.targets import as_signs
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.coordinates import weighted_rows

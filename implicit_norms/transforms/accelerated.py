@@ -8,11 +8,7 @@ import optax
 
 from implicit_norms.core.arrays import working_dtype
 from implicit_norms.core.checks import require
-from implicit_norms.core.types import (
-    Params,
-    ScalarOrSchedule,
-    Updates,
-)
+from implicit_norms.core.types import Params, ScalarOrSchedule, Updates
 from implicit_norms.geometry.preconditioners import PreconditionerLike, as_preconditioner
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.transforms.base import (
@@ -27,8 +23,8 @@ from implicit_norms.transforms.base import (
     require_params,
     transformation,
 )
-from implicit_norms.transforms.constraints import Constraint
 from implicit_norms.transforms.preconditioned import require_same_size
+from implicit_norms.transforms.projections import Constraint
 
 
 class AcceleratedState(NamedTuple):

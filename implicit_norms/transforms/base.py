@@ -13,7 +13,7 @@ import optax
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import cast_like, widen
 from implicit_norms.core.types import DType, OptState, Params, ScalarOrSchedule, Updates
-from implicit_norms.geometry.quadratic import Preconditioner
+from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.linalg.leaves import require_real
 from implicit_norms.losses.base import Objective

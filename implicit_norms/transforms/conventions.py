@@ -11,9 +11,13 @@ shows through any chain or wrapper.
 | `sam` | gives it `grad_fn`, and no other extra argument |
 | `sophia` | gives it `obj_fn` |
 | `monitor` | makes room in its state for the measurements that the first step adds |
+
+The names of Optax's optimizers, which estimators and configs both take.
 """
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
@@ -119,3 +123,19 @@ def extra_arguments(
     if _parts(state, optax.contrib.SophiaState) or _parts(state, optax.contrib.HutchinsonState):
         extra["obj_fn"] = objective
     return extra
+
+
+# The first needs a gradient for each example, and the second another optimizer.
+_UNUSABLE = ("dpsgd", "schedule_free")
+
+
+@functools.cache
+def optax_factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
+    """Returns the functions of `optax` and `optax.contrib` that make a whole optimizer."""
+    return {
+        name: function
+        for module in (optax.contrib, optax)
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if not name.startswith(("_", "scale_by_")) and name not in _UNUSABLE
+        if any("learning_rate" in argument for argument in inspect.signature(function).parameters)
+    }

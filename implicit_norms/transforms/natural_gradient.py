@@ -8,6 +8,7 @@ import optax
 
 from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.checks import (
+    as_limit,
     is_concrete,
     namespace,
     require,
@@ -18,17 +19,9 @@ from implicit_norms.core.checks import (
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered, ravel
 from implicit_norms.core.memory import memory_limit, require_memory
-from implicit_norms.core.types import (
-    Inputs,
-    Params,
-    PyTree,
-    ScalarLike,
-    ScalarOrSchedule,
-    Updates,
-)
-from implicit_norms.geometry.covariance import inverse_covariance
-from implicit_norms.linalg.counts import as_limit
-from implicit_norms.linalg.krylov import krylov_power, warn_if_hidden
+from implicit_norms.core.types import Inputs, Params, PyTree, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.geometry.low_rank import inverse_covariance
+from implicit_norms.linalg.iterative import krylov_power, warn_if_hidden
 from implicit_norms.losses.base import Loss
 from implicit_norms.models.jacobian import HESSIAN_ROOTS, Jacobian
 from implicit_norms.models.modes import with_training_statistics

@@ -1,27 +1,31 @@
-"""Gradient descent with a fixed preconditioner."""
+"""Gradient descent with a fixed preconditioner.
+
+Normalised steepest descent in any norm.
+
+Preconditioned gradient descent with a backtracking line search.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.lax import stop_gradient
 
-from implicit_norms.core.arrays import working_dtype
+from implicit_norms.core.arrays import epsilon, safe_divide, working_dtype
+from implicit_norms.core.checks import as_limit, namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import (
-    OptState,
-    Params,
-    ScalarLike,
-    ScalarOrSchedule,
-    Updates,
-)
-from implicit_norms.geometry.norm import Norm
+from implicit_norms.core.types import OptState, Params, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.preconditioners import (
+    NormLike,
     PreconditionerLike,
     Scalar,
+    as_norm,
     as_preconditioner,
 )
-from implicit_norms.linalg.leaves import in_common_type, inner, scaled
+from implicit_norms.geometry.sets import Ball
+from implicit_norms.linalg.leaves import direction_of, in_common_type, inner, largest_entry, scaled
 from implicit_norms.tracing.marks import owned_call
 from implicit_norms.transforms.base import (
     Covariant,
@@ -31,7 +35,9 @@ from implicit_norms.transforms.base import (
     check_rate,
     is_placeholder,
     log_objective,
+    objective,
     rate_at,
+    require_params,
     transformation,
 )
 
@@ -164,3 +170,199 @@ def normalized_pgd(
         return scaled(-rate, direction), NormalizedState(optax.safe_increment(state.step))
 
     return transformation(init, update, Covariant(P, lambda _: normalized_pgd(learning_rate)))
+
+
+class SteepestState(NamedTuple):
+    """With momentum, the sum of past gradients is exp(`log_length`) times the unit `trace`."""
+
+    step: jax.Array
+    trace: Updates | None
+    log_length: jax.Array | None
+
+
+def steepest_descent(
+    learning_rate: ScalarOrSchedule, norm: NormLike, *, momentum: ScalarLike | None = None
+) -> Transformation:
+    """Takes steps of length η in a norm, each in the direction that lowers the loss fastest.
+
+    The step is w <- w - η u, where u maximises <m, u> over |u| <= 1 and m is the gradient.
+
+    It is sign descent for ℓ∞, coordinate descent for ℓ1, an exact Muon for the spectral norm, and
+    `normalized_pgd` for a preconditioner. On the logistic or exponential loss, with a step such as
+    c/sqrt(t), it tends to the maximum margin in its norm. `train` and `sweep` take the direction
+    from the logarithm of the loss once the gradient underflows; in your own loop, pass that
+    gradient.
+
+    Args:
+        learning_rate: η, a scalar or a schedule.
+        norm: an `inorm.Norm`, or a preconditioner in any form.
+        momentum: β, for m <- β m + g. The direction and the length of m are stored separately, so
+            it never underflows.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Gunasekar et al. (2018), Characterizing Implicit Bias in Terms of Optimization
+    Geometry.
+
+    >>> import math, jax.numpy as jnp, implicit_norms as inorm
+    >>> optimizer, g = inorm.steepest_descent(0.5, inorm.lp_norm(math.inf)), jnp.array([3.0, -4.0])
+    >>> optimizer.update(g, optimizer.init(g))[0].tolist()
+    [-0.5, 0.5]
+    """
+    check_rate(learning_rate)
+    chosen = as_norm(norm)
+    if momentum is not None:
+        decay = namespace(momentum).asarray(momentum)
+        require((decay >= 0) & (decay < 1), "momentum must be at least 0 and less than 1.")
+    elif isinstance(chosen, Preconditioner):
+        return normalized_pgd(learning_rate, chosen)
+
+    def init(params: Params) -> SteepestState:
+        require_same_size(chosen, params)
+        step = jnp.zeros((), jnp.int32)
+        if momentum is None:
+            return SteepestState(step, None, None)
+        nothing = jnp.full((), -jnp.inf, working_dtype(params))
+        return SteepestState(step, optax.tree.zeros_like(params), nothing)
+
+    def update(
+        updates: Updates, state: SteepestState, params: Params, **extra: ExtraArgument
+    ) -> Step:
+        gradient, log_factor = usable_gradient(updates, params, extra)
+        trace, log_length = state.trace, state.log_length
+        if momentum is not None and log_length is not None:
+            trace, log_length = _accumulate(trace, log_length, momentum, gradient, log_factor)
+            gradient = trace
+        rate = rate_at(learning_rate, state.step, working_dtype(gradient))
+        step = scaled(-rate, chosen.steepest_direction(gradient))
+        return step, SteepestState(optax.safe_increment(state.step), trace, log_length)
+
+    def whitened(_: object) -> Transformation:
+        return steepest_descent(learning_rate, None, momentum=momentum)
+
+    description = Covariant(chosen, whitened) if isinstance(chosen, Preconditioner) else None
+    return transformation(init, update, description)
+
+
+def _unit_and_log_length(tree: Updates) -> tuple[Updates, jax.Array]:
+    """The length counts as a constant: the unit carries all derivatives."""
+    unit = direction_of(tree)
+    return unit, jnp.log(inner(*jax.lax.stop_gradient((unit, tree))))
+
+
+def _accumulate(
+    trace: Updates,
+    log_length: jax.Array,
+    momentum: ScalarLike,
+    gradient: Updates,
+    log_factor: jax.Array,
+) -> tuple[Updates, jax.Array]:
+    """β exp(log_length) trace + exp(log_factor) gradient, as a unit and a log length."""
+    unit, log_size = _unit_and_log_length(gradient)
+    decay, log_size = jnp.asarray(momentum, log_size.dtype), log_size + log_factor
+    fixed = jax.lax.stop_gradient(decay)
+    log_past = log_length + jnp.log(fixed)
+    top = jax.lax.stop_gradient(jnp.maximum(log_past, log_size))
+    top = jnp.where(jnp.isneginf(top), 0, top)
+    past, present = jnp.exp(log_past - top) * safe_divide(decay, fixed), jnp.exp(log_size - top)
+    total = jax.tree.map(lambda old, new: past * old + present * new, in_common_type(trace), unit)
+    unit, log_total = _unit_and_log_length(total)
+    return unit, top + log_total
+
+
+class ArmijoState(NamedTuple):
+    step: jax.Array
+    step_size: jax.Array
+
+
+def armijo_pgd(
+    max_learning_rate: ScalarOrSchedule,
+    preconditioner: PreconditionerLike = None,
+    *,
+    sufficient_decrease: ScalarLike = 0.5,
+    max_halvings: int | jax.Array = 60,
+) -> Transformation:
+    """PGD that chooses each step size by a backtracking line search.
+
+    It takes a step size η <= max_learning_rate such that f(w - η P g) <= f(w) - c η g'Pg.
+
+    Each search starts at twice the last step and halves it. A trial that overflows is only
+    rejected, and a search that fails takes no step and resumes at the next update. `update` needs
+    the parameters and `value_fn=`; `value=` saves one evaluation.
+
+    Args:
+        max_learning_rate: the bound on η, a scalar or a schedule.
+        preconditioner: P, as in `pgd`.
+        sufficient_decrease: c, between 0 and 1.
+        max_halvings: the most halvings in one update.
+
+    Returns:
+        An Optax optimizer, whose updates are shaped like the parameters.
+
+    Reference: Armijo (1966), Minimization of Functions Having Lipschitz Continuous First Partial
+    Derivatives; Vaswani et al. (2020), Appendix B.1.
+
+    >>> import jax, jax.numpy as jnp, implicit_norms as inorm
+    >>> loss, w = lambda w: jnp.sum(w**2), jnp.ones(1)
+    >>> optimizer = inorm.armijo_pgd(64.0)
+    >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
+    [-1.0]
+    """
+    check_rate(max_learning_rate, "max_learning_rate")
+    if isinstance(max_halvings, jax.Array):  # as optax.inject_hyperparams passes it
+        count = namespace(max_halvings).asarray(max_halvings)
+        require((count >= 0) & (count % 1 == 0), "max_halvings must be a whole number.")
+    else:
+        max_halvings = as_limit(max_halvings, "max_halvings")
+    fraction = namespace(sufficient_decrease).asarray(sufficient_decrease)
+    require((fraction > 0) & (fraction < 1), "sufficient_decrease must lie between 0 and 1.")
+    P = as_preconditioner(preconditioner)
+
+    def init(params: Params) -> ArmijoState:
+        require_same_size(P, params)
+        return ArmijoState(jnp.zeros((), jnp.int32), jnp.zeros((), working_dtype(params)))
+
+    def update(
+        updates: Updates, state: ArmijoState, params: Params, **extra: ExtraArgument
+    ) -> Step:
+        require_params(params, "armijo_pgd")
+        loss = objective(extra, params, "armijo_pgd")
+        log_loss = log_objective(extra, params)
+        gradient = in_common_type(updates)
+        direction = P.apply(gradient)
+        value = extra["value"] if "value" in extra else loss(params)
+        # g'Pg may overflow or underflow where η g'Pg does not, so it is kept in two factors.
+        scale = largest_entry(gradient)
+        unit = jax.tree.map(lambda leaf: safe_divide(leaf, scale), gradient)
+        slope = sufficient_decrease * inner(unit, direction)
+        bound = rate_at(max_learning_rate, state.step, scale.dtype)
+        first = jnp.where(state.step_size > 0, jnp.minimum(2 * state.step_size, bound), bound)
+
+        def rate(halvings: jax.Array) -> jax.Array:
+            return jnp.ldexp(jnp.ones_like(first), -halvings) * first
+
+        def accepts(halvings: jax.Array) -> jax.Array:
+            point = optax.tree.add(params, scaled(-rate(halvings), direction))
+            trial = stop_gradient(loss(point))
+            target = value - rate(halvings) * scale * slope + epsilon(trial) * jnp.abs(value)
+            # From a loss that has already overflowed, any decrease will do.
+            escapes = jnp.isfinite(trial)
+            if log_loss is not None:
+                escapes = log_loss(point) < log_loss(params)
+            return jnp.where(jnp.isposinf(value), escapes, jnp.isfinite(trial) & (trial <= target))
+
+        halvings, accepted = jax.lax.while_loop(
+            lambda search: ~search[1] & (search[0] < max_halvings),
+            lambda search: (search[0] + 1, accepts(search[0] + 1)),
+            (jnp.int32(-1), jnp.bool_(False)),
+        )
+        step = scaled(-jnp.where(accepted, rate(halvings), 0), direction)
+        return step, ArmijoState(optax.safe_increment(state.step), rate(halvings))
+
+    def whitened(_: Ball | None) -> Transformation:
+        return armijo_pgd(
+            max_learning_rate, sufficient_decrease=sufficient_decrease, max_halvings=max_halvings
+        )
+
+    return transformation(init, update, Covariant(P, whitened))

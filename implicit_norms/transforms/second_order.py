@@ -11,12 +11,7 @@ from jax.lax import stop_gradient
 from implicit_norms.core.arrays import precise, safe_power
 from implicit_norms.core.checks import namespace, require, require_nonnegative
 from implicit_norms.core.flatten import Restore, ravel
-from implicit_norms.core.types import (
-    Params,
-    ScalarLike,
-    ScalarOrSchedule,
-    Updates,
-)
+from implicit_norms.core.types import Params, ScalarLike, ScalarOrSchedule, Updates
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, newton_direction

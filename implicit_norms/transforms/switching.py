@@ -10,12 +10,7 @@ import optax
 from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.checks import LARGEST_COUNT, is_concrete, namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import (
-    OptState,
-    Params,
-    ScalarOrSchedule,
-    Updates,
-)
+from implicit_norms.core.types import OptState, Params, ScalarOrSchedule, Updates
 from implicit_norms.geometry.preconditioners import PreconditionerLike
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.transforms.base import (
@@ -27,8 +22,8 @@ from implicit_norms.transforms.base import (
     require_params,
     transformation,
 )
-from implicit_norms.transforms.constraints import Constraint, refuse_frozen_leaves
 from implicit_norms.transforms.preconditioned import pgd
+from implicit_norms.transforms.projections import Constraint, refuse_frozen_leaves
 
 
 class SwitchState(NamedTuple):

@@ -15,7 +15,7 @@ from implicit_norms.comparison.cross_validation import Comparison, cross_validat
 from implicit_norms.comparison.methods import Fold, Task
 from implicit_norms.diagnostics import families
 from implicit_norms.estimators.ntk_features import kernel
-from implicit_norms.theory.paths import RIDGES, STEPS
+from implicit_norms.theory.on_host import RIDGES, STEPS
 
 RNG = np.random.default_rng(0)
 X, UNLABELED = RNG.normal(size=(2, 24, 30)) * np.geomspace(0.1, 10, 30) + 5

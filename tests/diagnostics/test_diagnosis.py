@@ -11,7 +11,7 @@ from sklearn.svm import SVC, LinearSVC
 
 import implicit_norms as inorm
 from implicit_norms.diagnostics.families import Families
-from implicit_norms.diagnostics.intervals import paired_interval
+from implicit_norms.diagnostics.findings import paired_interval
 
 
 def degrees(u, v):

@@ -18,7 +18,7 @@ from implicit_norms.estimators import (
     OptaxClassifier,
     OptaxRegressor,
 )
-from implicit_norms.estimators.optax_names import optax_factories
+from implicit_norms.transforms.conventions import optax_factories
 from tests.oracles import descend, gaussian, relative_error
 
 X = gaussian(0, 20, 30) + 2

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.geometry.schatten import SchattenNorm
+from implicit_norms.geometry.lp import SchattenNorm
 from tests.oracles import definite, gaussian, optax_loop, relative_error
 from tests.solutions.norm_oracles import schatten
 from tests.solutions.test_units import in_type

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import implicit_norms as inorm
+from implicit_norms.core.arrays import where_needed
 from implicit_norms.geometry.bases import conditioned_bases
-from implicit_norms.linalg.lanes import where_needed
 from tests.oracles import gaussian, relative_error, with_spectrum
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from implicit_norms.linalg.floats import float_by_arithmetic, ordered_by_arithmetic
-from implicit_norms.linalg.secular import svd_with_row
+from implicit_norms.linalg.secular import float_by_arithmetic, ordered_by_arithmetic, svd_with_row
 
 
 def spectra(rng, n, eps):

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.solutions.rows import PairwiseRows
+from implicit_norms.solutions.solvers.rows import PairwiseRows
 from tests.oracles import assert_derivatives, definite, dense_power, gaussian, relative_error
 from tests.solutions.norm_oracles import least_lp, least_schatten, pairwise_rows, schatten
 

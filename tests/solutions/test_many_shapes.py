@@ -9,14 +9,14 @@ import pytest
 # As if Linux allowed only a thousand more maps. Each of these shapes keeps over a hundred.
 PROGRAM = """
 import numpy as np, implicit_norms as inorm
-from implicit_norms.core import compilations
+from implicit_norms.core import memory
 
 maps = lambda: len(open("/proc/self/maps").readlines())
 solve = lambda n: inorm.min_norm_solution(np.eye(n, 20), np.ones(n)).sum().round()
 solve(1)
 limit = maps() + 1000
-compilations._most_maps = lambda: limit
-compilations._ledger.cache_clear()
+memory._most_maps = lambda: limit
+memory._ledger.cache_clear()
 for n in range(2, 10):
     assert solve(n) == n
     print(maps() - limit)

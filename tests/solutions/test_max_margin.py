@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer
 
 import implicit_norms as inorm
-from implicit_norms.solutions import active_set, pivoting
 from implicit_norms.solutions.max_margin import max_margin_solution
+from implicit_norms.solutions.solvers import active_set, least_distance
 from tests.solutions.margin_oracle import definite, distance, oracle, separable
 
 WIDE, TALL = (24, 40), (40, 12)
@@ -173,7 +173,7 @@ def unit_problem(X, y):
 @pytest.mark.slow
 def test_solvers_finish_in_few_steps():
     X, y = separable(0, 520, 900)  # enough rows for the Gram matrix to be built in blocks
-    pivot = jax.jit(pivoting.solve)
+    pivot = jax.jit(least_distance.by_pivoting)
     X[1], y[1] = X[0], y[0]
     outcome = pivot(*unit_problem(X, y))
     assert outcome.status == active_set.SOLVED and outcome.steps <= 4

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.core import compilations
+from implicit_norms.core import memory
 from implicit_norms.sweeps import compiler, kernels
 from implicit_norms.tracing import programs
 from implicit_norms.tracing.programs import Program
@@ -48,7 +48,7 @@ def test_a_sweeps_programs_are_dropped_with_jaxs_own(monkeypatch):
     inorm.sweep(inorm.LinearProblem([[1.0]], [1.0]), {"gd": optax.sgd(0.1)}, steps=1)
     assert programs._compiled
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # the other tests keep theirs
-    monkeypatch.setattr(compilations, "_PROGRAMS_A_LOOK", 0)
-    monkeypatch.setattr(compilations, "_MOST_PROGRAMS", -1)
-    compilations.make_room()
+    monkeypatch.setattr(memory, "_PROGRAMS_A_LOOK", 0)
+    monkeypatch.setattr(memory, "_MOST_PROGRAMS", -1)
+    memory.make_room()
     assert not programs._compiled

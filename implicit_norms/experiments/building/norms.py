@@ -11,10 +11,9 @@ from implicit_norms.experiments.schema.errors import not_a_choice
 from implicit_norms.experiments.schema.keys import Keys, Tunable
 from implicit_norms.experiments.schema.values import AboveOne, Positive
 from implicit_norms.geometry import potentials
-from implicit_norms.geometry.lp import lp_norm
+from implicit_norms.geometry.lp import lp_norm, schatten_norm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.potentials import Potential
-from implicit_norms.geometry.schatten import schatten_norm
 
 _ALIASES = {
     "nuclear": "schatten1",

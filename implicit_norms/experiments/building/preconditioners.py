@@ -22,7 +22,7 @@ from implicit_norms.experiments.schema.values import (
     by_type,
     choice,
 )
-from implicit_norms.geometry.covariance import inverse_covariance
+from implicit_norms.geometry.low_rank import inverse_covariance
 from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem

@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments import ConfigError
 from implicit_norms.experiments.building.optimizers.assembly import (
     optimizer_factory,
@@ -17,6 +16,7 @@ from implicit_norms.experiments.building.optimizers.kinds import KINDS
 from implicit_norms.experiments.building.predictions import is_predictable
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config
+from implicit_norms.transforms.conventions import optax_factories
 
 X, Y = np.array([[1.0, 2.0, 0.0], [0.5, -1.0, 1.0]]), np.array([1.0, -2.0])
 PROBLEM, T = inorm.LinearProblem(X, Y), np.arange(12)

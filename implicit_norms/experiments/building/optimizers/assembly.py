@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
-from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments.building.networks import Architecture
 from implicit_norms.experiments.building.norms import POTENTIALS, NormName, named_norm
 from implicit_norms.experiments.building.optimizers.base import (
@@ -42,6 +41,7 @@ from implicit_norms.experiments.schema.values import (
 from implicit_norms.geometry.sets import Ball, Span, norm_ball
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.transforms.conventions import optax_factories
 from implicit_norms.transforms.projections import projected
 from implicit_norms.transforms.switching import switch_to_gd
 

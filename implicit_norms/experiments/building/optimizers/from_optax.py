@@ -11,7 +11,6 @@ import optax
 from pydantic import create_model
 
 from implicit_norms.core.types import Updates
-from implicit_norms.estimators.optax_names import optax_factories
 from implicit_norms.experiments.building.optimizers.base import Descent, OptimizerKeys, Parts, Rated
 from implicit_norms.experiments.schema.errors import fail
 from implicit_norms.experiments.schema.keys import Tunable
@@ -26,7 +25,7 @@ from implicit_norms.experiments.schema.values import (
     Whole,
     by_type,
 )
-from implicit_norms.transforms.conventions import extra_arguments
+from implicit_norms.transforms.conventions import extra_arguments, optax_factories
 
 # Arguments that take functions, types or pytrees, which TOML cannot write.
 _UNWRITABLE = re.compile(r"mask$|dtype|_fn$|_numbers$|^base_optimizer$|^linesearch$")

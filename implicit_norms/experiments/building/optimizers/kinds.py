@@ -34,9 +34,8 @@ from implicit_norms.experiments.schema.values import (
 )
 from implicit_norms.geometry.sets import Span
 from implicit_norms.transforms.accelerated import accelerated_pgd
-from implicit_norms.transforms.line_search import armijo_pgd
 from implicit_norms.transforms.natural_gradient import natural_gradient
-from implicit_norms.transforms.preconditioned import normalized_pgd, pgd
+from implicit_norms.transforms.preconditioned import armijo_pgd, normalized_pgd, pgd
 from implicit_norms.transforms.projections import projected_pgd
 from implicit_norms.transforms.second_order import full_matrix_adagrad, full_matrix_adam, newton
 

@@ -18,7 +18,7 @@ from implicit_norms.experiments.schema.errors import fail
 from implicit_norms.experiments.schema.keys import Tunable
 from implicit_norms.experiments.schema.values import BelowOne, Boolean, choice
 from implicit_norms.transforms.mirror import mirror_descent
-from implicit_norms.transforms.steepest import steepest_descent
+from implicit_norms.transforms.preconditioned import steepest_descent
 
 PotentialName = Annotated[str, choice(POTENTIALS)]
 _Factors = tuple[tuple[jax.Array, jax.Array], optax.OptState]

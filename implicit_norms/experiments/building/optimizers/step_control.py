@@ -7,7 +7,7 @@ import optax
 from implicit_norms.core.arrays import any_lane, safe_divide
 from implicit_norms.core.types import OptState, Params, PyTree, ScalarOrSchedule, Updates
 from implicit_norms.transforms.base import Step
-from implicit_norms.transforms.line_search import armijo_pgd
+from implicit_norms.transforms.preconditioned import armijo_pgd
 
 
 def with_line_search(

@@ -14,9 +14,9 @@ from implicit_norms.core.types import ScalarLike
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.linalg.eigen import first_tangent_only
-from implicit_norms.solutions import linear_programs, smooth_norms, splitting
-from implicit_norms.solutions.certificates import Certificate
-from implicit_norms.solutions.rows import NewtonSolve, System
+from implicit_norms.solutions.solvers import linear_programs, smooth_norms, splitting
+from implicit_norms.solutions.solvers.certificates import Certificate
+from implicit_norms.solutions.solvers.rows import NewtonSolve, System
 
 # Outside this range Newton's method stalls, as the powers of most entries fall below rounding.
 _SMOOTH_EXPONENTS = (1.01, 50.0)

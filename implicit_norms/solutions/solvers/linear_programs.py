@@ -14,14 +14,20 @@ from jax import Array
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.linalg.leaves import total
-from implicit_norms.solutions.certificates import (
+from implicit_norms.solutions.solvers.certificates import (
     Certificate,
     Limits,
     certify,
     iterate,
     step_to_boundary,
 )
-from implicit_norms.solutions.rows import BorderedRows, NewtonSolve, Rows, System, newton_solver
+from implicit_norms.solutions.solvers.rows import (
+    BorderedRows,
+    NewtonSolve,
+    Rows,
+    System,
+    newton_solver,
+)
 
 Triple = tuple[Array, Array, Array]
 

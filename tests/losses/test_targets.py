@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from implicit_norms.core.labels import as_signs
+from implicit_norms.losses.targets import as_signs
 
 
 @pytest.mark.parametrize("low, high", [(-1, 0), (0, 1), (-1, 1), (1, 2), (-2, -1)])

@@ -14,7 +14,7 @@ from jax import Array, lax
 from implicit_norms.core.arrays import epsilon, safe_divide
 from implicit_norms.core.types import PyTree
 from implicit_norms.geometry.norm import Norm
-from implicit_norms.solutions.rows import System
+from implicit_norms.solutions.solvers.rows import System
 
 _State = TypeVar("_State")
 

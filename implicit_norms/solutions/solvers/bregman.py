@@ -12,8 +12,8 @@ from jax import Array, lax
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.linalg.eigen import first_tangent_only
-from implicit_norms.solutions.certificates import line_search
-from implicit_norms.solutions.rows import NewtonSolve, System, newton_solver
+from implicit_norms.solutions.solvers.certificates import line_search
+from implicit_norms.solutions.solvers.rows import NewtonSolve, System, newton_solver
 
 _MOST_STEPS, _PATIENCE = 300, 30
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm, conjugate_exponent, signed_power
-from implicit_norms.solutions.certificates import (
+from implicit_norms.solutions.solvers.certificates import (
     Certificate,
     Limits,
     certify,
@@ -18,8 +18,8 @@ from implicit_norms.solutions.certificates import (
     line_search,
     step_to_boundary,
 )
-from implicit_norms.solutions.linear_programs import rough_solution
-from implicit_norms.solutions.rows import NewtonSolve, System, newton_solver
+from implicit_norms.solutions.solvers.linear_programs import rough_solution
+from implicit_norms.solutions.solvers.rows import NewtonSolve, System, newton_solver
 
 _FRACTION = 0.99
 

@@ -1,29 +1,62 @@
-"""The interpolant nearest the start in a norm that is not quadratic, or in a divergence."""
+"""What `min_norm_solution` says about its result.
+
+The interpolant nearest the start in a norm that is not quadratic, or in a divergence.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from implicit_norms.core.arrays import precise, safe_divide, safe_norm, working_dtype
+from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, working_dtype
 from implicit_norms.core.checks import require
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
+from implicit_norms.core.pytrees import Extended
 from implicit_norms.core.types import ArrayLike, Inputs, Params
-from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.geometry.lp import LpNorm, SchattenNorm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.potentials import Entropy, Potential, Power
-from implicit_norms.geometry.schatten import SchattenNorm
 from implicit_norms.linalg.rank import warn_if_ill_conditioned
-from implicit_norms.solutions.bregman import bregman_projection
 from implicit_norms.solutions.equations import Equations, orthonormal_equations
-from implicit_norms.solutions.least_norm import (
-    Flattened,
-    is_accurate,
-    least_norm,
-    solvable,
-)
-from implicit_norms.solutions.rows import DenseRows, PairwiseRows, System
-from implicit_norms.solutions.status import SolutionStatus, fits
+from implicit_norms.solutions.solvers.bregman import bregman_projection
+from implicit_norms.solutions.solvers.least_norm import Flattened, is_accurate, least_norm, solvable
+from implicit_norms.solutions.solvers.rows import DenseRows, PairwiseRows, System
+
+
+class _Status(NamedTuple):
+    rank: jax.Array
+    relative_residual: jax.Array
+    ok: jax.Array
+
+
+class SolutionStatus(Extended, _Status):  # type: ignore[misc]
+    """What `min_norm_solution(..., full_output=True)` returns beside the weights.
+
+    It unpacks as (rank, relative_residual, ok).
+
+    Attributes:
+        rank: the rank of X.
+        relative_residual: |Xw - y| / |y - X w0|.
+        ok: whether the solution is finite, and its duality gap small.
+        value: the solution's distance from w0, in the norm or the divergence.
+        gap: the relative duality gap. No solution is nearer than `value` (1 - gap). It is 0 for a
+            closed form.
+        consistent: whether some w meets X w = y, to rounding.
+    """
+
+    value: jax.Array
+    gap: jax.Array
+    consistent: jax.Array
+
+
+def fits(rows: jax.Array, weights: jax.Array, targets: jax.Array) -> jax.Array:
+    """Whether rows @ weights equals the targets, to the rounding of a stable solve."""
+    sizes = safe_norm(rows, axis=1)[:, None] * safe_norm(weights, axis=0)[None, :] + jnp.abs(
+        targets
+    )
+    return safe_norm(rows @ weights - targets) <= 32 * epsilon(rows) * safe_norm(sizes)
 
 
 def general_interpolant(

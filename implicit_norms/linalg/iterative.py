@@ -1,14 +1,20 @@
-"""Solves and powers of a symmetric positive operator that is known only by its products."""
+"""Solves and powers of a symmetric positive operator that is known only by its products.
+
+The root of a function of one variable, with implicit derivatives.
+
+Minima in one variable, with implicit derivatives.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm
 from implicit_norms.core.checks import require
 from implicit_norms.core.types import ScalarLike
-from implicit_norms.linalg.eigen import matrix_power
+from implicit_norms.linalg.eigen import first_tangent_only, matrix_power
 
 Product = Callable[[jax.Array], jax.Array]
 _Pair = tuple[jax.Array, jax.Array]
@@ -111,3 +117,51 @@ def warn_if_hidden(hidden: jax.Array, subject: str) -> None:
         "them out. Unless it is singular, damp it or use float64.",
         fatal=False,
     )
+
+
+Function = Callable[[Array], Array]
+
+
+def increasing_root(function: Function, low: Array, high: Array, guess: Array) -> Array:
+    """The root of an increasing function in [low, high]: Newton's method, kept in a bracket."""
+
+    def solve(function: Function, guess: Array) -> Array:
+        def unfinished(state: tuple[Array, ...]) -> Array:
+            x, _, _, moved, count = state
+            return (moved > 4 * epsilon(x) * (1 + jnp.abs(x))) & (count < 200)
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            x, low, high, moved, count = state
+            value, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
+            low, high = jnp.where(value < 0, x, low), jnp.where(value < 0, high, x)
+            newton = x - value / slope
+            useful = (newton >= low) & (newton <= high) & (jnp.abs(newton - x) < moved)
+            new = jnp.where(useful, newton, (low + high) / 2)
+            return new, low, high, jnp.abs(new - x), count + 1
+
+        start: tuple[Array, ...] = (guess, low, high, high - low, jnp.int32(0))
+        return lax.while_loop(unfinished, step, start)[0]
+
+    low, high, guess = lax.stop_gradient((low, high, guess))
+    return lax.custom_root(function, guess, solve, lambda linear, y: y / linear(jnp.ones_like(y)))
+
+
+def grid_minimum(function: Function, low: Array, high: Array, points: int) -> Array:
+    """The lowest point of a grid, refined by finer ones around it. It has no derivative."""
+
+    def zoom(bracket: tuple[Array, Array], count: int) -> tuple[tuple[Array, Array], Array]:
+        grid = jnp.linspace(*bracket, count, dtype=low.dtype)
+        values = lax.map(function, grid)
+        best = jnp.argmin(jnp.where(jnp.isnan(values), jnp.inf, values))
+        around = grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, count - 1)]
+        return around, grid[best]
+
+    bracket, _ = zoom((low, high), points)
+    return lax.scan(lambda bracket, _: zoom(bracket, 9), bracket, length=10)[1][-1]
+
+
+def stationary(x: Array, slope: Array, curvature: Array, interior: Array) -> Array:
+    """A minimiser `x` that moves as the implicit function theorem says, given f' and f'' there."""
+    curvature = lax.stop_gradient(curvature)
+    interior &= curvature > 0
+    return x - first_tangent_only(jnp.where(interior, slope, 0)) / jnp.where(interior, curvature, 1)

@@ -1,4 +1,12 @@
-"""The quick solver for min |u| subject to A u >= b with n <= d: block principal pivoting.
+"""The shortest u with A u >= 1: scaling, and the choice between the two solvers.
+
+The shortest w that has the margin 1 with some intercept, from the solver that has none.
+
+A constant column gives a penalised intercept. But if the origin is a mixture of the support
+vectors that weighs both classes alike, the intercept is 0, and its penalty changes nothing. So the
+origin moves to such a mixture until the support stays the same, which takes two or three solves.
+
+The quick solver for min |u| subject to A u >= b with n <= d: block principal pivoting.
 
 Each round factors the Gram matrix of the guessed support and exchanges every wrong guess at once.
 That can cycle, and it squares the condition number, so an answer counts only once it has been
@@ -7,11 +15,14 @@ refined and checked against A itself. Otherwise the status stays RUNNING.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from implicit_norms.solutions.active_set import (
+from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm
+from implicit_norms.solutions.solvers import active_set
+from implicit_norms.solutions.solvers.active_set import (
     INFEASIBLE,
     RUNNING,
     SOLVED,
@@ -19,6 +30,99 @@ from implicit_norms.solutions.active_set import (
     cancels,
     rounding,
 )
+
+# With rows of more even lengths, rounding costs each about as much as a second pass would.
+_UNEVEN = 0.01
+
+
+# Lanes take different branches and numbers of steps; batched, each would pay for all of them.
+@jax.custom_batching.sequential_vmap
+def least_distance(A: Array) -> Outcome:
+    """Solve for any `A` (n, d). The duals come up to a positive factor, which keeps them in range.
+
+    Input that is not finite leaves the status RUNNING.
+    """
+    n, d = A.shape
+    # Dividing by the largest entry first keeps the squares in range, whatever the units.
+    peaks = jnp.max(jnp.abs(A), axis=1)
+    scaled = A / jnp.where(peaks > 0, peaks, 1)[:, None]
+    lengths = peaks * jnp.linalg.norm(scaled, axis=1)
+    shortest = jnp.min(lengths)
+
+    nothing = Outcome(
+        jnp.zeros(d, A.dtype), jnp.zeros(n, A.dtype), jnp.int32(RUNNING), jnp.int32(0)
+    )
+
+    def search() -> Outcome:
+        rows, bounds = A / lengths[:, None], shortest / lengths
+
+        # Rounding can take much of a very long row's bound, or leave its side to chance. A second
+        # pass then asks for that much more.
+        def another_pass(carry: tuple[Outcome, int]) -> Array:
+            found, passes = carry
+            least = jnp.min(bounds)
+            tolerance = jnp.where(least < _UNEVEN, epsilon(A) ** (2 / 3), 1 / 4)
+            unresolved = rounding(found.point) > tolerance * least
+            return (passes == 0) | ((passes == 1) & (found.status == SOLVED) & unresolved)
+
+        def one_pass(carry: tuple[Outcome, int]) -> tuple[Outcome, int]:
+            found, passes = carry
+            return _solve(rows, bounds + 4 * rounding(found.point)), passes + 1
+
+        found, _ = lax.while_loop(another_pass, one_pass, (nothing, 0))
+        return found._replace(point=found.point / shortest, duals=found.duals * bounds)
+
+    finite = jnp.all(jnp.isfinite(lengths))
+
+    def refuse() -> Outcome:
+        # A zero row is on neither side of any hyperplane.
+        status = jnp.where(finite, INFEASIBLE, RUNNING).astype(jnp.int32)
+        return nothing._replace(duals=(lengths == 0).astype(A.dtype), status=status)
+
+    return lax.cond(finite & (shortest > 0), search, refuse)
+
+
+def _solve(rows: Array, bounds: Array) -> Outcome:
+    if rows.shape[0] > rows.shape[1]:
+        return active_set.solve(rows, bounds)
+    quick = by_pivoting(rows, bounds)
+    return lax.cond(quick.status == RUNNING, lambda: active_set.solve(rows, bounds), lambda: quick)
+
+
+_MOST_SOLVES = 12
+
+
+def balanced(duals: Array, signs: Array) -> Array:
+    """The duals, with those of each class scaled to sum to a half."""
+    positive, negative = (jnp.sum(jnp.where(signs == sign, duals, 0)) for sign in (1, -1))
+    return safe_divide(duals, 2 * jnp.where(signs > 0, positive, negative))
+
+
+def least_distance_with_intercept(rows: Array, signs: Array) -> Outcome:
+    """As `least_distance` on the rows times their signs. The duals are `balanced`."""
+
+    def solve(mixture: Array) -> Outcome:
+        shifted = rows - (mixture @ rows)[None, :]
+        # With a shorter column, one class alone could hold all the support.
+        size = jnp.max(safe_norm(shifted, axis=1))
+        column = jnp.full((len(rows), 1), jnp.where(size == 0, 1, size))
+        found = least_distance(jnp.hstack([shifted, column]) * signs[:, None])
+        return found._replace(duals=balanced(found.duals, signs))
+
+    def unsettled(found: Outcome) -> Array:
+        tilted = jnp.abs(found.point[-1]) > 16 * epsilon(rows) * safe_norm(found.point)
+        return (found.status == SOLVED) & tilted & (found.steps < _MOST_SOLVES)
+
+    def again(before: Outcome) -> Outcome:
+        found = solve(before.duals)
+        same = (before.steps > 0) & jnp.all((found.duals > 0) == (before.duals > 0))
+        return found._replace(steps=jnp.where(same, _MOST_SOLVES, before.steps + 1))
+
+    point = jnp.ones(rows.shape[1] + 1, rows.dtype)
+    start = Outcome(point, balanced(jnp.ones_like(signs), signs), jnp.int32(SOLVED), jnp.int32(0))
+    found = lax.while_loop(unsettled, again, start)
+    return found._replace(point=found.point[:-1])
+
 
 _GUESS_STEPS = 30
 _ROUNDS_WITHOUT_PROGRESS = 4
@@ -33,7 +137,7 @@ class _State(NamedTuple):
     patience: Array
 
 
-def solve(A: Array, b: Array) -> Outcome:
+def by_pivoting(A: Array, b: Array) -> Outcome:
     """Try to solve for unit rows `A` (n, d) and bounds `b` > 0."""
     n, d = A.shape
     K = _gram(A)

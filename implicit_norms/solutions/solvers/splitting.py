@@ -14,10 +14,10 @@ from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.types import PyTree
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm
-from implicit_norms.linalg.krylov import least_squares
-from implicit_norms.solutions import smooth_norms
-from implicit_norms.solutions.certificates import Certificate, Limits, certify, iterate
-from implicit_norms.solutions.rows import System, newton_solver
+from implicit_norms.linalg.iterative import least_squares
+from implicit_norms.solutions.solvers import smooth_norms
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits, certify, iterate
+from implicit_norms.solutions.solvers.rows import System, newton_solver
 
 _STEPS_A_ROUND = 20
 _RELAXATION = 1.6
