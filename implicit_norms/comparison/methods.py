@@ -2,13 +2,20 @@
 
 import dataclasses
 import functools
+import warnings
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from scipy import special
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from implicit_norms.comparison.adaptive import ADAPTIVE, adaptive_weights
 from implicit_norms.comparison.fitted import FittedModel, fit_inputs
-from implicit_norms.comparison.probe import STRENGTHS, choose_probe, probe_path
+from implicit_norms.core.arrays import precise
+from implicit_norms.core.compiler import jit
 from implicit_norms.diagnostics.families import (
     COVARIANCE,
     COVARIANCE_STOPPING,
@@ -17,9 +24,96 @@ from implicit_norms.diagnostics.families import (
     Families,
     Linear,
     choose,
+    class_numbers,
+    errors,
 )
 from implicit_norms.estimators.ntk_features import KERNEL_ROUNDING
-from implicit_norms.linalg.host import factorise, inverse_root
+from implicit_norms.linalg.host import factorise, float64_on_cpu, inverse_root, pad
+from implicit_norms.problems.model import ModelProblem
+from implicit_norms.training.single import train
+
+ADAPTIVE_STEPS = 300
+# Each optimizer's direction, and its step sizes in units of 1 / sqrt(d).
+ADAPTIVE = {
+    "Adam": (optax.scale_by_adam(), np.geomspace(1e-4, 1e-1, 4)),
+    "Adagrad": (optax.scale_by_rss(0.0, 1e-20), np.geomspace(1e-3, 1, 4)),
+}
+
+
+@jit(static_argnums=0)
+@precise
+def _descend(name: str, X: jax.Array, Y: jax.Array, rates: jax.Array) -> jax.Array:
+    """Least squares from zero, for one output and step size a row. Zero rows of X do nothing.
+
+    Both optimizers act on each weight alone, so all rows of W can be trained as one model. Its
+    "loss" is <W, G> for the known gradient G, held fixed. With X'X that takes one d x d product a
+    step, where differentiating the real loss takes two of n x d, and is up to 25 times slower.
+    """
+    n, d = X.shape
+    gram, pull = X.T @ X if d <= n else None, Y @ X
+
+    def surrogate(W: jax.Array, _: jax.Array) -> jax.Array:
+        gradient = (W @ X.T - Y) @ X if gram is None else W @ gram - pull
+        return jnp.vdot(W, jax.lax.stop_gradient(gradient))[None]
+
+    unused = jnp.zeros(1, X.dtype)
+    problem = ModelProblem(surrogate, jnp.zeros_like(pull), unused, unused, lambda value, _: value)
+    optimizer = optax.chain(ADAPTIVE[name][0], optax.scale(-rates[:, None]))
+    return train(problem, optimizer, steps=ADAPTIVE_STEPS, record=[], metrics=[]).params
+
+
+def _adaptive_weights(
+    name: str, X: np.ndarray, Y: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
+    """Shape (step sizes, d, k). X is padded to `shape`, so that all folds share one program."""
+    rates, d, k = ADAPTIVE[name][1], X.shape[1], Y.shape[1]
+    x_size, y_size = (np.sqrt(np.mean(array**2)) or 1.0 for array in (X, Y))
+    arrays = (
+        pad(X / x_size, *shape),
+        np.tile(pad(Y / y_size, shape[0], k).T, (len(rates), 1)),
+        np.repeat(rates, k) / np.sqrt(d),
+    )
+    with float64_on_cpu():
+        W = np.asarray(_descend(name, *(array.astype(np.float32) for array in arrays)), float)
+    return W[:, :d].reshape(len(rates), k, d).transpose(0, 2, 1) * y_size / x_size
+
+
+# scikit-learn's C, for rows whose mean squared length is 1.
+STRENGTHS = np.geomspace(1, 1e4, 5)
+_ABSENT, _TOLERANCE = -30.0, 1e-3
+
+
+def _probe_path(X: np.ndarray, Y: np.ndarray, scales: np.ndarray, count: int) -> Linear:
+    """At the first `count` strengths, for centred rows X whose columns are scaled by `scales`."""
+    d, k, labels = X.shape[1], Y.shape[1], class_numbers(Y)
+    # A class that these rows lack is never predicted.
+    present, classes = np.unique(labels), max(k, 2)
+    W, intercepts = np.zeros((count, d, classes)), np.full((count, classes), _ABSENT)
+    intercepts[:, present] = 0
+    # L-BFGS converges far sooner on columns of unit size than on rows of unit length.
+    scales = scales / (np.sqrt(np.mean((X * scales) ** 2)) or 1)
+    model = LogisticRegression(warm_start=True, tol=_TOLERANCE)
+    rows = (X * scales).astype(np.float32)
+    fitted = present if len(present) > 2 else present[1:]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        for index, strength in enumerate(STRENGTHS[:count] if len(fitted) else ()):
+            # scikit-learn 1.10 replaces C by its inverse.
+            penalty = {"alpha": d / strength} if hasattr(model, "alpha") else {"C": strength / d}
+            model.set_params(**penalty).fit(rows, labels)
+            W[index][:, fitted] = (model.coef_ * scales).T
+            intercepts[index, fitted] = model.intercept_
+    return Linear(W, intercepts) if k > 1 else Linear(np.diff(W), np.diff(intercepts))
+
+
+def _choose_probe(logits: np.ndarray, Y: np.ndarray) -> int:
+    """The setting with the fewest held-out errors; the log loss breaks ties."""
+    wrong = errors(logits, Y, True).mean(-1)
+    if logits.shape[-1] == 1:
+        logits = np.concatenate([np.zeros_like(logits), logits], -1)
+    own = special.log_softmax(logits, -1)[:, np.arange(len(Y)), class_numbers(Y)]
+    return int(np.lexsort([-own.mean(-1), wrong])[0])
+
 
 BASELINE, MIN_NORM, L1_NORM, SPAN = "no features", "minimum norm", "minimum l1 norm", " + span"
 MARGINS, PROBE = ("maximum margin", "relative margin"), "logistic regression"
@@ -61,10 +155,8 @@ def lost_directions(task: Task) -> int:
         if inputs.anchors is None:
             return factorise(inputs(task.X), _ROUNDING).lost
         # The kernel is positive definite on distinct rows.
-        return (
-            len(np.unique(inputs.anchors, axis=0))
-            - inverse_root(inputs(task.X), KERNEL_ROUNDING)[1]
-        )
+        distinct = len(np.unique(inputs.anchors, axis=0))
+        return distinct - inverse_root(inputs(task.X), KERNEL_ROUNDING)[1]
 
 
 class Fold:
@@ -108,12 +200,14 @@ class Fold:
         """A tuned method at each of its settings, on this fold's features."""
         fits = self._fits
         if name == PROBE:
-            paths = [probe_path(fits.X, fits.Y, s, len(STRENGTHS)) for s in self._scalings.values()]
+            paths = [
+                _probe_path(fits.X, fits.Y, s, len(STRENGTHS)) for s in self._scalings.values()
+            ]
             return Linear(*map(np.concatenate, zip(*paths, strict=True)))
         if (optimizer := name.removesuffix(SPAN)) not in ADAPTIVE:
             return fits.family(name)
         if optimizer not in self._adaptive:
-            W = adaptive_weights(optimizer, fits.X, fits.Y - fits.paths.level, self._task.shape)
+            W = _adaptive_weights(optimizer, fits.X, fits.Y - fits.paths.level, self._task.shape)
             self._adaptive[optimizer] = fits.fitted(W)
         # Neither reads its parameters, so projecting once equals projecting at every step.
         model = self._adaptive[optimizer]
@@ -141,9 +235,9 @@ class Fold:
     def _tuned(self, name: str) -> tuple[Linear, str]:
         fits = self._fits
         if name == PROBE:
-            scaling, best = divmod(choose_probe(*self._held_out(name)), len(STRENGTHS))
+            scaling, best = divmod(_choose_probe(*self._held_out(name)), len(STRENGTHS))
             note, scales = list(self._scalings.items())[scaling]
-            path = probe_path(fits.X, fits.Y, scales, best + 1)
+            path = _probe_path(fits.X, fits.Y, scales, best + 1)
             return path.at(best), f"C={STRENGTHS[best]:g}{note}"
         best = choose(*self._held_out(name), self._task.classify)
         if (optimizer := name.removesuffix(SPAN)) in ADAPTIVE:

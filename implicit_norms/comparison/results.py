@@ -2,20 +2,119 @@
 
 import dataclasses
 import filecmp
+import io
+import warnings
 from pathlib import Path
 
+import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from implicit_norms.comparison.cross_validation import Comparison
-from implicit_norms.comparison.methods import MIN_NORM
-from implicit_norms.comparison.report import render, summary_rows
+from implicit_norms.comparison.methods import ADAPTIVE_STEPS, BASELINE, INNER_FOLDS, MIN_NORM
 from implicit_norms.comparison.saved import MODEL, SIGNATURE, Saved, dump
-from implicit_norms.comparison.sources import TableLike, as_source
-from implicit_norms.data.tables.reading import Location, parse_like
+from implicit_norms.data.tables.reading import Location, TableLike, as_source, parse_like
 from implicit_norms.diagnostics.families import class_numbers
+from implicit_norms.diagnostics.findings import interval
+from implicit_norms.plots.style import line_style, literal
 from implicit_norms.reports.folders import ResultFolder, is_marked
-from implicit_norms.reports.pages import REPORT
+from implicit_norms.reports.pages import REPORT, Image, render_page
 from implicit_norms.reports.text import as_csv, text_table
+
+
+def _metric(result: Comparison) -> str:
+    return "error rate" if result.classify else "mean squared error"
+
+
+def _summary_rows(result: Comparison) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("method", _metric(result), "minus the best (95%)", "verdict")]
+    for name, errors in result.scores.items():
+        gap = result.difference(name, result.best)
+        against = (
+            ("", "best") if name == result.best else (interval(gap.low, gap.high), gap.verdict)
+        )
+        rows.append((name, f"{errors.mean():.4g}", *against))
+    return rows
+
+
+def _differences(ax: Axes, result: Comparison) -> str:
+    names = [name for name in result.scores if name not in (BASELINE, MIN_NORM)]
+    marks = {"better": (0, "o"), "worse": (3, "s"), "no real difference": (6, "D")}
+    gaps = [result.difference(name, MIN_NORM) for name in names]
+    for verdict, (colour, marker) in marks.items():
+        if rows := [row for row, gap in enumerate(gaps) if gap.verdict == verdict]:
+            means, lows, _ = np.array([gaps[row] for row in rows]).T
+            shade = line_style(colour)["color"]
+            ax.errorbar(means, rows, xerr=means - lows, fmt=marker, color=shade, label=verdict)
+    ax.axvline(0, color="0.5", linewidth=1)
+    ax.set_yticks(range(len(names)), names)
+    ax.invert_yaxis()
+    ax.set_xlabel(f"{_metric(result)} minus that of the minimum norm")
+    ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
+    return "Paired differences from the minimum-norm solution, with 95% intervals"
+
+
+def _label(text: str, width: int) -> str:
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return literal(text if len(text) <= width else text[: width - 1] + "…")
+
+
+def _held_out(ax: Axes, result: Comparison, saved: Saved, Y: np.ndarray) -> str:
+    outputs, classes = result.held_out, saved.classes
+    if classes:
+        true, guess = class_numbers(Y), class_numbers(outputs)
+        counts = np.zeros((len(classes), len(classes)), int)
+        np.add.at(counts, (guess, true), 1)
+        image = ax.imshow(counts, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
+        ax.figure.colorbar(image, ax=ax, label="rows")
+        labels = [_label(name, 20) for name in classes]
+        ax.set_xticks(range(len(classes)), labels, rotation=90 * (len("".join(labels)) > 60))
+        ax.set_yticks(range(len(classes)), labels)
+        for (row, column), count in np.ndenumerate(counts) if len(classes) <= 12 else ():
+            shade = "white" if count > counts.max() / 2 else "black"
+            ax.text(column, row, str(count), ha="center", va="center", color=shade)
+    else:
+        ax.axline((Y.mean(), Y.mean()), slope=1, color="0.5", linewidth=1)
+        ax.plot(Y[:, 0], outputs[:, 0], "o", color=line_style(0)["color"], markersize=4, alpha=0.7)
+    ax.set_xlabel(f"true {_label(saved.target, 60)}")
+    ax.set_ylabel(f"predicted {_label(saved.target, 30)}")
+    return f"Held-out predictions of {result.best}, in the first repeat"
+
+
+def _image(figure: Figure, title: str) -> Image:
+    figure.axes[0].spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title)
+    # As SVG text, names in any script are drawn by the browser, which has the fonts.
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": SIGNATURE}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    return Image(title, buffer.getvalue(), "image/svg+xml")
+
+
+def _page(compared: "Compared") -> str:
+    result = compared.result
+    header, *rows = _summary_rows(result)
+    figures = [Figure(figsize=(8.5, 4.2), layout="constrained") for _ in range(2)]
+    first = _differences(figures[0].add_subplot(), result)
+    second = _held_out(figures[1].add_subplot(), result, compared.saved, compared.targets)
+    return render_page(
+        "comparison.html",
+        generator=SIGNATURE,
+        title=compared.title,
+        setup=compared.setup,
+        findings=result.findings(),
+        notes=compared.notes,
+        header=header,
+        rows=rows,
+        inner_folds=INNER_FOLDS,
+        adaptive_steps=ADAPTIVE_STEPS,
+        images=list(map(_image, figures, (first, second))),
+    )
+
 
 _SCORES = ("method", "repeat", "fold", "error", "setting")
 _SUMMARY = ("method", "error", "reference", "difference", "low", "high", "verdict")
@@ -56,10 +155,7 @@ def _tables(result: Comparison) -> dict[str, str]:
         for name, errors in result.scores.items()
         for difference in [result.difference(name, reference)]
     ]
-    return {
-        "scores.csv": as_csv([_SCORES, *scores]),
-        "summary.csv": as_csv([_SUMMARY, *summary]),
-    }
+    return {"scores.csv": as_csv([_SCORES, *scores]), "summary.csv": as_csv([_SUMMARY, *summary])}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -108,14 +204,13 @@ class Compared:
 
         Another comparison in that folder moves to a subfolder, which a warning names.
         """
-        page = render(self.title, self.setup, self.notes, self.result, self.saved, self.targets)
-        files = {REPORT: page, **_tables(self.result), MODEL: dump(self.saved)}
+        files = {REPORT: _page(self), **_tables(self.result), MODEL: dump(self.saved)}
         check_output(Path(folder))
         with _ComparisonFolder(Path(folder)).staged() as staged:
             for name, text in files.items():
                 (staged / name).write_bytes(text.encode())
 
     def __repr__(self) -> str:
-        header, *lines = summary_rows(self.result, bool(self.saved.classes))
+        header, *lines = _summary_rows(self.result)
         findings, notes = "\n".join(self.result.findings()), "\n".join(self.notes)
         return "\n\n".join([self.setup, text_table(lines, header), findings, notes]).rstrip()

@@ -8,10 +8,15 @@ from implicit_norms.comparison.cross_validation import cross_validate
 from implicit_norms.comparison.methods import MARGINS, Task, lost_directions
 from implicit_norms.comparison.results import Compared
 from implicit_norms.comparison.saved import Saved
-from implicit_norms.comparison.sources import TableLike, as_source, labelled_table
 from implicit_norms.core.checks import require_choice, require_count
 from implicit_norms.core.types import ArrayLike
-from implicit_norms.data.tables.reading import Parsed, parse_like
+from implicit_norms.data.tables.reading import (
+    Parsed,
+    TableLike,
+    as_source,
+    labelled_table,
+    parse_like,
+)
 from implicit_norms.diagnostics.families import class_numbers
 
 _MAX_ROWS, _MAX_CLASSES, _MIN_ROWS = {"raw": 1000, "ntk": 400}, 50, 10

@@ -1,5 +1,6 @@
 """Renders the figures of a config as PNG images."""
 
+import collections
 import io
 import os
 import textwrap
@@ -12,28 +13,70 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from implicit_norms import plots
-from implicit_norms.experiments.building.preconditioners import (
-    as_linear,
-)
+from implicit_norms.experiments.building.geometry import as_linear
+from implicit_norms.experiments.building.metrics import norm_in
 from implicit_norms.experiments.building.predictions import PREDICTED
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import SIGNATURE
-from implicit_norms.experiments.profile_figure import draw_profile
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.figures import (
+from implicit_norms.experiments.report import conditions
+from implicit_norms.experiments.schema.config import (
+    CASE,
+    Config,
     FigureKeys,
     Panels,
     Profile,
     is_predicted,
 )
-from implicit_norms.experiments.schema.tables import (
-    CASE,
-)
-from implicit_norms.experiments.summary import conditions
 from implicit_norms.plots import style
 from implicit_norms.plots.grid_sensitivity import final_name
 from implicit_norms.reports.pages import Image
 from implicit_norms.sweeps.selection import select_best
+
+
+def _finals(config: Config, result: xr.Dataset, settings: Profile) -> dict[str, np.ndarray]:
+    """Each row's label, and the three quartiles over seeds of each of its metrics."""
+    rows = {}
+    for label, part in conditions(result, config.untuned, config.case_label):
+        best = select_best(part, config.training.select_by, over=config.tuned)
+        finals = best[list(settings.metric)].isel(step=-1).where(~best["diverged"])
+        for name in config.optimizers:
+            values = finals.sel(optimizer=name).to_dataarray().transpose("seed", "variable")
+            lost = int(best["diverged"].sel(optimizer=name).sum())
+            words = [name, label, f"{lost} diverged" if lost else ""]
+            rows[", ".join(filter(None, words))] = np.array(style.quartiles(values.values))
+    return rows
+
+
+def _draw_shares(ax: Axes, shares: np.ndarray, norms: list[str]) -> None:
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), share in np.ndenumerate(shares):
+        text = f"{share:.2f}" if np.isfinite(share) else "-"
+        colour = "white" if share > 0.6 else "black"
+        weight = "bold" if share == shares[row].max() else "normal"
+        ax.text(column, row, text, ha="center", va="center", color=colour, weight=weight)
+    ax.set_xticks(range(len(norms)), map(style.words, norms))
+    ax.set_xlabel("median share of the optimum; bold is a row's largest")
+
+
+def _draw_profile(config: Config, result: xr.Dataset, settings: Profile) -> Figure:
+    rows = _finals(config, result, settings)
+    lower, median, upper = np.stack(list(rows.values()), axis=1)
+    norms = {i: norm for i, metric in enumerate(settings.metric) if (norm := norm_in(metric))}
+    others = [index for index in range(len(settings.metric)) if index not in norms]
+    size = (max(8.5, 2 + len(norms) + 2.4 * len(others)), 1.4 + 0.42 * len(rows))
+    figure = Figure(figsize=size, layout="constrained")
+    widths = [len(norms), *(2 for _ in others)]
+    figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
+    left, *beside = figure.axes
+    _draw_shares(left, median[:, list(norms)], list(norms.values()))
+    left.set_yticks(range(len(rows)), map(style.literal, rows))
+    for ax, index in zip(beside, others, strict=True):
+        ax.hlines(range(len(rows)), lower[:, index], upper[:, index], color="0.5")
+        ax.plot(median[:, index], range(len(rows)), "o", color="black")
+        ax.set_xlabel(f"{style.words(settings.metric[index])}: median, quartiles")
+        ax.grid(color="0.9")
+    return figure
+
 
 _MOST_COLUMNS = 3
 _MOST_NAMED_TICKS = 3
@@ -42,15 +85,13 @@ _MOST_NAMED_TICKS = 3
 def figure_names(config: Config) -> list[str]:
     """Returns a file name for each figure, made only of checked words."""
     names: list[str] = []
-    stems = [
-        f"{figure.metric[0]}-{figure.against or 'step'}"
-        if isinstance(figure, Panels)
-        else figure.kind
-        for figure in config.figures
-    ]
-    for index, stem in enumerate(stems):
-        repeats = stems[:index].count(stem)
-        names.append(f"{stem}-{repeats + 1}.png" if repeats else f"{stem}.png")
+    counts: collections.Counter[str] = collections.Counter()
+    for figure in config.figures:
+        stem = figure.kind
+        if isinstance(figure, Panels):
+            stem = f"{figure.metric[0]}-{figure.against or 'step'}"
+        counts[stem] += 1
+        names.append(f"{stem}-{counts[stem]}.png" if counts[stem] > 1 else f"{stem}.png")
     return names
 
 
@@ -182,7 +223,7 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure
 
 def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
     if isinstance(settings, Profile):
-        figure = draw_profile(config, result, settings)
+        figure = _draw_profile(config, result, settings)
     elif not isinstance(settings, Panels):
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
         with precision(config):

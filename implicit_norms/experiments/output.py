@@ -1,15 +1,139 @@
 """The files that `run` and `reproduce` write, and how they know them again."""
 
+import contextlib
+import hashlib
+import itertools
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import h5netcdf
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.checkpoints import move_unused
-from implicit_norms.experiments.schema.errors import ConfigError
+from implicit_norms.experiments.building.sources import Points
+from implicit_norms.experiments.schema.config import Config, is_predicted
+from implicit_norms.experiments.schema.keys import ConfigError, Keys
 from implicit_norms.reports.folders import ResultFolder, is_marked
+from implicit_norms.sweeps.folders import AnotherSweep
 from implicit_norms.sweeps.storage import load_results
+
+# These keys came after the first release, and count only where a config sets them.
+_LATER = {
+    "data": ("classes", "transpose", "nonzeros", "teacher_damping"),
+    "training": ("start", "keep_state", "stop_at_loss"),
+    "optimizers": ("weight_decay", "schedule", "norm", "potential", "ball_norm"),
+    "natural_gradient": ("by_kernel", "line_search"),
+}
+# These grow, or act only on finished runs.
+_MAY_CHANGE = ("seeds", "steps", "record", "keep_state", "select_by", "compare", "diverges_above")
+
+
+def _plain(keys: Keys | None) -> dict[str, object]:
+    if keys is None:
+        return {}
+    unused = set(itertools.chain(*_LATER.values())) - keys.model_fields_set
+    values = {name: value for name, value in keys if name not in unused}
+    return values | {"dimension": keys.dimension} if isinstance(keys, Points) else values
+
+
+class _WithAxes(NamedTuple):
+    keys: Keys
+
+    def __repr__(self) -> str:
+        axes = self.keys.axes
+        fixed = {name: value for name, value in _plain(self.keys).items() if name not in axes}
+        return f"Tunable(fixed={fixed}, axes={axes})"
+
+
+def _hashed(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def growth_key(case: Config, *place: object) -> str:
+    """Returns a sweep's name without what may grow. `sweep` itself tells changed optimizers."""
+    free = {*case.data.axes, *_MAY_CHANGE}
+    tables = map(_plain, (case.data, case.features, case.network, case.training))
+    return _hashed((place, [{n: v for n, v in table.items() if n not in free} for table in tables]))
+
+
+def settings_key(config: Config) -> str:
+    """Returns a hash of the settings. Texts, claims and the look of figures are no part of it."""
+    parts = [
+        (
+            name,
+            _WithAxes(case.data),
+            *map(_plain, (case.features, case.network, case.training)),
+            {label: _WithAxes(keys) for label, keys in case.optimizers.items()},
+        )
+        for name, case in config.cases.items() or [(None, config)]
+    ]
+    extras = [
+        any(figure.kind == "boundaries" for figure in config.figures),
+        any(map(is_predicted, config.figures)),
+    ]
+    return _hashed((parts, extras))
+
+
+FOLDER = ".checkpoint"
+# These mark the sweeps of the last run that finished, and those that only earlier ones used.
+_FINISHED, _UNUSED = "finished", "unused"
+
+
+class Checkpoints:
+    """A folder for each sweep of a config.
+
+    No runs are ever deleted. Those of an earlier finished run that the last one did not use go
+    with their result. So an interrupted run stays resumable, whatever else is run in the meantime.
+    """
+
+    def __init__(self, config: Config, out: Path) -> None:
+        self._root = out / FOLDER
+        self._released = out / f"{FOLDER}-{settings_key(config)}"
+        self._used: set[Path] = set()
+
+    def sweep(self, run: Callable[[Path], xr.Dataset], key: str, place: str) -> xr.Dataset:
+        """Returns `run` of the newest folder of this key that accepts it, or else of a new one.
+
+        Release 0.1.0 kept the same sweep at `place`, within a folder named after all the settings.
+        """
+        known = sorted(self._root.glob(f"{key}-*"), key=lambda path: -path.stat().st_mtime)
+        names = (self._root / f"{key}-{number}" for number in itertools.count())
+        unused = (path for path in names if not path.exists())
+        if (self._released / place).is_dir():
+            self._root.mkdir(exist_ok=True)
+            known.insert(0, (self._released / place).rename(next(unused)))
+            for emptied in (*self._released.iterdir(), self._released):
+                with contextlib.suppress(OSError):
+                    emptied.rmdir()
+        for folder in known:
+            with contextlib.suppress(AnotherSweep):
+                return self._run_in(folder, run)
+        return self._run_in(next(unused), run)
+
+    def _run_in(self, folder: Path, run: Callable[[Path], xr.Dataset]) -> xr.Dataset:
+        result = run(folder)
+        self._used.add(folder)
+        return result
+
+    @contextlib.contextmanager
+    def tidied(self) -> Iterator[None]:
+        """The context for all the sweeps of one run."""
+        try:
+            yield
+        except (ValueError, MemoryError):
+            if not any(self._root.rglob("*.npz")):  # a refused run leaves nothing behind
+                shutil.rmtree(self._root, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    self._root.parent.rmdir()
+            raise
+        for mark in list(self._root.glob(f"*/{_FINISHED}")):
+            mark.replace(mark.with_name(_UNUSED))
+        for folder in self._used:
+            (folder / _UNUSED).unlink(missing_ok=True)
+            (folder / _FINISHED).touch()
+
 
 RESULTS, CLAIMS = "results.nc", "claims.csv"
 _CLAIMS_HEADER = "experiment,claim,paper,measured,verdict\n"
@@ -54,7 +178,10 @@ class RunFolder(ResultFolder):
             return False
 
     def hand_over(self, kept: Path) -> None:
-        move_unused(self.path, kept)
+        """Moves the sweeps that the last run did not use, so that they resume with `--out kept`."""
+        for mark in list((self.path / FOLDER).glob(f"*/{_UNUSED}")):
+            (kept / FOLDER).mkdir(exist_ok=True)
+            mark.parent.rename(kept / FOLDER / mark.parent.name)
 
     def optional_files(self) -> list[str]:
         return [*_attribute(self.path / RESULTS, "figures").split(), CLAIMS, RESULTS]

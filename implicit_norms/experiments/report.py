@@ -2,15 +2,102 @@
 
 import collections
 import importlib.metadata
+import itertools
 import re
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
 
 from implicit_norms.experiments.claims.verdicts import VERDICTS, Verdict
 from implicit_norms.experiments.output import CLAIMS, SIGNATURE
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.summary import FinalTable
+from implicit_norms.experiments.schema.config import CASE, Config
 from implicit_norms.reports.pages import REPORT, Image, render_page
+from implicit_norms.reports.text import text_table
+from implicit_norms.sweeps.selection import select_best
+
+
+class FinalTable(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    edge_warning: str
+    routes: list[str]
+
+    def __str__(self) -> str:
+        return text_table(self.rows, self.header, rule=True)
+
+
+def _named(axis: str, value: str | float) -> str:
+    return str(value) if isinstance(value, str) else f"{axis} = {value:g}"
+
+
+def conditions(
+    result: xr.Dataset, axes: list[str], case_label: str
+) -> Iterator[tuple[str, xr.Dataset]]:
+    """Yields a label and a part of the result for each point of axes that are never tuned."""
+    for values in itertools.product(*(result[axis].values for axis in axes)):
+        point = dict(zip(axes, values, strict=True))
+        label = ", ".join(_named(case_label if a == CASE else a, v) for a, v in point.items())
+        if (part := result.sel(point, drop=True))["ran"].any():
+            yield label, part
+
+
+def _spread(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)].astype(float)
+    if len(values) < 2:
+        return f"{values[0]:.3g}" if len(values) else "-"
+    lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75])
+    return f"{median:.3g} [{lower:.3g}, {upper:.3g}]"
+
+
+def _typical(values: np.ndarray) -> str:
+    values = values[np.isfinite(values)]
+    return f"{statistics.median_low(values):.3g}" if len(values) else "-"
+
+
+def summarize(config: Config, result: xr.Dataset) -> FinalTable:
+    """Returns a table of each optimizer's final metrics, at each seed's best grid point."""
+    data_axes, tuned, training = config.untuned, config.tuned, config.training
+    rows, edges = [], []
+    reasons: dict[str, dict[str, None]] = {}
+    for label, part in conditions(result, data_axes, config.case_label):
+        best = select_best(part, by=training.select_by, over=tuned) if tuned else part
+        for name, optimizer in config.optimizers.items():
+            runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
+            finals = own[list(training.metrics)].isel(step=-1).where(~own["diverged"])
+            # An axis that an optimizer lacks repeats its runs; count each once.
+            flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
+            ran = flags["ran"]
+            if tuned and (count := int(own["at_edge"].sum())):
+                where = f"{name}, {label}" if label else name
+                edges.append(f"{where} ({count} of {own.sizes['seed']} seeds)")
+            reasons.setdefault(str(runs["route_reason"].values.flat[0]), {})[name] = None
+            rows.append(
+                ([label, name] if data_axes else [name])
+                + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
+                + [_spread(finals[metric].values) for metric in training.metrics]
+                + [f"{int((flags['diverged'] & ran).sum())}/{int(ran.sum())}"]
+                + [str(runs["route"].values.flat[0])]
+            )
+    header = [*(["data"] if data_axes else []), "optimizer", *tuned, *training.metrics]
+    caption = f"After {training.steps:,} steps: median [quartiles] over seeds."
+    if tuned:
+        caption += (
+            f" Each seed uses its best grid point by {training.select_by}; the median choice"
+            " is shown. Diverged runs are counted over the whole grid."
+        )
+    warning = (
+        f"The best value is on the edge of the grid for {'; '.join(edges)}. A wider grid might do "
+        "better."
+    )
+    routes = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
+    return FinalTable(
+        caption, [*header, "diverged", "route"], rows, warning if edges else "", routes
+    )
+
 
 QUICK_CAVEAT = "This quick run has fewer seeds and steps. No claim can fail in it."
 _QUARTILES = re.compile(r"(.*) (\[[-+.e\d]+, [-+.e\d]+\])")
@@ -37,19 +124,8 @@ def render_report(
     config: Config, table: FinalTable, images: list[Image], verdicts: list[Verdict]
 ) -> str:
     """Returns the page of one experiment."""
-    return _page(
-        "experiment.html",
-        config.title,
-        config.quick,
-        config=config,
-        header=table.header,
-        rows=[list(map(_with_quartiles, row)) for row in table.rows],
-        caption=table.caption,
-        edge_warning=table.edge_warning,
-        routes=table.routes,
-        images=images,
-        verdicts=verdicts,
-    )
+    values = {"config": config, "table": table, "images": images, "verdicts": verdicts}
+    return _page("experiment.html", config.title, config.quick, split=_with_quartiles, **values)
 
 
 class Section(NamedTuple):
@@ -66,13 +142,9 @@ def tally(verdicts: Iterable[Verdict]) -> str:
 
 def render_index(sections: list[Section], quick: bool) -> str:
     """Returns one page with the claims and figures of every experiment."""
+    title = "Implicit norms: the experiments of two papers"
+    total = tally(row for section in sections for row in section.verdicts)
+    files = {"claims_file": CLAIMS, "report_file": REPORT}
     return _page(
-        "reproduction.html",
-        "Implicit norms: the experiments of two papers",
-        quick,
-        sections=sections,
-        tally=tally,
-        total=tally(row for section in sections for row in section.verdicts),
-        claims_file=CLAIMS,
-        report_file=REPORT,
+        "reproduction.html", title, quick, sections=sections, tally=tally, total=total, **files
     )

@@ -1,6 +1,11 @@
 """Runs a config from end to end."""
 
 import os
+import sys
+import threading
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -8,23 +13,25 @@ import xarray as xr
 
 from implicit_norms.core.checks import warn
 from implicit_norms.core.types import Device
-from implicit_norms.experiments.checkpoints import Checkpoints
 from implicit_norms.experiments.claims.verdicts import Verdict, claims_csv, judge
 from implicit_norms.experiments.figures import figure_names, render_figures
-from implicit_norms.experiments.loading import load_config
-from implicit_norms.experiments.output import CLAIMS, RESULTS, SIGNATURE, RunFolder
-from implicit_norms.experiments.report import render_report
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.errors import ConfigError
-from implicit_norms.experiments.schema.identity import settings_key
-from implicit_norms.experiments.schema.tables import (
-    CASE,
+from implicit_norms.experiments.loading import bundled_configs, load_config
+from implicit_norms.experiments.output import (
+    CLAIMS,
+    RESULTS,
+    SIGNATURE,
+    Checkpoints,
+    RunFolder,
+    settings_key,
 )
-from implicit_norms.experiments.summary import summarize
-from implicit_norms.experiments.sweeping import Progress, sweep_config
+from implicit_norms.experiments.report import Section, render_index, render_report, summarize
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.keys import ConfigError, fail, show, suggest
+from implicit_norms.experiments.sweeping import sweep_config
 from implicit_norms.reports.pages import REPORT, Image
 from implicit_norms.sweeps.checkpoints import source_code
-from implicit_norms.sweeps.placement import choose_devices
+from implicit_norms.sweeps.placement import choose_devices, one_blas_thread
+from implicit_norms.sweeps.progress import Progress
 from implicit_norms.sweeps.storage import load_results, provenance, save_results
 
 
@@ -155,3 +162,65 @@ def run(
     result = compute(checked, Path(out), progress, device)
     publish(checked, result, Path(out), device)
     return result
+
+
+def reproduce_all(
+    out: Path,
+    *,
+    quick: bool = False,
+    only: Collection[str] = (),
+    data: Path | None = None,
+    device: str | None = None,
+) -> list[tuple[str, Verdict]]:
+    """Writes a folder for each experiment, then report.html and claims.csv, into `out`.
+
+    Returns each verdict beside the name of its experiment.
+
+    An experiment that has finished there, with the same settings and code, is not run again. It
+    is part of the report even if `only` does not name it.
+    """
+    bundled = bundled_configs()
+    for prefix in only:
+        if not any(name.startswith(prefix) for name in bundled):
+            fail("--only", f"no name starts with {show(prefix)}; {suggest(prefix, bundled)}")
+    chosen = [name for name in bundled if not only or name.startswith(tuple(only))]
+    configs = {
+        name: load_config(path, quick=quick, folder=data)
+        for name, path in bundled.items()
+        if name in chosen or (out / name).exists()
+    }
+    RunFolder(out).check([REPORT, CLAIMS])
+    for name, config in configs.items():
+        check_output(config, out / name)
+    stored = {name: finished(config, out / name, device) for name, config in configs.items()}
+    names = [name for name in configs if name in chosen or stored[name] is not None]
+    stopped, start, sections = threading.Event(), time.monotonic(), []
+
+    def stop_if_asked(*_: int) -> None:
+        if stopped.is_set():
+            raise KeyboardInterrupt
+
+    def result_of(name: str) -> xr.Dataset:
+        kept = stored[name]
+        return compute(configs[name], out / name, stop_if_asked, device) if kept is None else kept
+
+    # With two at a time, one runs while the other is traced. An accelerator's memory holds one.
+    pool = ThreadPoolExecutor(2 if choose_devices(device)[0].platform == "cpu" else 1)
+    with one_blas_thread(True):
+        try:
+            for name, result in zip(names, pool.map(result_of, names), strict=True):
+                config = configs[name]
+                sections.append(Section(name, config, *publish(config, result, out / name, device)))
+                note = "" if stored[name] is None else " (kept from an earlier run)"
+                seconds = time.monotonic() - start
+                print(
+                    f"[{len(sections)}/{len(names)}, {seconds:.0f} s] {name}{note}", file=sys.stderr
+                )
+        finally:
+            stopped.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+    rows = [(section.name, verdict) for section in sections for verdict in section.verdicts]
+    with RunFolder(out).staged() as folder:
+        (folder / CLAIMS).write_text(claims_csv(rows), encoding="utf-8")
+        (folder / REPORT).write_text(render_index(sections, quick), encoding="utf-8")
+    return rows

@@ -7,26 +7,16 @@ from collections.abc import Callable, Sequence
 import jax
 import xarray as xr
 
-from implicit_norms.core.checks import require
 from implicit_norms.experiments.building import metrics, predictions
-from implicit_norms.experiments.building.optimizers.assembly import optimizer_factory
-from implicit_norms.experiments.building.preconditioners import (
-    Equivalent,
-)
+from implicit_norms.experiments.building.assembly import optimizer_factory
+from implicit_norms.experiments.building.geometry import Equivalent
 from implicit_norms.experiments.building.problem import precision, problem_factory
-from implicit_norms.experiments.checkpoints import Checkpoints
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.figures import (
-    is_predicted,
-)
-from implicit_norms.experiments.schema.identity import growth_key
-from implicit_norms.experiments.schema.tables import (
-    CASE,
-)
+from implicit_norms.experiments.output import Checkpoints, growth_key
+from implicit_norms.experiments.schema.config import CASE, Config, is_predicted
+from implicit_norms.sweeps.progress import Progress
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
 
-Progress = bool | Callable[[int, int], None] | None
 _Devices = Sequence[jax.Device] | None
 _PASSED = ("steps", "seeds", "batch_size", "record", "spacing", "route")
 
@@ -61,9 +51,8 @@ def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
     """The final weights of a tuned optimizer, for each seed."""
     runs = next(part for part in done if name in part["optimizer"]).sel(optimizer=name)
     best = select_best(runs, by=config.training.select_by)
-    require(
-        not best["diverged"].any(), f"{name!r} diverged, so it has no equivalent preconditioner."
-    )
+    if best["diverged"].any():
+        raise ValueError(f"{name!r} diverged, so it has no equivalent preconditioner.")
     return best["params"].transpose("seed", "parameter")
 
 
@@ -102,9 +91,8 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
             part["diverged"] |= part["train_loss"].max("step") > ceiling
         if training.stop_at_loss:
             # The step and the metric each compute the loss, and may round it differently.
-            part["diverged"] |= (
-                part["train_loss"].isel(step=-1, drop=True) > 1.001 * training.stop_at_loss
-            )
+            last = part["train_loss"].isel(step=-1, drop=True)
+            part["diverged"] |= last > 1.001 * training.stop_at_loss
         done.append(part)
     result = done[0]
     if len(done) > 1:
@@ -114,12 +102,9 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
     wanted = [name for name in training.metrics if name in predictions.NAMES]
     if any(map(is_predicted, config.figures)):
         wanted.append(predictions.PREDICTED)
-    make_problem = problem_factory(config)
-    return result.assign(
-        predictions.predictions(
-            wanted, make_problem, config.data, config.optimizers, result, devices
-        )
-    )
+    make_problem, tables = problem_factory(config), config.optimizers
+    risks = predictions.predictions(wanted, make_problem, config.data, tables, result, devices)
+    return result.assign(risks)
 
 
 def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.Dataset:

@@ -10,9 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from implicit_norms.comparison import methods
-from implicit_norms.comparison.adaptive import ADAPTIVE_STEPS
 from implicit_norms.comparison.cross_validation import Comparison, cross_validate
-from implicit_norms.comparison.methods import Fold, Task
+from implicit_norms.comparison.methods import ADAPTIVE_STEPS, Fold, Task
 from implicit_norms.diagnostics import families
 from implicit_norms.estimators.ntk_features import kernel
 from implicit_norms.theory.on_host import RIDGES, STEPS

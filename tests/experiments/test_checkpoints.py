@@ -8,7 +8,7 @@ import xarray as xr
 
 from implicit_norms import experiments, load_results
 from implicit_norms.experiments.loading import parse_config
-from implicit_norms.experiments.schema.identity import settings_key
+from implicit_norms.experiments.output import settings_key
 from implicit_norms.experiments.sweeping import sweep_config
 from implicit_norms.sweeps.kernels import BlockKernel
 from implicit_norms.sweeps.tasks import Task

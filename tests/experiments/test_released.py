@@ -8,7 +8,7 @@ import xarray as xr
 import implicit_norms as inorm
 from implicit_norms import experiments
 from implicit_norms.experiments.loading import load_config
-from implicit_norms.experiments.schema.identity import settings_key
+from implicit_norms.experiments.output import settings_key
 
 CONFIG, RESULT = (Path(__file__).with_name(n) for n in ("released.toml", "released_results.nc"))
 

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 import implicit_norms as inorm
 from implicit_norms.cli import main
 from implicit_norms.experiments import ConfigError, figures, running
-from implicit_norms.experiments import reproduce as reproduction
 from implicit_norms.experiments.building.networks import build_resnet20
 from implicit_norms.experiments.building.problem import problem_factory
 from implicit_norms.experiments.loading import parse_config
@@ -52,7 +51,7 @@ def descent(X, steps):
 def bundled(tmp_path, monkeypatch):
     path = tmp_path / "tiny.toml"
     path.write_text(CASES)
-    monkeypatch.setattr(reproduction, "bundled_configs", lambda: {"tiny": path})
+    monkeypatch.setattr(running, "bundled_configs", lambda: {"tiny": path})
     return path
 
 

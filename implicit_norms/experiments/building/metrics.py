@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +10,21 @@ import jax.numpy as jnp
 from implicit_norms import ntk
 from implicit_norms.core.types import Params
 from implicit_norms.experiments.building import predictions
-from implicit_norms.experiments.building.norms import USUAL_NORMS, named_norm
-from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, limit
-from implicit_norms.experiments.building.preconditioners import (
+from implicit_norms.experiments.building.geometry import (
+    USUAL_NORMS,
     Equivalent,
     as_linear,
     build_preconditioner,
+    named_norm,
 )
-from implicit_norms.experiments.schema.errors import not_a_choice
+from implicit_norms.experiments.building.optimizers import OptimizerKeys, limit
+from implicit_norms.experiments.schema.keys import choice
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.views import Reading, View
 from implicit_norms.solutions.profile import Share, share_of_optimum
 from implicit_norms.training import metrics
-from implicit_norms.training.metrics import Metric
+from implicit_norms.training.measuring import Metric
 
 
 def _parameter_distance(problem: Problem, params: Params) -> jax.Array:
@@ -87,11 +89,8 @@ def _share(name: str) -> Callable[[Problem, Params], jax.Array]:
     return lambda problem, params: problem.extras[name](params)
 
 
-def check_name(value: object) -> str:
-    if not isinstance(value, str) or not (value in NAMES or norm_in(value)):
-        shares = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
-        raise ValueError(not_a_choice(value, [*NAMES, *shares]))
-    return value
+_USUAL_SHARES = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
+MetricName = Annotated[str, choice([*NAMES, *_USUAL_SHARES], also=norm_in)]
 
 
 def _own(optimizer: OptimizerKeys) -> dict[str, object]:

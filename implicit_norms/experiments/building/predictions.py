@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +12,33 @@ import xarray as xr
 
 from implicit_norms import theory
 from implicit_norms.core.compiler import jit
-from implicit_norms.experiments.building.optimizers.base import OptimizerKeys, Rated
-from implicit_norms.experiments.building.optimizers.kinds import Sgd, Solution
-from implicit_norms.experiments.building.preconditioners import (
+from implicit_norms.core.types import PyTree
+from implicit_norms.experiments.building.geometry import (
     Equivalent,
     as_linear,
     build_preconditioner,
     population,
 )
+from implicit_norms.experiments.building.optimizers import OptimizerKeys, Rated
 from implicit_norms.experiments.building.sampling import DataSource
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.sweeps.placement import Placement, one_blas_thread, thread_pool
+from implicit_norms.sweeps.placement import Placement, one_blas_thread
 
 _PARTS = {"bias": "bias", "variance": "variance", "risk": "total"}
 NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for part in _PARTS)
 # The population risk for the seed's own teacher, which a figure can draw over the measured one.
 PREDICTED = "predicted"
 _Point = dict[str, float]
-_CHANGES_THE_PATH = (
-    *("momentum", "project", "switch_at", "schedule", "weight_decay"),
-    *("norm", "potential"),
-)
+_PLAIN_KINDS = ("sgd", "pgd", "solution")
+# A key that takes an optimizer off the path which `theory` knows.
+_DETOURS = ("momentum", "project", "switch_at", "schedule", "weight_decay", "norm", "potential")
 
 
 def is_predictable(optimizer: OptimizerKeys) -> bool:
     """Returns whether it is plain GD or PGD, or their limit, whose risks have closed forms."""
-    plain = all(getattr(optimizer, name, None) in (None, ()) for name in _CHANGES_THE_PATH)
-    return plain and isinstance(optimizer, Sgd | Solution) and not isinstance(optimizer, Equivalent)
+    plain = all(getattr(optimizer, name, None) in (None, ()) for name in _DETOURS)
+    return plain and optimizer.kind in _PLAIN_KINDS and not isinstance(optimizer, Equivalent)
 
 
 def _risks(
@@ -73,39 +73,34 @@ def predictions(
     devices: Sequence[jax.Device] | None = None,
 ) -> dict[str, xr.DataArray]:
     """Returns each run's risks, averaged over label noise; NaN where they are unknown."""
-    found = {
-        name: xr.full_like(result["diverged"] * result["step"], np.nan, float) for name in names
-    }
-
-    def at(
-        optimizer: OptimizerKeys, seed: jax.Array, data_values: _Point, values: _Point
-    ) -> dict[str, jax.Array]:
-        problem = make_problem(jax.random.key(seed), **data_values)
-        return _risks(as_linear(problem), optimizer.at(**values), names, result["step"].values)
-
-    runs: list[tuple[Callable[..., dict[str, jax.Array]], str, _Point]] = []
-    for label, optimizer in optimizers.items():
-        if names and is_predictable(optimizer):
-            compiled = jit(functools.partial(at, optimizer))
-            axes = {"seed": result["seed"].values.tolist(), **data.axes, **optimizer.axes}
-            if all(name.startswith(("limit", "asymptotic")) for name in names):
-                axes.pop("learning_rate", None)
-            for values in itertools.product(*axes.values()):
-                runs.append((compiled, label, dict(zip(axes, values, strict=True))))
+    shape, steps = result["diverged"] * result["step"], result["step"].values
+    found = {name: xr.full_like(shape, np.nan, float) for name in names}
     x64, placement = bool(jax.config.read("jax_enable_x64")), Placement.of(devices, None)
 
-    def predict(
-        run: tuple[Callable[..., dict[str, jax.Array]], str, _Point],
-    ) -> dict[str, np.ndarray]:
-        compiled, label, point = run
-        tables = data, optimizers[label]
-        own = ({axis: point[axis] for axis in point if axis in table.axes} for table in tables)
-        # Both are settings of one thread.
-        with jax.enable_x64(x64), jax.default_device(placement.devices[0]):
-            return jax.device_get(compiled(np.uint32(point["seed"]), *own))
+    def risks(optimizer: OptimizerKeys, seed: jax.Array, point: _Point) -> dict[str, jax.Array]:
+        problem = make_problem(jax.random.key(seed), **{axis: point[axis] for axis in data.axes})
+        own = {axis: value for axis, value in point.items() if axis in optimizer.axes}
+        return _risks(as_linear(problem), optimizer.at(**own), names, steps)
 
-    with one_blas_thread(True), thread_pool(placement.workers) as pool:
-        for (_, label, point), risks in zip(runs, pool.map(predict, runs), strict=True):
-            for name, curve in risks.items():
-                found[name].loc[{"optimizer": label, **point}] = xr.DataArray(curve, dims="step")
+    runs = []
+    for label, optimizer in optimizers.items():
+        if names and is_predictable(optimizer):
+            compiled = jit(functools.partial(risks, optimizer))
+            axes = {**data.axes, **optimizer.axes}
+            if all(name.startswith(("limit", "asymptotic")) for name in names):
+                axes.pop("learning_rate", None)  # one answer serves every step size
+            for seed, *values in itertools.product(result["seed"].values, *axes.values()):
+                runs.append((compiled, label, seed, dict(zip(axes, values, strict=True))))
+
+    def predict(run: tuple[Callable[..., PyTree], str, int, _Point]) -> dict[str, np.ndarray]:
+        compiled, _, seed, point = run
+        # Both are settings of one thread, so a worker must repeat them.
+        with jax.enable_x64(x64), jax.default_device(placement.devices[0]):
+            return jax.device_get(compiled(np.uint32(seed), point))
+
+    with one_blas_thread(True), ThreadPoolExecutor(placement.workers) as pool:
+        for (_, label, seed, point), curves in zip(runs, pool.map(predict, runs), strict=True):
+            place = {"optimizer": label, "seed": seed, **point}
+            for name, curve in curves.items():
+                found[name].loc[place] = xr.DataArray(curve, dims="step")
     return found

@@ -13,12 +13,9 @@ from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Key, Params, PyTree
 from implicit_norms.experiments.building.metrics import solved_shares
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, StaxNetwork, build_network
-from implicit_norms.experiments.building.sampling import DataSource, Sample
-from implicit_norms.experiments.building.teachers import TeacherKeys
+from implicit_norms.experiments.building.sampling import DataSource, Sample, TeacherKeys
 from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.keys import (
-    with_axes,
-)
+from implicit_norms.experiments.schema.keys import with_axes
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.problems.model import ModelProblem
@@ -98,9 +95,8 @@ def problem_factory(config: Config, weights: xr.DataArray | None = None) -> Call
         extras = {"unlabeled": splits.pop("unlabeled", [None])[0], **sample.population}
         loss = training.loss
         if config.features.kind == "network":
-            return ModelProblem(
-                _network(config, sample).apply, start, x, y, loss, **splits, **extras
-            )
+            apply = _network(config, sample).apply
+            return ModelProblem(apply, start, x, y, loss, **splits, **extras)
         if config.has_offset:
             offset = _network(config, sample).apply(start, sample.inputs).ravel()
             splits = {split: (*pair, offset[rows[split]]) for split, pair in splits.items()}

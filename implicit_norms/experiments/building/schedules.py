@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.experiments.schema.errors import fail
-from implicit_norms.experiments.schema.keys import Keys, read_selector
-from implicit_norms.experiments.schema.values import Count, Positive, Several, Share, Text, Whole
+from implicit_norms.experiments.schema.keys import (
+    Count,
+    Keys,
+    Positive,
+    Several,
+    Share,
+    Text,
+    Whole,
+    fail,
+    read_selector,
+)
 
 
 class Schedule(Keys):

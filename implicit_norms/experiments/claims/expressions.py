@@ -13,12 +13,13 @@ from typing import TypeVar
 import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.schema.errors import show, suggest
+from implicit_norms.experiments.schema.keys import show, suggest
 from implicit_norms.sweeps.selection import select_best
 
 _Data = TypeVar("_Data", xr.Dataset, xr.DataArray)
 _Selection = str | float | list[str | float]
-_OPERATORS: dict[type, Callable[..., xr.DataArray]] = {
+_Function = Callable[..., xr.DataArray]
+_OPERATORS: dict[type, _Function] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -31,11 +32,7 @@ _OPERATORS: dict[type, Callable[..., xr.DataArray]] = {
     ast.GtE: operator.ge,
     ast.Eq: operator.eq,
 }
-_ELEMENTWISE: dict[str, Callable[..., xr.DataArray]] = {
-    "abs": np.abs,
-    "log": np.log,
-    "sqrt": np.sqrt,
-}
+_ELEMENTWISE: dict[str, _Function] = {"abs": np.abs, "log": np.log, "sqrt": np.sqrt}
 
 
 def _stderr(x: xr.DataArray, dim: str) -> xr.DataArray:
@@ -63,15 +60,12 @@ _ALONG: dict[str, Callable[[xr.DataArray, str], xr.DataArray]] = {
 
 
 # What these estimate from a sample of seeds.
-_ESTIMATES: dict[str, Callable[..., np.ndarray]] = {
-    "median": np.median,
-    "mean": np.mean,
-    "lower": np.mean,
-}
+_Estimate = Callable[..., np.ndarray]
+_ESTIMATES: dict[str, _Estimate] = {"median": np.median, "mean": np.mean, "lower": np.mean}
 RESAMPLE = "resample"
 
 
-def _resampled(x: xr.DataArray, estimate: Callable[..., np.ndarray], count: int) -> xr.DataArray:
+def _resampled(x: xr.DataArray, estimate: _Estimate, count: int) -> xr.DataArray:
     """The bootstrap. Every statistic gets the same draws of seeds, so comparisons stay paired."""
     x = x.transpose("seed", ...)
     values, generator = x.values, np.random.default_rng(0)
@@ -180,10 +174,9 @@ class Scope:
         known = [*metrics, *_ELEMENTWISE, *_ALONG]
         if name not in known:
             raise ValueError(f"{name} is no recorded metric or function; {suggest(name, known)}")
-        usage = (
-            '"optimizer", axis=value' if name in metrics else "x, axis" if name in _ALONG else "x"
-        )
-        raise ValueError(f"write {name}({usage})")
+        if name in metrics:
+            raise ValueError(f'write {name}("optimizer", axis=value)')
+        raise ValueError(f"write {name}(x, axis)" if name in _ALONG else f"write {name}(x)")
 
     def _metric(self, name: str, optimizer: str, keywords: list[ast.keyword]) -> xr.DataArray:
         runs = self._select(self.result, "optimizer", optimizer)
@@ -209,9 +202,7 @@ class Scope:
             if axis == "case" and value in self.absent:
                 raise AbsentCase(self.absent[value])
             if value not in present:
-                raise ValueError(
-                    f"no {axis} is {show(value)}; {suggest(value, [*map(str, present)])}"
-                )
+                raise ValueError(f"no {axis} is {show(value)}; {suggest(value, present)}")
         ordered = [v for v in present if v in wanted] if isinstance(wanted, list) else wanted
         return data.sel({axis: ordered}, drop=True)
 

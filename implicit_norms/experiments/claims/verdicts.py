@@ -9,23 +9,16 @@ import xarray as xr
 from scipy import stats
 
 from implicit_norms.experiments.claims.expressions import RESAMPLE, AbsentCase, Scope
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.errors import (
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.keys import (
+    CaseName,
     ConfigError,
+    Keys,
+    Several,
+    Text,
     fail,
     show,
     suggest,
-)
-from implicit_norms.experiments.schema.keys import (
-    Keys,
-)
-from implicit_norms.experiments.schema.tables import (
-    CASE,
-)
-from implicit_norms.experiments.schema.values import (
-    CaseName,
-    Several,
-    Text,
 )
 from implicit_norms.experiments.sweeping import over_cases
 from implicit_norms.reports.text import as_csv
@@ -85,21 +78,12 @@ def _described(name: str, value: xr.DataArray, resampled: xr.DataArray, tail: fl
     lost = f" [{diverged} of {value.size} diverged]" if diverged else ""
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
     numbers = value.values.astype(float).ravel()
-    shown = ", ".join(
-        f"{number:.3g}{ends}" for number, ends in zip(numbers, intervals, strict=False)
-    )
+    shown = ", ".join(f"{x:.3g}{ends}" for x, ends in zip(numbers, intervals, strict=False))
     if len(numbers) > _LISTED_VALUES:
         shown = f"{numbers.min():.3g} to {numbers.max():.3g}"
     along = " and ".join(str(dim) for dim in value.dims if value.sizes[dim] > 1)
     along = f" (by {along})" if along else ""
     return f"{name} {shown}{along}{lost}".replace("_", " ")
-
-
-def _bootstrapped(claim: _Claim, scope: Scope, resamples: int) -> Scope:
-    scope = dataclasses.replace(scope, values={}, resamples=resamples)
-    for name, expression in claim.values.items():
-        scope.values[name] = scope.evaluate(expression)
-    return scope
 
 
 def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
@@ -119,9 +103,10 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
         return is_true(check, place) and resampled.support(check) >= 1 - tail
 
     tail = _tail(scope.result.sizes.get("seed", 1))
+    resampled = dataclasses.replace(scope, values={}, resamples=resamples)
     for name, expression in claim.values.items():
-        scope.values[name] = evaluate(expression, f"values.{name}")
-    resampled = _bootstrapped(claim, scope, resamples) if resamples else scope
+        value = scope.values[name] = evaluate(expression, f"values.{name}")
+        resampled.values[name] = resampled.evaluate(expression) if resamples else value
     measured = "; ".join(
         _described(name, value, resampled.values[name], tail)
         for name, value in scope.values.items()
@@ -151,7 +136,7 @@ def _rows(
             continue
         known = [*config.cases, *config.absent]
         if case is not None and case not in known:
-            fail(f"{key}.cases", f"{show(case)} is no case; {suggest(case, [*map(str, known)])}")
+            fail(f"{key}.cases", f"{show(case)} is no case; {suggest(case, known)}")
         try:
             if case is not None and case in config.absent:
                 raise AbsentCase(config.absent[case])
@@ -166,9 +151,8 @@ def _rows(
             if not str(reason):  # the case is not part of a quick run
                 continue
             outcome = str(reason), "skipped"
-        yield Verdict(
-            claim.claim if case is None else f"{claim.claim} ({case})", claim.paper, *outcome
-        )
+        text = claim.claim if case is None else f"{claim.claim} ({case})"
+        yield Verdict(text, claim.paper, *outcome)
 
 
 def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> list[Verdict]:
@@ -198,9 +182,8 @@ def _rehearsal(_: int, config: Config) -> xr.Dataset:
                 ran.loc[name] &= ran[axis].isin(optimizer.axes[axis])
     steps = recorded_steps(training.steps, training.record, training.spacing)
     curves = ran * xr.DataArray(np.ones(len(steps), np.float32), {"step": steps})
-    return xr.Dataset(
-        {"ran": ran, "diverged": ran & False} | dict.fromkeys(training.metrics, curves)
-    )
+    flags = {"ran": ran, "diverged": ran & False}
+    return xr.Dataset(flags | dict.fromkeys(training.metrics, curves))
 
 
 def check_claims(config: Config) -> None:

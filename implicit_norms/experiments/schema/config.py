@@ -1,42 +1,210 @@
 """Reads the tables of a config."""
 
 import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Annotated
 
+from implicit_norms.experiments.building.assembly import optimizer_axes, read_optimizer
+from implicit_norms.experiments.building.metrics import MetricName, norm_in
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, Architecture
-from implicit_norms.experiments.building.optimizers.assembly import optimizer_axes, read_optimizer
-from implicit_norms.experiments.building.optimizers.base import (
-    OptimizerKeys,
-)
+from implicit_norms.experiments.building.optimizers import OptimizerKeys
 from implicit_norms.experiments.building.sampling import DataSource
 from implicit_norms.experiments.building.sources import SOURCES, data_axes, read_data
-from implicit_norms.experiments.schema.errors import (
+from implicit_norms.experiments.schema.keys import (
+    AboveOne,
+    Boolean,
+    CaseName,
+    Count,
+    Keys,
+    Number,
+    OneOrSeveral,
+    Positive,
+    Several,
+    Subtable,
+    Subtables,
+    Text,
+    Toml,
+    Whole,
+    at_least,
+    at_most,
+    by_type,
+    choice,
     fail,
+    read_selector,
     require_among,
     show,
     shown_key,
     suggest,
 )
-from implicit_norms.experiments.schema.figures import (
-    FigureKeys,
-    read_figure,
-    usual_figures,
-)
-from implicit_norms.experiments.schema.keys import (
-    read_selector,
-)
-from implicit_norms.experiments.schema.tables import (
-    CASE,
-    FEATURES,
-    EmpiricalFeatures,
-    Features,
-    RawFeatures,
-    Top,
-    Training,
-)
-from implicit_norms.experiments.schema.values import (
-    CaseName,
-    Toml,
-)
+from implicit_norms.losses.named import LOSSES
+
+CASE = "case"
+_count_or_list = functools.partial(by_type, list, Several[Whole])
+
+
+class Top(Keys):
+    title: Text | None = None
+    description: Text = ""
+    data: Subtable
+    features: Subtable = {}
+    network: Subtable | None = None
+    training: Subtable
+    grid: Subtable = {}
+    optimizers: Subtables
+    figures: Subtables | None = None
+    claims: Subtables = []
+    cases: Subtables = []
+    case_label: Text = CASE
+    quick: Subtable | None = None
+
+
+class Features(Keys):
+    kind: Text
+
+
+class RawFeatures(Features):
+    intercept: Boolean = False
+
+
+class EmpiricalFeatures(Features):
+    offset: Boolean = False
+
+
+FEATURES: dict[str, type[Features]] = {
+    "raw": RawFeatures,
+    "empirical_ntk": EmpiricalFeatures,
+    "analytic_ntk": Features,
+    "network": Features,
+}
+
+
+class Training(Keys):
+    loss: Annotated[str, choice(LOSSES)] = "squared"
+    steps: Count
+    start: Number = 0.0
+    batch_size: Count | None = None
+    seeds: Annotated[int | tuple[int, ...], _count_or_list(Annotated[Count, at_most(10**6)])] = 10
+    metrics: Several[MetricName] = ()
+    record: Annotated[int | tuple[int, ...], _count_or_list(Annotated[int, at_least(3)])] = 50
+    spacing: Annotated[str, choice(("log", "linear"))] = "log"
+    select_by: MetricName = "train_loss"
+    diverges_above: AboveOne | None = None
+    stop_at_loss: Positive | None = None
+    compare: Several[Text] = ()
+    route: Annotated[str, choice(("auto", "general"))] = "auto"
+    float64: Boolean = False
+    keep_state: Boolean = False
+
+    @property
+    def signed(self) -> bool:
+        """Whether the loss takes two classes as -1 and +1."""
+        return LOSSES[self.loss].signed_labels
+
+    @property
+    def softmax(self) -> bool:
+        """Whether the loss takes one-hot targets, as softmax does."""
+        return LOSSES[self.loss].targets == "classes"
+
+
+class FigureKeys(Keys):
+    """On its own, a figure of decision boundaries."""
+
+    kind: Text
+    title: Text | None = None
+
+
+class Profile(FigureKeys):
+    """Each optimizer's share of the optimum in several norms, and other metrics beside them."""
+
+    metric: OneOrSeveral[MetricName]
+
+
+class Panels(FigureKeys):
+    """A figure of metrics."""
+
+    metric: OneOrSeveral[MetricName]
+    overlay: OneOrSeveral[MetricName] = ()
+    optimizers: Several[OneOrSeveral[Text]] = ()
+    where: dict[str, OneOrSeveral[CaseName]] = {}
+    each: dict[str, Several[Number]] = {}
+    tuned: Several[Text] = ()
+    log: OneOrSeveral[MetricName] = ()
+    linear: OneOrSeveral[MetricName] = ()
+    limits: dict[str, Several[Number]] = {}
+
+    @property
+    def drawn(self) -> list[str]:
+        return [name for group in self.optimizers for name in group]
+
+    @property
+    def against(self) -> str | None:
+        """The grid axis along the bottom, or None for the steps."""
+        return self.axis if isinstance(self, Sensitivity) else None
+
+
+class Curves(Panels):
+    predicted: Boolean = False
+
+
+class Sensitivity(Panels):
+    axis: Text
+
+
+_FIGURES: dict[str, type[FigureKeys]] = {
+    "curves": Curves,
+    "sensitivity": Sensitivity,
+    "profile": Profile,
+    "boundaries": FigureKeys,
+}
+
+
+def is_predicted(figure: FigureKeys) -> bool:
+    return isinstance(figure, Curves) and figure.predicted
+
+
+def _usual_figures(metrics: Collection[str], axes: list[str]) -> list[Toml]:
+    figures = [{"kind": "curves", "metric": metric} for metric in metrics]
+    if axes:
+        metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
+        figures.append({"kind": "sensitivity", "metric": metric})
+    return figures
+
+
+def _read_figure(
+    given: Toml, key: str, metrics: Collection[str], axes: list[str], optimizers: Collection[str]
+) -> FigureKeys:
+    kind = read_selector(given, key, "kind", _FIGURES, Panels.model_fields)
+    if kind == "sensitivity":
+        if not axes:
+            fail(f"{key}.kind", "a sensitivity figure needs an axis; add one to [grid]")
+        given = {"axis": "learning_rate" if "learning_rate" in axes else axes[0], **given}
+    figure = _FIGURES[kind].read(given, key)
+    for name in ("metric", "overlay"):
+        for metric in set(getattr(figure, name, ())) - set(metrics):
+            fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
+    if isinstance(figure, Profile) and not any(map(norm_in, figure.metric)):
+        fail(f"{key}.metric", 'a profile needs a share of an optimum, such as "l2_optimality"')
+    if not isinstance(figure, Panels):
+        return figure
+    for name, chosen in (("optimizers", figure.drawn), ("tuned", figure.tuned)):
+        for optimizer in chosen:
+            require_among(optimizer, optimizers, f"{key}.{name}")
+    for name, known in (("where", axes), ("each", axes), ("limits", metrics)):
+        for word in getattr(figure, name).keys() - set(known):
+            fail(f"{key}.{name}.{shown_key(word)}", f"unknown key; {suggest(word, known)}")
+    if figure.against:
+        require_among(figure.against, axes, f"{key}.axis")
+    for metric, ends in figure.limits.items():
+        if len(ends) != 2 or ends[0] > ends[1]:
+            fail(f"{key}.limits.{metric}", f"expected [lowest, highest], got {show(ends)}")
+    if len(figure.overlay) not in (0, len(figure.metric)):
+        fail(f"{key}.overlay", "needs one entry for each metric of the figure")
+    if len(figure.each) > 1 or set(figure.each) & {figure.against, *figure.where}:
+        fail(f"{key}.each", "takes one axis, which neither axis nor where may name")
+    if len(set(figure.drawn)) < len(figure.drawn):
+        fail(f"{key}.optimizers", "lists an optimizer twice")
+    return figure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,14 +280,6 @@ class Config:
         }
 
 
-def _check_grid(top: Top) -> None:
-    """Checks the names of the axes. Each table that takes one checks its values."""
-    names = dict.fromkeys([*optimizer_axes(top.optimizers), *data_axes()])
-    for name in top.grid:
-        if name not in names:
-            fail(f"grid.{shown_key(name)}", f"unknown axis; {suggest(name, names)}")
-
-
 def _read_features(given: Toml) -> Features:
     if given.keys() <= {"intercept"}:
         given = {"kind": "raw", **given}
@@ -173,7 +333,11 @@ def _read_optimizers(given: list[Toml], grid: Toml, steps: int) -> dict[str, Opt
 def read_config(given: Toml, content: str, name: str) -> Config:
     """Returns the tables of one case. `name` is its title unless it has one."""
     top = Top.read(given, "")
-    _check_grid(top)
+    # Only the names are checked here. Each table that takes an axis checks its values.
+    tunable = dict.fromkeys([*optimizer_axes(top.optimizers), *data_axes()])
+    for axis in top.grid:
+        if axis not in tunable:
+            fail(f"grid.{shown_key(axis)}", f"unknown axis; {suggest(axis, tunable)}")
     grid, training = top.grid, Training.read(top.training, "training")
     data, features = read_data(top.data, grid, training.softmax), _read_features(top.features)
     usual = ("train_loss", "test_loss") if data.test else ("train_loss",)
@@ -187,7 +351,7 @@ def read_config(given: Toml, content: str, name: str) -> Config:
             fail(f"grid.{axis}", "no table takes this axis: each lacks the key, or sets it itself")
     for axis in training.compare:
         require_among(axis, axes, "training.compare")
-    figures = usual_figures(metrics, axes) if top.figures is None else top.figures
+    figures = _usual_figures(metrics, axes) if top.figures is None else top.figures
     if top.cases:
         axes.append(CASE)
     return Config(
@@ -201,7 +365,7 @@ def read_config(given: Toml, content: str, name: str) -> Config:
         training=training.at(metrics=metrics),
         optimizers=optimizers,
         figures=[
-            read_figure(figure, f"figures[{index}]", metrics, axes, optimizers)
+            _read_figure(figure, f"figures[{index}]", metrics, axes, optimizers)
             for index, figure in enumerate(figures, 1)
         ],
         claims=top.claims,

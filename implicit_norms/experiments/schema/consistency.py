@@ -1,20 +1,18 @@
 """Checks the tables of a config against each other."""
 
 from implicit_norms.experiments.building import metrics, predictions
-from implicit_norms.experiments.building.norms import PotentialKeys
-from implicit_norms.experiments.building.optimizers.assembly import BallKeys
-from implicit_norms.experiments.building.optimizers.base import OptimizerKeys
-from implicit_norms.experiments.building.optimizers.kinds import NaturalGradient, Solution
-from implicit_norms.experiments.building.preconditioners import (
+from implicit_norms.experiments.building.assembly import BallKeys
+from implicit_norms.experiments.building.geometry import (
     PRECONDITIONERS,
     Equivalent,
+    FromPopulation,
+    PotentialKeys,
     PreconditionerKeys,
 )
+from implicit_norms.experiments.building.optimizers import NaturalGradient, OptimizerKeys, Solution
 from implicit_norms.experiments.building.predictions import is_predictable
-from implicit_norms.experiments.schema.config import Config
-from implicit_norms.experiments.schema.errors import fail, require_among, show
-from implicit_norms.experiments.schema.figures import Panels, is_predicted
-from implicit_norms.experiments.schema.tables import CASE
+from implicit_norms.experiments.schema.config import CASE, Config, Panels, is_predicted
+from implicit_norms.experiments.schema.keys import Keys, fail, require_among, show
 
 _MARGINS = ("margin", "max_margin_angle")
 _LINEAR_METRICS = (*_MARGINS, "outside_span", "min_norm_distance", *metrics.OWN)
@@ -59,10 +57,8 @@ def _check_training(config: Config) -> None:
         if metric in predictions.NAMES and not any(map(is_predictable, config.optimizers.values())):
             fail(key, f'{metric} needs kind = "solution", or {_PLAIN}')
         if metric.startswith("exact_") and training.batch_size:
-            fail(
-                key,
-                f"{metric} needs full batches; the nearest is {metric.replace('exact', 'limit')}",
-            )
+            nearest = metric.replace("exact", "limit")
+            fail(key, f"{metric} needs full batches; the nearest is {nearest}")
         if metric in metrics.OWN:
             _require_limit(config, key, metric)
         if metric == "teacher_angle" and not config.has_teacher:
@@ -144,7 +140,7 @@ def _check_optimizer(config: Config, optimizer: OptimizerKeys, key: str) -> None
 
 def _check_preconditioner(config: Config, optimizer: OptimizerKeys, name: str, key: str) -> None:
     kind, source = PRECONDITIONERS[name], config.data.source
-    if kind.needs_population and not config.has_population:
+    if isinstance(optimizer, FromPopulation) and not config.has_population:
         fail(f"{key}.preconditioner", f'{show(name)} {_NO_POPULATION}; the nearest is "unlabeled"')
     if name == "prior" and source != "aligned":
         fail(f"{key}.preconditioner", '"prior" needs data.source = "aligned"')
@@ -170,11 +166,12 @@ def check_config(config: Config) -> None:
     if config.training.start:
         _check_start(config)
     for index, optimizer in enumerate(config.optimizers.values(), 1):
-        _check_optimizer(config, optimizer, f"optimizers[{index}]")
+        key = f"optimizers[{index}]"
+        _check_optimizer(config, optimizer, key)
         if isinstance(optimizer, PotentialKeys):
-            _check_potential(config, optimizer, f"optimizers[{index}]")
+            _check_potential(config, optimizer, key)
         if name := getattr(optimizer, "preconditioner", None):
-            _check_preconditioner(config, optimizer, name, f"optimizers[{index}]")
+            _check_preconditioner(config, optimizer, name, key)
     for index, figure in enumerate(config.figures, 1):
         risk = isinstance(figure, Panels) and figure.metric == ("population_risk",)
         if is_predicted(figure) and not (risk and _follows_theory(config)):
@@ -190,18 +187,14 @@ def _follows_theory(config: Config) -> bool:
 
 
 def _check_selections(config: Config, figure: Panels, key: str) -> None:
-    cases = config.cases.values() or [config]
-    drawn = figure.drawn or config.optimizers
-    tables = [
-        table for case in cases for table in (case.data, *map(case.optimizers.__getitem__, drawn))
-    ]
+    tables: list[Keys] = []
+    for case in config.cases.values() or [config]:
+        tables += [case.data, *(case.optimizers[name] for name in figure.drawn or case.optimizers)]
     for name in ("where", "each"):
         for axis, wanted in getattr(figure, name).items():
             if name == "each" and axis in (CASE, *config.data.axes):
                 fail(f"{key}.each.{axis}", "only an axis of optimizers can be drawn as lines")
-            known: set[str | float] = {
-                value for table in tables for value in table.axes.get(axis, ())
-            }
+            known: set[str | float] = {v for table in tables for v in table.axes.get(axis, ())}
             if axis == CASE:
                 known = {*config.cases, *config.absent, *config.dropped}
             for value in set(wanted) - known:

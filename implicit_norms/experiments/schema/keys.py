@@ -3,32 +3,195 @@
 import difflib
 import functools
 import inspect
+import json
 from collections.abc import Callable, Collection
-from typing import Annotated, Self, TypeVar, cast
+from typing import Annotated, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
+    StrictBool,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 
-from implicit_norms.experiments.schema.errors import (
-    ConfigError,
-    fail,
-    require_among,
-    show,
-    shown_key,
-    suggest,
-)
-from implicit_norms.experiments.schema.values import Positive, Toml, at_least, at_most, check_axis
+
+class ConfigError(ValueError):
+    """A config or an output folder cannot be used. The one-line message says what to change."""
+
+
+def show(value: object) -> str:
+    """Returns a value on one line, much as TOML would write it."""
+    written = json.dumps(value, default=str, ensure_ascii=False)
+    return written if len(written) <= 60 else written[:57] + "..."
+
+
+def fail(key: str, problem: str) -> NoReturn:
+    raise ConfigError(f"{key}: {problem}")
+
+
+def suggest(word: object, choices: Collection[object]) -> str:
+    """Returns a phrase that names the nearest of `choices`, then all of them."""
+    if not choices:
+        return "there is none to choose from here"
+    typed, names = str(word).lower(), list(map(str, choices))
+    # Of two that are equally near, the one that is listed first.
+    nearest = max(names, key=lambda name: difflib.SequenceMatcher(None, name, typed).ratio())
+    return f"the nearest is {show(nearest)} (choices: {', '.join(names)})"
+
+
+def _not_a_choice(value: object, choices: Collection[str]) -> str:
+    return f"{show(value)} is not a valid choice; {suggest(value, choices)}"
+
+
+def require_among(value: object, choices: Collection[str], key: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        fail(key, _not_a_choice(value, choices))
+    return value
+
+
+def shown_key(name: str) -> str:
+    return name if name.isidentifier() else show(name)
+
 
 _T = TypeVar("_T")
-_Keys = TypeVar("_Keys", bound="Keys")
+_LARGEST_INTEGER = 2**31 - 1
+# A table as the TOML parser returns it, before any check.
+Toml: TypeAlias = dict[str, Any]
+
+
+def _expecting(wanted: str) -> WrapValidator:
+    def validate(value: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(f"expected {wanted}, got {show(value)}") from None
+
+    return WrapValidator(validate)
+
+
+def choice(choices: Collection[str], also: Callable[[str], object] | None = None) -> PlainValidator:
+    """Returns a validator for one of `choices`, as they are when a config is read.
+
+    `also` admits names that cannot all be listed, such as those of the norms `l<p>`.
+    """
+
+    def validate(value: object) -> str:
+        if not isinstance(value, str) or not (value in choices or (also and also(value))):
+            raise ValueError(_not_a_choice(value, choices))
+        return value
+
+    return PlainValidator(validate)
+
+
+def by_type(kind: type, then: object, otherwise: object) -> PlainValidator:
+    """Returns a union that reports only the error of the branch that the value's type selects."""
+
+    @functools.cache
+    def branch(is_kind: bool) -> TypeAdapter[object]:
+        return TypeAdapter(then if is_kind else otherwise)  # type: ignore[arg-type]
+
+    return PlainValidator(lambda value: branch(type(value) is kind).validate_python(value))
+
+
+_Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Number = Annotated[_Finite, _expecting("a number")]
+Positive = Annotated[_Finite, Field(gt=0), _expecting("a number above 0")]
+NonNegative = Annotated[_Finite, Field(ge=0), _expecting("a number at least 0")]
+AtLeastOne = Annotated[_Finite, Field(ge=1), _expecting("a number at least 1")]
+AboveOne = Annotated[_Finite, Field(gt=1), _expecting("a number above 1")]
+Share = Annotated[_Finite, Field(ge=0, le=1), _expecting("a number at least 0 and at most 1")]
+BelowOne = Annotated[_Finite, Field(ge=0, lt=1), _expecting("a number at least 0 and below 1")]
+
+
+def _as_integer(value: object) -> object:
+    # TOML reads 1e4 as a float.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def at_most(limit: int) -> AfterValidator:
+    def validate(value: int) -> int:
+        if value > limit:
+            raise ValueError(f"expected at most {limit}, got {show(value)}")
+        return value
+
+    return AfterValidator(validate)
+
+
+def at_least(limit: int) -> PlainValidator:
+    """Returns a validator for a whole number from `limit` on, which an int32 holds."""
+    whole: TypeAdapter[int] = TypeAdapter(
+        Annotated[
+            int,
+            Field(strict=True, ge=limit),
+            BeforeValidator(_as_integer),
+            _expecting(f"a whole number of at least {limit}"),
+            at_most(_LARGEST_INTEGER),
+        ]
+    )
+    return PlainValidator(lambda value: whole.validate_python(value))
+
+
+Whole = Annotated[int, at_least(0)]
+Count = Annotated[int, at_least(1)]
+Boolean = Annotated[StrictBool, _expecting("true or false, without quotes")]
+Text = Annotated[
+    str, Field(strict=True, pattern=r"^\s*[^\s\x00][^\x00]*$"), _expecting("some text in quotes")
+]
+# A column or a class, by its name or its number.
+Label = Annotated[str | int, by_type(int, int, Text)]
+_Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63), _expecting("a smaller number")]
+# Text, or a number that a figure can put on an axis.
+CaseName = Annotated[
+    str | float, by_type(str, Text, Annotated[float, by_type(int, _Int64, Number)])
+]
+
+
+def _is_list(value: object) -> object:
+    if not isinstance(value, list):
+        raise ValueError(f"expected a list in square brackets, got {show(value)}")
+    return value
+
+
+def _not_empty(items: tuple[_T, ...]) -> tuple[_T, ...]:
+    if not items:
+        raise ValueError("the list is empty; give at least one value")
+    return items
+
+
+def _distinct(items: tuple[_T, ...]) -> tuple[_T, ...]:
+    if len(set(items)) < len(items):
+        raise ValueError(f"{show(next(v for v in items if items.count(v) > 1))} is listed twice")
+    return items
+
+
+Listed = Annotated[tuple[_T, ...], BeforeValidator(_is_list)]
+NonEmpty = Annotated[Listed[_T], AfterValidator(_not_empty)]
+Distinct = Annotated[Listed[_T], AfterValidator(_distinct)]
+Several = Annotated[NonEmpty[_T], AfterValidator(_distinct)]
+OneOrSeveral = Annotated[
+    Several[_T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+
+
+def _is_tables(value: object) -> object:
+    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
+        raise ValueError("expected tables, each with its name in double brackets")
+    return value
+
+
+Subtable = Annotated[Toml, _expecting("a table, with its name in square brackets")]
+Subtables = Annotated[list[Toml], PlainValidator(_is_tables)]
+
+
 _LONGEST_RANGE = 10_000
 
 
@@ -71,8 +234,8 @@ class Keys(BaseModel):
             return cls.model_validate(given | shared)
         except ValidationError as error:
             path, problem = cls._first_mistake(error)
-            table = "grid" if path and path[0] in shared else key
-            raise ConfigError(f"{'.'.join(filter(None, [table, *path]))}: {problem}") from None
+        table = "grid" if path and path[0] in shared else key
+        fail(".".join(filter(None, [table, *path])), problem)
 
     @classmethod
     def _first_mistake(cls, error: ValidationError) -> tuple[list[str], str]:
@@ -109,7 +272,12 @@ def _one_or_an_axis(value: object, check: ValidatorFunctionWrapHandler) -> objec
         span = _Range.model_validate(value)
         # Rounded, so that 0.1 in a range and 0.1 in a list are the same coordinate.
         value = [float(f"{v:.6g}") for v in np.geomspace(span.start, span.to, span.count)]
-    return check_axis(tuple(map(check, value))) if isinstance(value, list) else check(value)
+    if not isinstance(value, list):
+        return check(value)
+    values = tuple(map(check, value))
+    if any(isinstance(value, str) for value in values):
+        raise ValueError(f"a list of values may hold only numbers, got {show(values)}")
+    return _distinct(_not_empty(values))
 
 
 _AXIS = WrapValidator(_one_or_an_axis)
@@ -118,13 +286,10 @@ Tunable = Annotated[_T, _AXIS]
 
 
 @functools.cache
-def _combined(*parts: type[Keys]) -> type[Keys]:
-    return type(parts[0].__name__, parts[::-1], {"__module__": __name__})
-
-
-def combined(main: type[_Keys], *more: type[Keys]) -> type[_Keys]:
+def combined(main: type[Keys], *more: type[Keys]) -> Any:
     """Returns a table with the keys and methods of all these, in their order."""
-    return cast(type[_Keys], _combined(cast(type[Keys], main), *more)) if more else main
+    # pydantic gathers fields from the last base to the first.
+    return type(main.__name__, (*reversed(more), main), {"__module__": __name__}) if more else main
 
 
 def read_selector(

@@ -7,8 +7,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from implicit_norms.experiments import ConfigError
-from implicit_norms.experiments.building.kernel_fisher import KernelFisher
-from implicit_norms.experiments.building.networks import Architecture, build_network
+from implicit_norms.experiments.building.networks import Architecture, KernelFisher, build_network
 from implicit_norms.experiments.building.problem import problem_factory
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config

@@ -6,7 +6,7 @@ import pytest
 from implicit_norms.experiments import ConfigError
 from implicit_norms.experiments.figures import render_figures
 from implicit_norms.experiments.loading import parse_config
-from implicit_norms.experiments.summary import summarize
+from implicit_norms.experiments.report import summarize
 from implicit_norms.experiments.sweeping import sweep_config
 
 ROW = np.array([1.0, 2.0])

@@ -4,8 +4,8 @@ import optax
 import pytest
 
 import implicit_norms as inorm
-from implicit_norms.experiments.building.optimizers.assembly import optimizer_factory
-from implicit_norms.experiments.building.optimizers.kinds import KINDS
+from implicit_norms.experiments.building.assembly import optimizer_factory
+from implicit_norms.experiments.building.optimizers import KINDS
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config
 from tests.experiments.configs import edited, with_network

@@ -7,12 +7,11 @@ from matplotlib.figure import Figure
 
 from implicit_norms import plots
 from implicit_norms.experiments.building.problem import problem_factory
-from implicit_norms.experiments.building.sampling import DataSource
+from implicit_norms.experiments.building.sampling import DataSource, Generated
 from implicit_norms.experiments.building.sources import SOURCES
-from implicit_norms.experiments.building.synthetic import Generated
 from implicit_norms.experiments.figures import render_figures
 from implicit_norms.experiments.loading import parse_config
-from implicit_norms.experiments.schema.errors import ConfigError
+from implicit_norms.experiments.schema.keys import ConfigError
 from implicit_norms.experiments.sweeping import sweep_config
 
 CONFIG = """

@@ -8,11 +8,8 @@ import pytest
 
 import implicit_norms as inorm
 from implicit_norms.experiments import ConfigError
-from implicit_norms.experiments.building.optimizers.assembly import (
-    optimizer_factory,
-    read_optimizer,
-)
-from implicit_norms.experiments.building.optimizers.kinds import KINDS
+from implicit_norms.experiments.building.assembly import optimizer_factory, read_optimizer
+from implicit_norms.experiments.building.optimizers import KINDS
 from implicit_norms.experiments.building.predictions import is_predictable
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.sweeping import sweep_config

@@ -3,8 +3,7 @@ import codecs
 import pytest
 
 from implicit_norms.experiments import ConfigError
-from implicit_norms.experiments.loading import load_config, parse_config
-from implicit_norms.experiments.schema.files import bundled_configs
+from implicit_norms.experiments.loading import bundled_configs, load_config, parse_config
 from tests.experiments.configs import SMALL, edited, with_network
 
 SGD, RATES, SEEDS = 'kind = "sgd"', "[0.01, 100]", "seeds = 2"

@@ -1,4 +1,4 @@
-"""Reads an [[optimizers]] table, and wraps its optimizer in projections, a switch and decay."""
+"""Wrappers that let the training loss decide how far an optimizer steps."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -8,42 +8,75 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.core.arrays import any_lane
+from implicit_norms.core.types import OptState, Params, PyTree, ScalarLike, Updates
+from implicit_norms.experiments.building.geometry import (
+    POTENTIALS,
+    PRECONDITIONERS,
+    NormName,
+    as_linear,
+    build_preconditioner,
+    named_norm,
+)
 from implicit_norms.experiments.building.networks import Architecture
-from implicit_norms.experiments.building.norms import POTENTIALS, NormName, named_norm
-from implicit_norms.experiments.building.optimizers.base import (
+from implicit_norms.experiments.building.optimizers import (
+    KINDS,
     Descent,
     OptimizerKeys,
     Parts,
     Projections,
     Rated,
     max_margin,
+    optax_keys,
     own_norm,
 )
-from implicit_norms.experiments.building.optimizers.from_optax import optax_keys
-from implicit_norms.experiments.building.optimizers.kinds import KINDS
-from implicit_norms.experiments.building.optimizers.step_control import stopped_at
-from implicit_norms.experiments.building.preconditioners import (
-    PRECONDITIONERS,
-    as_linear,
-    build_preconditioner,
-)
 from implicit_norms.experiments.building.schedules import read_schedule
-from implicit_norms.experiments.schema.errors import fail
-from implicit_norms.experiments.schema.keys import Keys, Tunable, combined, read_selector, with_axes
-from implicit_norms.experiments.schema.values import (
+from implicit_norms.experiments.schema.keys import (
     Boolean,
+    Keys,
     Positive,
     Toml,
+    Tunable,
     by_type,
     choice,
+    combined,
+    fail,
+    read_selector,
+    with_axes,
 )
 from implicit_norms.geometry.sets import Ball, Span, norm_ball
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
+from implicit_norms.transforms.base import Step
 from implicit_norms.transforms.conventions import optax_factories
 from implicit_norms.transforms.projections import projected
 from implicit_norms.transforms.switching import switch_to_gd
+
+
+def stopped_at(
+    optimizer: optax.GradientTransformation, loss: float
+) -> optax.GradientTransformation:
+    """Returns `optimizer`, which stays at the first point whose training loss is at most `loss`."""
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Params) -> OptState:
+        return jnp.bool_(True), inner.init(params)
+
+    def update(updates: Updates, state: OptState, params: Params = None, **extra: PyTree) -> Step:
+        still = optax.tree.zeros_like(updates)
+
+        def advance(carry: PyTree) -> PyTree:
+            # The gradient is taken again here, so that a run that has stopped computes none.
+            value, grad = jax.value_and_grad(extra["value_fn"])(params)
+            _, _, (_, own) = carry
+            step, own = inner.update(grad, own, params, **extra | {"value": value, "grad": grad})
+            return False, optax.tree.where(value > loss, step, still), (value > loss, own)
+
+        # This loop runs at most once. Unlike `lax.cond`, it does not copy a state that it skips.
+        start = (any_lane(state[0]), still, state)
+        return jax.lax.while_loop(lambda carry: carry[0], advance, start)[1:]
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 class _Projections(Keys):
@@ -159,21 +192,16 @@ def _build(
     if "span" in keys.project:
         parts.sets.append(parts.span())
     if isinstance(keys, BallKeys):
-        radius = keys.radius
+        radius: ScalarLike | str = keys.radius
         norm = named_norm(keys.ball_norm or "") or own_norm(keys, parts.preconditioner)
-        size = (
-            1 / max_margin(as_linear(problem), norm).margin if isinstance(radius, str) else radius
-        )
+        if isinstance(radius, str):
+            radius = 1 / max_margin(as_linear(problem), norm).margin
         origin = problem.extras.get("start") if isinstance(problem, LinearProblem) else problem.w0
-        parts.sets.append(norm_ball(size, norm=norm, origin=origin))
+        parts.sets.append(norm_ball(radius, norm=norm, origin=origin))
     optimizer = keys.build(parts)
     if parts.sets and not keys.projects_itself:
-        plainly = isinstance(keys, BallKeys) and not keys.mend
-        optimizer = (
-            _plainly_projected(optimizer, *parts.sets)
-            if plainly
-            else projected(optimizer, *parts.sets)
-        )
+        project = projected if getattr(keys, "mend", True) else _plainly_projected
+        optimizer = project(optimizer, *parts.sets)
     if isinstance(keys, _SwitchKeys) and keys.switch_at is not None:
         span = parts.span() if keys.switch_projects else None
         optimizer = switch_to_gd(optimizer, keys.switch_learning_rate, keys.switch_at, project=span)

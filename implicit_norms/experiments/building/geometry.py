@@ -1,6 +1,8 @@
-"""The preconditioners that a config can name: their keys, and how each is built."""
+"""The norms and potentials that a config can name."""
 
 import abc
+import math
+import re
 from typing import Annotated, ClassVar
 
 import jax
@@ -9,24 +11,91 @@ import optax
 from implicit_norms import theory
 from implicit_norms.core.types import PyTree
 from implicit_norms.experiments.schema.keys import (
-    Keys,
-    Tunable,
-)
-from implicit_norms.experiments.schema.values import (
+    AboveOne,
     Count,
+    Keys,
     NonNegative,
     Positive,
     Share,
     Text,
+    Tunable,
     Whole,
     by_type,
     choice,
 )
+from implicit_norms.geometry import potentials
 from implicit_norms.geometry.low_rank import inverse_covariance
-from implicit_norms.geometry.preconditioners import Diagonal, Preconditioner
+from implicit_norms.geometry.lp import lp_norm, schatten_norm
+from implicit_norms.geometry.norm import Norm, Preconditioner
+from implicit_norms.geometry.potentials import Potential
+from implicit_norms.geometry.preconditioners import Diagonal
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.solutions.equivalent import equivalent_preconditioner, margin_preconditioner
+
+_ALIASES = {
+    "nuclear": "schatten1",
+    "frobenius": "schatten2",
+    "spectral": "schatteninf",
+    "max_entry": "linf",
+}
+USUAL_NORMS = ("l1", "l1.5", "l2", "l3", "linf", *_ALIASES, "schatten3")
+_NAME = re.compile(r"(l|schatten)(inf|[1-9][0-9]{0,5}(?:\.[0-9]+)?)")
+
+
+def named_norm(name: str) -> Norm | None:
+    """Returns the norm called `l<p>`, `schatten<p>` or by a usual name, if it is one."""
+    if not (found := _NAME.fullmatch(_ALIASES.get(name, name))):
+        return None
+    p = math.inf if found[2] == "inf" else float(found[2])
+    return lp_norm(p) if found[1] == "l" else schatten_norm(p)
+
+
+NormName = Annotated[str, choice(USUAL_NORMS, also=named_norm)]
+
+
+class PotentialKeys(Keys):
+    """The keys that a potential adds to its optimizer's table."""
+
+    @abc.abstractmethod
+    def psi(self) -> Potential:
+        """Returns the potential, for one grid point."""
+
+
+class _Power(PotentialKeys):
+    p: AboveOne
+
+    def psi(self) -> Potential:
+        return potentials.power(self.p)
+
+
+class _Hyperbolic(PotentialKeys):
+    beta: Tunable[Positive]
+
+    def psi(self) -> Potential:
+        return potentials.hyperbolic(self.beta)
+
+
+class _Entropy(PotentialKeys):
+    def psi(self) -> Potential:
+        return potentials.entropy()
+
+
+class InitialScale(PotentialKeys):
+    """What gradient flow on w = u² - v² follows from u = v = `initial_scale`."""
+
+    initial_scale: Tunable[Positive]
+
+    def psi(self) -> Potential:
+        return potentials.hyperbolic(2 * self.initial_scale**2)
+
+
+POTENTIALS: dict[str, type[PotentialKeys]] = {
+    "power": _Power,
+    "hyperbolic": _Hyperbolic,
+    "entropy": _Entropy,
+    "diagonal_network": InitialScale,
+}
 
 
 def as_linear(problem: Problem) -> LinearProblem:
@@ -49,8 +118,6 @@ def population(problem: LinearProblem, *, averaged: bool = True) -> dict[str, Py
 class PreconditionerKeys(Keys):
     """The keys that a preconditioner adds to its optimizer's table."""
 
-    needs_population: ClassVar[bool] = False
-
     @abc.abstractmethod
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         """Returns P, for one seed and one grid point."""
@@ -70,11 +137,11 @@ class _OfUnlabeled(_OfTraining):
     split = "unlabeled"
 
 
-class _FromPopulation(PreconditionerKeys):
-    needs_population = True
+class FromPopulation(PreconditionerKeys):
+    """One that needs the covariance or the teacher, which only raw synthetic data provide."""
 
 
-class _Population(_FromPopulation):
+class _Population(FromPopulation):
     damping: Tunable[
         Annotated[float | str, by_type(str, Annotated[str, choice(("rkhs",))], NonNegative)]
     ] = 0.0
@@ -86,32 +153,31 @@ class _Population(_FromPopulation):
         return Diagonal((population(problem)["covariance"].values + damping) ** -self.power)
 
 
-class _Additive(_FromPopulation):
+class _Additive(FromPopulation):
     path: ClassVar[str] = "additive"
 
     alpha: Tunable[Share]
 
     def matrix(self, problem: LinearProblem) -> Preconditioner:
-        return theory.interpolated_preconditioner(
-            population(problem)["covariance"], self.alpha, kind=self.path
-        )
+        covariance = population(problem)["covariance"]
+        return theory.interpolated_preconditioner(covariance, self.alpha, kind=self.path)
 
 
 class _Geometric(_Additive):
     path = "geometric"
 
 
-class _Prior(_FromPopulation):
+class _Prior(FromPopulation):
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         return theory.bias_optimal_preconditioner(problem.extras["prior"])
 
 
-class _Optimal(_FromPopulation):
+class _Optimal(FromPopulation):
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         return theory.optimal_preconditioner(problem.X, **population(problem))
 
 
-class _Learned(_FromPopulation):
+class _Learned(FromPopulation):
     objective: Annotated[str, choice(("risk", "operator", "frobenius"))] = "risk"
     form: Annotated[str, choice(("diagonal", "full"))] = "diagonal"
     learner_steps: Count = 200
