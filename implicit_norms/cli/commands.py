@@ -1,4 +1,9 @@
-"""Shows each error that a user can fix in one line, without a traceback or a source line."""
+"""The commands: `run`, `reproduce` and `list` for configs, and `compare` and `predict` for tables.
+
+Each imports its work inside its function, so that --help does not wait for pandas, scikit-learn and
+matplotlib. Its docstring is its help. Results go to standard output, and notes and progress to
+standard error, so that the output of `predict` can be piped.
+"""
 
 import contextlib
 import errno
@@ -20,6 +25,11 @@ from implicit_norms.data.tables.cells import Dialect
 
 @contextlib.contextmanager
 def _plain_messages() -> Iterator[None]:
+    """Shows each warning, and each error that a user can fix, in one line.
+
+    Any other exception is a fault of the library, and keeps its traceback.
+    """
+
     def show(message: Warning | str, *_: object, **__: object) -> None:
         click.echo(f"Warning: {message}", err=True)
 
@@ -176,6 +186,7 @@ _DIALECT = ("header", "separator", "decimal", "encoding", "sheet", "transpose")
 
 
 def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds an option for each field of `Dialect`."""
     options = (
         click.option("--header/--no-header", default=None, help="Whether columns have names."),
         click.option("--separator", metavar="CHAR", help="The cell separator, or 'tab'."),

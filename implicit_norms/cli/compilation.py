@@ -1,4 +1,8 @@
-"""How the commands have JAX compile."""
+"""How the commands have JAX compile.
+
+A small experiment spends most of its time compiling, so programs are kept on disk between runs.
+They are machine code that JAX loads without a check, so the folder must be the user's alone.
+"""
 
 import importlib.metadata
 import os

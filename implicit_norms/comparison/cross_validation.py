@@ -1,4 +1,9 @@
-"""Repeated cross-validation of all methods, and which of their differences are real."""
+"""Repeated cross-validation of all methods, and which of their differences are real.
+
+All methods see the same splits, so they are compared by paired differences, which vary far less
+than the errors themselves. The lowest mean error wins, and is refitted on all rows. But among a
+dozen methods one is always lowest, so the findings say which others it does not clearly beat.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -38,16 +43,23 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Each method's error and setting in every split, best first, and the best one refitted."""
+    """The outcome of cross-validation, for n rows and k outputs.
+
+    Attributes:
+        scores: each method's mean error in every split, shape (repeats * folds,), best first.
+        settings: what each method was tuned to in every split, as text.
+        model: the best method, refitted on all rows.
+        held_out: its (n, k) outputs for each row while that was held out, in the first repeat.
+        row_errors: each method's error on every row while that was held out, shape (repeats, n).
+        classify: an error is a wrong class, and not a squared difference.
+    """
 
     scores: dict[str, np.ndarray]
     settings: dict[str, list[str]]
     folds: int
     best: str
     model: FittedModel
-    # The best method's outputs for each row while it was held out, in the first repeat.
     held_out: np.ndarray
-    # Each method's error on every row while it was held out, of shape (repeats, rows).
     row_errors: dict[str, np.ndarray]
     classify: bool
 
@@ -67,6 +79,7 @@ class Comparison:
         return Difference(mean, min(mean - half, low), max(mean + half, high))
 
     def findings(self) -> list[str]:
+        """Returns sentences on the winner, and on each pair of methods that differ in one idea."""
         others = [name for name in self.scores if name != self.best]
         tied = [name for name in others if self.difference(name, self.best).low <= 0]
         lines = [f"Lowest error: {self.best}, at {self.scores[self.best].mean():.4g}."]
@@ -100,6 +113,7 @@ class Comparison:
 def cross_validate(
     task: Task, folds: int, repeats: int, seed: int, progress: bool = False
 ) -> Comparison:
+    """Scores every method. One that cannot be fitted in some split is left out altogether."""
     splitter = RepeatedStratifiedKFold if task.classify else RepeatedKFold
     strata = class_numbers(task.Y)
     splits = list(

@@ -8,7 +8,13 @@ from implicit_norms.estimators.ntk_features import kernel
 
 
 class Preprocessing(NamedTuple):
-    """Fills in and scales columns. With `anchors`, the result is the kernel against them."""
+    """Fills in and scales columns. With `anchors`, the result is the kernel against them.
+
+    Attributes:
+        mean: shape (d,). It centres a column, and so fills in its gaps as 0.
+        scale: shape (d,), a factor. It is 0 for a column that was constant.
+        anchors: the (n, d) scaled training rows, for NTK features.
+    """
 
     mean: np.ndarray
     scale: np.ndarray
@@ -20,6 +26,10 @@ class Preprocessing(NamedTuple):
 
 
 def fit_inputs(X: np.ndarray, features: str, standardize: bool) -> Preprocessing:
+    """Returns the preprocessing that the (n, d) training rows X, which may hold NaN, determine.
+
+    Without `standardize` all columns share one scale, which keeps their relative sizes.
+    """
     present = ~np.isnan(X)
     mean = np.nansum(X, 0) / np.maximum(present.sum(0), 1)
     filled = np.where(present, X, mean)

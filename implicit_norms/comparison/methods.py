@@ -1,4 +1,13 @@
-"""Fits the methods that `compare` knows on one set of training rows, tuned on those alone."""
+"""Fits the methods that `compare` knows on one set of training rows, tuned on those alone.
+
+A `Fold` does all that depends on its rows, from the means of the columns on, so nothing leaks from
+the rows that are held out. A tuned method is a *family*: its weights at every setting, in one array
+of shape (settings, d, k). To choose a setting, a fold makes inner folds of its own rows, and scores
+their families; ridge has an exact leave-one-out formula in place of that.
+
+The closed forms are those of `diagnose`. This module adds the methods that need iterations: Adam,
+Adagrad and logistic regression.
+"""
 
 import dataclasses
 import functools
@@ -84,7 +93,11 @@ _ABSENT, _TOLERANCE = -30.0, 1e-3
 
 
 def _probe_path(X: np.ndarray, Y: np.ndarray, scales: np.ndarray, count: int) -> Linear:
-    """At the first `count` strengths, for centred rows X whose columns are scaled by `scales`."""
+    """Logistic or softmax regression, the usual baseline for classes, along a path of penalties.
+
+    It fits the first `count` of `STRENGTHS`, each from the solution before it, on centred rows X
+    whose columns are scaled by `scales`. The weights that it returns act on X itself.
+    """
     d, k, labels = X.shape[1], Y.shape[1], class_numbers(Y)
     # A class that these rows lack is never predicted.
     present, classes = np.unique(labels), max(k, 2)
@@ -124,7 +137,15 @@ _ROUNDING = 1e-11
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """X (n, d) may hold NaN. Y (n, k) holds numbers, or ±1 for one class against the rest."""
+    """What is to be predicted, and from which features.
+
+    Attributes:
+        X: shape (n, d). It may hold NaN.
+        Y: shape (n, k): numbers, or ±1 for one class against the rest.
+        unlabeled: more rows like X, for the covariance.
+        features: "raw", or "ntk" for those of a wide ReLU network.
+        standardize: each column is scaled on its own.
+    """
 
     X: np.ndarray
     Y: np.ndarray
@@ -160,7 +181,12 @@ def lost_directions(task: Task) -> int:
 
 
 class Fold:
-    """Scaling, features and every method, fitted on `rows`."""
+    """Scaling, features and every method, fitted on `rows`.
+
+    All methods work on centred features, so the intercept is never part of a norm. For the NTK, the
+    features are the kernel against these rows times its inverse root: their inner products are the
+    kernel, and so the same linear methods apply.
+    """
 
     def __init__(self, task: Task, rows: np.ndarray) -> None:
         self._task, self._rows, X = task, rows, task.X[rows]
@@ -176,10 +202,12 @@ class Fold:
         self._adaptive: dict[str, Linear] = {}
 
     def features(self, X: np.ndarray) -> np.ndarray:
+        """Returns any rows as this fold's centred features: its varying columns, or the NTK's."""
         centred = self._inputs(X) - self._centre
         return centred[:, self._columns] if self._root is None else centred @ self._root
 
     def _model(self, linear: Linear) -> FittedModel:
+        """Folds the centring and the features into the weights, which then act on the inputs."""
         if self._root is None:
             W = np.zeros((len(self._centre), linear.weights.shape[1]))
             W[self._columns] = linear.weights
@@ -233,6 +261,7 @@ class Fold:
         return np.concatenate(outputs, 1), self._task.Y[rows]
 
     def _tuned(self, name: str) -> tuple[Linear, str]:
+        """A method at its best setting, and that setting as text."""
         fits = self._fits
         if name == PROBE:
             scaling, best = divmod(_choose_probe(*self._held_out(name)), len(STRENGTHS))

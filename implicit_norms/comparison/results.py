@@ -1,4 +1,12 @@
-"""What `compare` returns, and the folder that it writes."""
+"""What `compare` returns, and the folder that it writes.
+
+  report.html   the findings, the table and two figures
+  scores.csv    each method's error and setting in every split
+  summary.csv   each method's difference from the best one, and from the minimum norm
+  model.json    the winner, for `predict`
+
+The same comparison writes the same bytes, which is how a folder tells a repeat from a new result.
+"""
 
 import dataclasses
 import filecmp
@@ -39,6 +47,7 @@ def _summary_rows(result: Comparison) -> list[tuple[str, ...]]:
 
 
 def _differences(ax: Axes, result: Comparison) -> str:
+    """Draws each method's interval against the minimum norm, and returns the title."""
     names = [name for name in result.scores if name not in (BASELINE, MIN_NORM)]
     marks = {"better": (0, "o"), "worse": (3, "s"), "no real difference": (6, "D")}
     gaps = [result.difference(name, MIN_NORM) for name in names]
@@ -56,11 +65,13 @@ def _differences(ax: Axes, result: Comparison) -> str:
 
 
 def _label(text: str, width: int) -> str:
+    """A user's name or class, made printable and cut to `width`."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     return literal(text if len(text) <= width else text[: width - 1] + "…")
 
 
 def _held_out(ax: Axes, result: Comparison, saved: Saved, Y: np.ndarray) -> str:
+    """Draws a confusion matrix, or predictions against the truth, and returns the title."""
     outputs, classes = result.held_out, saved.classes
     if classes:
         true, guess = class_numbers(Y), class_numbers(outputs)

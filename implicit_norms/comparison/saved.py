@@ -1,4 +1,9 @@
-"""The model that `compare` saves and `predict` applies: plain JSON, with a format version."""
+"""The model that `compare` saves and `predict` applies: plain JSON, with a format version.
+
+Unlike a pickle, such a file runs no code when it is opened, and outlives changes to these classes.
+It holds the columns with their categories, the preprocessing, and the weights. For NTK features it
+also holds the scaled training rows, against which the kernel is taken.
+"""
 
 import json
 from pathlib import Path
@@ -14,7 +19,13 @@ MODEL, SIGNATURE, FORMAT_VERSION = "model.json", "implicit-norms compare", 1
 
 
 class Saved(NamedTuple):
-    """`classes` is empty for regression. Of two, the second has positive outputs."""
+    """The winning method, with all that is needed to apply it to another file.
+
+    Attributes:
+        target: the name of the column that it predicts.
+        classes: their labels as text, or none for regression. Of two, the second is positive.
+        columns: how a table becomes the (n, d) matrix that `model` takes.
+    """
 
     method: str
     target: str
@@ -23,6 +34,7 @@ class Saved(NamedTuple):
     model: FittedModel
 
     def predict(self, X: np.ndarray) -> list[float] | list[str]:
+        """Returns a number or a class's label for each row of an encoded table."""
         outputs = self.model(X)
         if not self.classes:
             return outputs[:, 0].tolist()
@@ -30,6 +42,7 @@ class Saved(NamedTuple):
 
 
 def dump(saved: Saved) -> str:
+    """Returns the text of model.json. `generator` comes first, where `is_marked` looks for it."""
     model = saved.model
     arrays = {**model.inputs._asdict(), "weights": model.weights, "intercept": model.intercept}
     content = {
@@ -45,6 +58,7 @@ def dump(saved: Saved) -> str:
 
 
 def load(folder: Path) -> Saved:
+    """Reads model.json, given its folder or the file itself."""
     path = folder if folder.is_file() else folder / MODEL
     if not path.is_file():
         raise ValueError(f"{folder} holds no {MODEL}. Name the --out folder of `compare`.")
@@ -61,6 +75,7 @@ def load(folder: Path) -> Saved:
 
 
 def _restore(content: dict[str, Any]) -> Saved:
+    """Gives each array the shape that the columns and classes imply, which exposes any damage."""
     columns = [Column(c["name"], c["levels"] and tuple(c["levels"])) for c in content["columns"]]
     d, classes = len(feature_names(columns)), content["classes"]
     k = len(classes) if len(classes) > 2 else 1

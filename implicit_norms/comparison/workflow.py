@@ -1,4 +1,9 @@
-"""From a table to a comparison: its targets, its rows, and the notes on what was done to them."""
+"""From a table to a comparison: its targets, its rows, and the notes on what was done to them.
+
+`compare` and the command each read their table, and meet in `compare_norms`. That decides between
+regression and classification, cuts a long table down, and looks for what would make the scores
+misleading, such as repeated rows. Each decision becomes a note, with the option that changes it.
+"""
 
 import os
 
@@ -23,7 +28,11 @@ _MAX_ROWS, _MAX_CLASSES, _MIN_ROWS = {"raw": 1000, "ntk": 400}, 50, 10
 
 
 def _targets(table: Parsed, task: str | None, folds: int) -> tuple[np.ndarray, list[str]]:
-    """Returns the outputs to fit, and the names of the classes if there are any."""
+    """Returns the (n, k) outputs to fit, and the names of the classes if there are any.
+
+    Numbers are taken for classes if there are two, or up to ten whole ones that each fill every
+    fold. Classes become ±1: one column for two, and otherwise one for each against the rest.
+    """
     values, index, counts = np.unique(table.targets, return_inverse=True, return_counts=True)
     worded, name = values.dtype.kind == "U", f"The target {table.target!r}"
     if len(values) < 2:
@@ -65,6 +74,7 @@ def _subsample(Y: np.ndarray, classify: bool, limit: int, folds: int, seed: int)
 
 
 def _keys(X: np.ndarray) -> list[bytes]:
+    """Bytes that are equal for equal rows, whatever the sign of a zero or the bits of a NaN."""
     return [row.tobytes() for row in np.where(np.isnan(X), np.inf, X + 0.0)]
 
 
@@ -97,6 +107,7 @@ def compare_norms(
     max_rows: int | None,
     seed: int,
 ) -> Compared:
+    """Does the work of `compare`, on tables that have been read and options that are valid."""
     X, notes, limit = table.features, list(table.notes), max_rows or _MAX_ROWS[features]
     if min(len(X), limit) < (least := max(_MIN_ROWS, 2 * folds)):
         raise ValueError(f"{folds} folds need {least} rows or more, not {min(len(X), limit)}.")

@@ -1,4 +1,12 @@
-"""Public data sets by name, and a scaler that does not leak."""
+"""Public data sets by name, and a scaler that does not leak.
+
+Wine, digits and breast cancer come with scikit-learn. Mushroom, MNIST and CIFAR-10 are read from
+their publishers' own files, so that they work offline, or else from OpenML.
+
+A config asks for its data set in every check and every trace, so each is kept in memory. The
+cache's key holds the sizes and times of the files, and the arrays are read-only, since all callers
+share them.
+"""
 
 import functools
 import gzip
@@ -26,6 +34,7 @@ _FILES = {
 
 
 def _images(name: str, pixels: np.ndarray, labels: np.ndarray) -> Arrays:
+    """Checks rows of pixels, and shapes them as (n, height, width, channels)."""
     if not np.isin(labels := labels.astype(int), range(10)).all() or len(pixels) != len(labels):
         raise ValueError("each image needs one label, from 0 to 9")
     pixels = pixels.astype(np.uint8)
@@ -40,6 +49,7 @@ def _bytes(path: Path) -> np.ndarray:
 
 
 def _labelled_pixels(path: Path) -> Arrays:
+    """Reads MNIST from CSV, which circulates with the label at either end of the row."""
     named = not pd.read_csv(path, header=None, nrows=1, dtype=str).iloc[0].str.isdigit().all()
     rows = pd.read_csv(path, header=0 if named else None, dtype=np.int16).to_numpy()
     if rows.shape[1] != 785 or rows.min() < 0 or rows.max() > 255:
@@ -51,6 +61,8 @@ def _labelled_pixels(path: Path) -> Arrays:
 
 
 def _from_folder(name: str, folder: Path) -> Arrays:
+    """IDX files start with a header of 16 or 8 bytes. A CIFAR row is a label and three planes."""
+
     def files(pattern: str) -> list[Path]:
         return sorted(path for path in folder.glob(pattern) if path.is_file())
 

@@ -1,4 +1,12 @@
-"""Renders the figures of a config as PNG images."""
+"""Renders the figures of a config as PNG images.
+
+The curves themselves are drawn by `plots`, which knows one panel with a line for each optimizer.
+This module reduces a [[figures]] table to that: `_lines` reshapes the result so that each line
+wanted is an "optimizer", and `_draw_panels` cuts it into a panel for each metric and each point of
+the axes that are not tuned. Only the profile, a table of optimizers against norms, is drawn here.
+
+Figures are made without pyplot, so they need no display and leave no global state.
+"""
 
 import collections
 import io
@@ -48,6 +56,7 @@ def _finals(config: Config, result: xr.Dataset, settings: Profile) -> dict[str, 
 
 
 def _draw_shares(ax: Axes, shares: np.ndarray, norms: list[str]) -> None:
+    """Draws an (optimizers, norms) table of shares as shaded cells."""
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for (row, column), share in np.ndenumerate(shares):
         text = f"{share:.2f}" if np.isfinite(share) else "-"
@@ -59,6 +68,7 @@ def _draw_shares(ax: Axes, shares: np.ndarray, norms: list[str]) -> None:
 
 
 def _draw_profile(config: Config, result: xr.Dataset, settings: Profile) -> Figure:
+    """The shares of the optima on the left, and each other metric in a narrow panel beside them."""
     rows = _finals(config, result, settings)
     lower, median, upper = np.stack(list(rows.values()), axis=1)
     norms = {i: norm for i, metric in enumerate(settings.metric) if (norm := norm_in(metric))}
@@ -96,7 +106,13 @@ def figure_names(config: Config) -> list[str]:
 
 
 def _lines(config: Config, result: xr.Dataset, settings: Panels) -> xr.Dataset:
-    """The result with one `optimizer` for each line of the figure, and that line's style."""
+    """The result with one `optimizer` for each line of the figure, and that line's style.
+
+    A style is the number of a colour and of a dash pattern. Without `each`, a colour is a group of
+    optimizers, and the dashes tell its members apart. With it, a colour is a value of the axis and
+    the dashes are the optimizer; one that is tuned along that axis, or lacks it, is a single black
+    line.
+    """
     groups = settings.optimizers or [(name,) for name in config.optimizers]
     grouped = any(len(group) > 1 for group in groups)
     if not settings.each:
@@ -123,6 +139,7 @@ def _lines(config: Config, result: xr.Dataset, settings: Panels) -> xr.Dataset:
 
 
 def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
+    """Draws the first seed's classifiers. A result holds no data, so its rows are drawn again."""
     problem = as_linear(problem_factory(config)(jax.random.key(int(result["seed"][0]))))
     weights = select_best(result, config.training.select_by)["params"].isel(seed=0)
     lines = dict(zip(result["optimizer"].values, weights.values, strict=True))
@@ -134,6 +151,7 @@ def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
 
 
 def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: Axes) -> None:
+    """Draws the figure's metric number `index`, for one point of the axes that are not tuned."""
     metric, axis, by = settings.metric[index], settings.against, config.training.select_by
     if axis is None:
         plots.curves(part, metric, by=by, ax=ax)
@@ -188,6 +206,7 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
 
 
 def _usual_title(config: Config, settings: FigureKeys) -> str:
+    """Says what is drawn, and by which metric the axes that are not shown were tuned."""
     if isinstance(settings, Profile):
         return "Which norm each optimizer chose"
     if not isinstance(settings, Panels):
@@ -200,6 +219,7 @@ def _usual_title(config: Config, settings: FigureKeys) -> str:
 
 
 def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure:
+    """Several metrics make the columns; one metric's panels wrap into rows."""
     for axis, values in settings.where.items():
         result = result.sel({axis: [value for value in values if value in result[axis]]})
     result = _lines(config, result, settings)
@@ -222,6 +242,7 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure
 
 
 def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
+    """Draws one figure. The PNG's metadata bear the signature by which `RunFolder` knows it."""
     if isinstance(settings, Profile):
         figure = _draw_profile(config, result, settings)
     elif not isinstance(settings, Panels):
@@ -238,6 +259,7 @@ def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
 
 
 def _has_cases(config: Config, settings: FigureKeys) -> bool:
+    """Whether any case that the figure selects has run."""
     wanted = settings.where.get(CASE) if isinstance(settings, Panels) else None
     return not wanted or not set(wanted).isdisjoint(config.cases)
 

@@ -1,4 +1,13 @@
-"""Reads a config with its cases, its quick size and its claims."""
+"""From a name or a path to a checked config, with its cases, its quick size and its claims.
+
+A case, like [quick], is a set of keys that replace those of the config's own tables. They are
+applied to the parsed TOML, before any table is read, and the outcome is read as a config of its
+own. So a case may change any key, even the `source` that decides which other keys exist, and needs
+no checks besides those of every config, and that the cases fit into one dataset.
+
+A case whose published data set is missing is set aside with the reason, and is no error: the other
+cases still run, and the claims about it are marked as skipped.
+"""
 
 import dataclasses
 import os
@@ -78,6 +87,7 @@ def _check_size(value: object, key: str, depth: int) -> None:
 
 
 def parse_toml(content: str) -> Toml:
+    """Returns the tables of a text. An error quotes the line, and points out pasted typography."""
     try:
         top = tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
@@ -101,6 +111,8 @@ _SHARED_TRAINING = ("steps", "seeds", "metrics", "record", "spacing", "select_by
 
 
 class _Tables(Keys):
+    """The tables in which a case, or [quick], may replace keys."""
+
     data: Subtable = {}
     features: Subtable = {}
     network: Subtable = {}
@@ -119,6 +131,8 @@ class _Case(_Changes):
 
 
 class _Quick(_Changes):
+    """The keys of [quick]. It applies after a case's own changes, and `cases` keeps only those."""
+
     cases: Several[CaseName] = ()
 
 
@@ -131,6 +145,7 @@ class _Outline(_Tables):
 
 
 def _changed(top: Toml, changes: _Changes, key: str) -> Toml:
+    """Returns the tables with `changes`. An optimizer's key changes only where it is set."""
     top = dict(top)
     for name in _Tables.model_fields:
         if getattr(changes, name):
@@ -144,12 +159,14 @@ def _changed(top: Toml, changes: _Changes, key: str) -> Toml:
 
 
 def _lacks_folder(top: Toml) -> bool:
+    """Whether the source is a published data set, and the config does not say where it is."""
     data = top.get("data", {})
     source = SOURCES.get(str(data.get("source")))
     return source is not None and "folder" in source.model_fields and "folder" not in data
 
 
 def _read(top: Toml, content: str, name: str, folder: Path | None) -> Config:
+    """Returns one case, checked on its own."""
     if folder is not None and _lacks_folder(top):
         top = top | {"data": top["data"] | {"folder": str(folder)}}
     config = read_config(top, content, name)
@@ -158,6 +175,7 @@ def _read(top: Toml, content: str, name: str, folder: Path | None) -> Config:
 
 
 def _read_cases(given: list[Toml]) -> dict[CaseName, _Case]:
+    """Returns the [[cases]] by name. The names become the coordinates of one dimension."""
     cases: dict[CaseName, _Case] = {}
     for index, entry in enumerate(given, 1):
         key = f"cases[{index}]"
@@ -175,9 +193,17 @@ def _read_cases(given: list[Toml]) -> dict[CaseName, _Case]:
 def parse_config(
     content: str, name: str, *, quick: bool = False, folder: Path | None = None
 ) -> Config:
-    """Returns the checked config of a text. `name` is its title unless it has one.
+    """Returns the checked config of a text.
 
-    `quick` applies its [quick] table. `folder` holds the published data sets that name none.
+    Args:
+        content: the TOML.
+        name: the config's title, unless it has one.
+        quick: apply its [quick] table.
+        folder: holds the published data sets that name no folder of their own.
+
+    Raises:
+        ConfigError: for the first mistake. The data are opened, to check the sizes of the splits
+            and the classes, but nothing is trained.
     """
     top = parse_toml(content)
     outline = _Outline.read({n: v for n, v in top.items() if n in _Outline.model_fields}, "")

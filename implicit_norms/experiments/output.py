@@ -1,4 +1,18 @@
-"""The files that `run` and `reproduce` write, and how they know them again."""
+"""The `--out` folder of a config: what it holds, and how a later run knows its own work there.
+
+  results.nc, report.html, claims.csv, *.png   replaced together, by `RunFolder`
+  .checkpoint/KEY-N/                           the runs of one call of `sweep`
+  earlier-N/                                   a result that a later one did not contain
+
+Two hashes name the work. `settings_key` covers all that a result depends on, and is stamped into
+results.nc, so that `reproduce` can skip a finished experiment. `growth_key` leaves out what may
+grow, such as the seeds and the optimizers, and names the checkpoints. It only narrows the search:
+`sweep` itself decides whether a folder holds its runs.
+
+Both hash the `repr` of the checked tables, and users' folders bear them. So they must not change
+for a config that a release accepted. Do not rename or reorder a key, change its default, or rename
+a class whose instance is a key's value, such as a schedule. List each new key in `_LATER`.
+"""
 
 import contextlib
 import hashlib
@@ -31,6 +45,7 @@ _MAY_CHANGE = ("seeds", "steps", "record", "keep_state", "select_by", "compare",
 
 
 def _plain(keys: Keys | None) -> dict[str, object]:
+    """A table's values by key, in the order of their declaration."""
     if keys is None:
         return {}
     unused = set(itertools.chain(*_LATER.values())) - keys.model_fields_set
@@ -39,6 +54,8 @@ def _plain(keys: Keys | None) -> dict[str, object]:
 
 
 class _WithAxes(NamedTuple):
+    """Prints a table as release 0.1.0 printed its own class for one, since that text is hashed."""
+
     keys: Keys
 
     def __repr__(self) -> str:
@@ -52,14 +69,21 @@ def _hashed(parts: object) -> str:
 
 
 def growth_key(case: Config, *place: object) -> str:
-    """Returns a sweep's name without what may grow. `sweep` itself tells changed optimizers."""
+    """Returns a sweep's name without what may grow. `sweep` itself tells changed optimizers.
+
+    `place` tells apart the sweeps of one config: the case's name, and the optimizer if it is alone.
+    """
     free = {*case.data.axes, *_MAY_CHANGE}
     tables = map(_plain, (case.data, case.features, case.network, case.training))
     return _hashed((place, [{n: v for n, v in table.items() if n not in free} for table in tables]))
 
 
 def settings_key(config: Config) -> str:
-    """Returns a hash of the settings. Texts, claims and the look of figures are no part of it."""
+    """Returns a hash of the settings. Texts, claims and the look of figures are no part of it.
+
+    Two kinds of figure do count, since they add a variable to the result: boundaries need the
+    weights, and `predicted` the theory's curve.
+    """
     parts = [
         (
             name,
@@ -119,7 +143,11 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def tidied(self) -> Iterator[None]:
-        """The context for all the sweeps of one run."""
+        """The context for all the sweeps of one run.
+
+        Only when all have finished does it mark which folders they used. `RunFolder.hand_over` then
+        moves the others along with the earlier result.
+        """
         try:
             yield
         except (ValueError, MemoryError):
@@ -142,6 +170,7 @@ SIGNATURE = "implicit-norms run"
 
 
 def _attribute(path: Path, name: str) -> str:
+    """One attribute of a NetCDF file, or nothing if it is no such file. No arrays are read."""
     try:
         with h5netcdf.File(path, "r") as file:
             return str(file.attrs.get(name, ""))
@@ -161,6 +190,8 @@ def _holds(new: xr.Dataset, old: xr.Dataset) -> bool:
 
 
 class RunFolder(ResultFolder):
+    """The folder of `run` or of `reproduce`, whose files all bear a signature or a known header."""
+
     work, refusal = "run", ConfigError
 
     def wrote(self, file: Path) -> bool:
@@ -184,4 +215,5 @@ class RunFolder(ResultFolder):
             mark.parent.rename(kept / FOLDER / mark.parent.name)
 
     def optional_files(self) -> list[str]:
+        """A config that loses a figure or its claims must not leave their old files behind."""
         return [*_attribute(self.path / RESULTS, "figures").split(), CLAIMS, RESULTS]

@@ -1,4 +1,9 @@
-"""The pages of one experiment and of all. They need no other file and no network."""
+"""The summary table of an experiment, its page, and the page of all the experiments.
+
+The table has a row for each optimizer, at each point of the axes that are not tuned. Each seed
+takes its own best grid point, and the cells are statistics over those seeds. The terminal and the
+page show the same cells. A page holds its images, so it needs no other file and no network.
+"""
 
 import collections
 import importlib.metadata
@@ -20,6 +25,8 @@ from implicit_norms.sweeps.selection import select_best
 
 
 class FinalTable(NamedTuple):
+    """Cells as text. `edge_warning` may be empty, and `routes` says why each route was taken."""
+
     caption: str
     header: list[str]
     rows: list[list[str]]
@@ -31,13 +38,17 @@ class FinalTable(NamedTuple):
 
 
 def _named(axis: str, value: str | float) -> str:
+    """One coordinate in a label. A case's name speaks for itself, and a number needs its axis."""
     return str(value) if isinstance(value, str) else f"{axis} = {value:g}"
 
 
 def conditions(
     result: xr.Dataset, axes: list[str], case_label: str
 ) -> Iterator[tuple[str, xr.Dataset]]:
-    """Yields a label and a part of the result for each point of axes that are never tuned."""
+    """Yields a label and a part of the result for each point of axes that are never tuned.
+
+    Cases may have different values of an axis. A point at which nothing ran is left out.
+    """
     for values in itertools.product(*(result[axis].values for axis in axes)):
         point = dict(zip(axes, values, strict=True))
         label = ", ".join(_named(case_label if a == CASE else a, v) for a, v in point.items())
@@ -46,6 +57,7 @@ def conditions(
 
 
 def _spread(values: np.ndarray) -> str:
+    """The median and quartiles of the finite values."""
     values = values[np.isfinite(values)].astype(float)
     if len(values) < 2:
         return f"{values[0]:.3g}" if len(values) else "-"
@@ -54,6 +66,7 @@ def _spread(values: np.ndarray) -> str:
 
 
 def _typical(values: np.ndarray) -> str:
+    """The median of the chosen values: the lower one, so that it is a value that was tried."""
     values = values[np.isfinite(values)]
     return f"{statistics.median_low(values):.3g}" if len(values) else "-"
 
@@ -104,6 +117,7 @@ _QUARTILES = re.compile(r"(.*) (\[[-+.e\d]+, [-+.e\d]+\])")
 
 
 def _software() -> str:
+    """The versions of the packages that decide the numbers, for the foot of a page."""
     wanted = ("implicit-norms", "jax", "optax", "neural-tangents")
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in wanted}
     return ", ".join(f"{name} {package.version}" for name, package in found.items() if package)
@@ -117,6 +131,7 @@ def _page(template: str, title: str, quick: bool, **values: object) -> str:
 
 
 def _with_quartiles(cell: str) -> tuple[str, ...]:
+    """Splits a cell into its median and its quartiles, which the page sets in smaller type."""
     return found.groups() if (found := _QUARTILES.fullmatch(cell)) else (cell, "")
 
 
@@ -129,6 +144,8 @@ def render_report(
 
 
 class Section(NamedTuple):
+    """One experiment's part of the page of all."""
+
     name: str
     config: Config
     images: list[Image]
@@ -136,6 +153,7 @@ class Section(NamedTuple):
 
 
 def tally(verdicts: Iterable[Verdict]) -> str:
+    """Returns the count of each verdict, as a phrase."""
     counts = collections.Counter(row.verdict for row in verdicts)
     return ", ".join(f"{name}: {counts[name]}" for name in VERDICTS if counts[name]) or "no claims"
 

@@ -1,4 +1,10 @@
-"""Runs a config from end to end."""
+"""Runs one config from end to end, or all the bundled ones.
+
+`run` is four steps: `load_config`, `check_output`, `compute` and `publish`. All that can refuse
+comes before the long step, and only the last one touches an earlier result. The command line takes
+the same steps itself, to print between them, and so does `reproduce_all`, which checks every config
+before it computes any, and computes the next while it publishes one.
+"""
 
 import os
 import sys
@@ -43,6 +49,7 @@ def _devices(config: Config, device: str | None) -> tuple[Device, ...]:
 
 
 def _stored(out: Path) -> xr.Dataset | None:
+    """The result in `out`, or None if there is none that can be read."""
     try:
         return load_results(out / RESULTS)
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -50,7 +57,11 @@ def _stored(out: Path) -> xr.Dataset | None:
 
 
 def check_output(config: Config, out: Path) -> None:
-    """Raises ConfigError if writing into `out` would lose a user's file, or a fuller result."""
+    """Raises ConfigError if writing into `out` would lose a user's file, or a fuller result.
+
+    A quick run, or one that lacks a data set, would only push a fuller result into a subfolder. But
+    it is far more likely a forgotten flag than a wish, so it is refused.
+    """
     names = [RESULTS, REPORT, *figure_names(config)]
     RunFolder(out).check([*names, CLAIMS] if config.claims else names)
     if (stored := _stored(out)) is None:
@@ -63,7 +74,11 @@ def check_output(config: Config, out: Path) -> None:
 
 
 def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None:
-    """Returns the result in `out`, if these settings, this code and this kind of device made it."""
+    """Returns the result in `out`, if these settings, this code and this kind of device made it.
+
+    The claims and the look of the figures are no part of that, so they can be edited and published
+    again without any training.
+    """
     stored = _stored(out)
     wanted = {
         "settings_key": settings_key(config),
@@ -91,7 +106,11 @@ def compute(
 def publish(
     config: Config, result: xr.Dataset, out: Path, device: str | None
 ) -> tuple[list[Image], list[Verdict]]:
-    """Writes the result, stamped with its config, and its report. Returns figures and verdicts."""
+    """Writes the result, stamped with its config, and its report. Returns figures and verdicts.
+
+    Figures and verdicts are made in memory first, so that a failure there leaves the folder as it
+    was. The stamps are what `finished`, `check_output` and `RunFolder` later know the result by.
+    """
     # A figure of boundaries draws its seed's rows again.
     with jax.default_device(_devices(config, device)[0]):
         images, verdicts = render_figures(config, result), judge(config, result)
@@ -174,10 +193,11 @@ def reproduce_all(
 ) -> list[tuple[str, Verdict]]:
     """Writes a folder for each experiment, then report.html and claims.csv, into `out`.
 
-    Returns each verdict beside the name of its experiment.
+    Returns each verdict beside the name of its experiment, and prints a line to standard error as
+    each experiment ends.
 
-    An experiment that has finished there, with the same settings and code, is not run again. It
-    is part of the report even if `only` does not name it.
+    An experiment that has finished there, with the same settings and code, is not run again. It is
+    part of the report even if `only` does not name it.
     """
     bundled = bundled_configs()
     for prefix in only:
@@ -197,6 +217,7 @@ def reproduce_all(
     stopped, start, sections = threading.Event(), time.monotonic(), []
 
     def stop_if_asked(*_: int) -> None:
+        """Ctrl-C reaches only the main thread. As a sweep's `progress`, this ends the others."""
         if stopped.is_set():
             raise KeyboardInterrupt
 

@@ -1,4 +1,12 @@
-"""Replaces the files of a result together, and loses neither another result nor a user's file."""
+"""Replaces the files of a result together, and loses neither another result nor a user's file.
+
+`--out` may name any folder, even one full of the user's own work, so the folder is never replaced
+itself. A command writes its files into a scratch folder inside it, and they are then moved into
+place one by one, with copies of the old ones to go back to if a move fails.
+
+A file is overwritten only if its content shows that the same command wrote it. Even then the
+earlier result is kept, in `earlier-N`, unless the new one holds all that it did.
+"""
 
 import abc
 import contextlib
@@ -22,7 +30,11 @@ def is_marked(path: Path, mark: str) -> bool:
 
 
 class ResultFolder(abc.ABC):
-    """The `--out` folder of one command, which a subclass teaches to know its own files."""
+    """The `--out` folder of one command, which a subclass teaches to know its own files.
+
+    A command calls `check` before its work, so that it fails early, and writes within `staged`,
+    which checks again, since files may have appeared in the meantime.
+    """
 
     # What one use of the command is called, and what it raises for a folder that it cannot use.
     work: ClassVar[str]
@@ -80,6 +92,7 @@ class ResultFolder(abc.ABC):
             self._swap(new, backup)
 
     def _swap(self, new: Path, backup: Path) -> None:
+        """Moves the files of `new` into place. On any failure, Ctrl-C too, the old ones return."""
         out, names = self.path, sorted(path.name for path in new.iterdir())
         self.check(names)
         lacking = set(self.optional_files()) - set(names)

@@ -1,4 +1,9 @@
-"""HTML from the templates beside this file. Every value is escaped."""
+"""HTML from the templates beside this file. Every value is escaped.
+
+Each page extends `page.html`, which holds the style and names the program that wrote it, and
+`parts.html` has the pieces that pages share. A value that a template lacks is an error, not a
+blank.
+"""
 
 import base64
 from typing import NamedTuple

@@ -11,7 +11,10 @@ _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
 def text_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, rule: bool = False
 ) -> str:
-    """Left-aligned columns of cells as they are given. `rule` underlines the header."""
+    """Left-aligned columns of cells as they are given. `rule` underlines the header.
+
+    The callers have rounded their numbers already, so tabulate must not parse and print them again.
+    """
     import tabulate
 
     style = "simple" if rule else "plain"

@@ -1,4 +1,22 @@
-"""A user's own table, as arrays."""
+"""A user's own table, as arrays.
+
+A file passes through four forms, each made by its own module:
+
+  files      path -> `Lines`, which are rows of text (`delimited`, and workbooks), or a data frame
+             if the format states its types (`frames`)
+  layout     either of those -> a `Grid`: named columns, without titles and totals
+  columns    `Grid` -> a list of `Column`s, which says how each is encoded -> a matrix
+  reading    drives these, and deals with the target and with gaps
+
+The list of columns is all that is learnt from a table. A saved model keeps it, so that a later file
+is encoded in the same way, whatever its format.
+
+Files come as people save them, and a silent misreading is the worst outcome. So every guess follows
+one rule. Where the content settles a question, the answer is taken, and anything skipped or changed
+gets a note. Where it does not, the error names the row and the option that settles it. That is also
+why cells stay text until their column is understood: pandas would by then have merged the
+categories 1.1 and 1.10, and lost the numbers of the rows.
+"""
 
 import os
 import warnings
@@ -85,21 +103,14 @@ def read_table(
 
     require_choice(missing, ("mean", "keep", "drop", "error"), "missing")
     dialect = Dialect(header, separator, decimal, encoding, sheet, transpose)
-    features, targets, _, columns, _, notes = parse(
-        path,
-        target,
-        dialect,
-        categorical=categorical,
-        numeric=numeric,
-        ignore=ignore,
-        missing=missing,
-    )
+    roles = {"categorical": categorical, "numeric": numeric, "ignore": ignore}
+    parsed = parse(path, target, dialect, missing=missing, **roles)
+    features, notes = parsed.features, parsed.notes
     if missing == "mean" and (gaps := np.isnan(features)).any():
         means = np.nansum(features, 0) / np.maximum(np.sum(~gaps, 0), 1)
         features = np.where(gaps, means, features)
         notes.append("Filled in each missing number with its column's mean.")
     if notes:
         warnings.warn(f"{path}: {' '.join(notes)}", stacklevel=2)
-    return Table(
-        features, None if target is None else targets, feature_names(columns), tuple(notes)
-    )
+    targets = None if target is None else parsed.targets
+    return Table(features, targets, feature_names(parsed.columns), tuple(notes))

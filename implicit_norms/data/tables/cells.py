@@ -1,4 +1,8 @@
-"""What every format's reader shares: rows of cells, folded names, and the limits on size."""
+"""What every format's reader shares: rows of cells, folded names, and the limits on size.
+
+A table is held in memory several times over while it is read, and a one-hot encoding can multiply
+it. So each reader checks the limits as soon as it knows a size, and before it allocates.
+"""
 
 import dataclasses
 import unicodedata
@@ -24,10 +28,15 @@ class Typed(str):
 
 
 class Lines(NamedTuple):
-    """Rows of stripped text, each with its number in the file."""
+    """A file as rows of stripped text, which may differ in length.
+
+    Attributes:
+        rows: pairs of a row's number in the file, as an editor shows it, and its cells.
+        separator: what the text was cut at, or None for a spreadsheet.
+        notes: what the reader guessed.
+    """
 
     rows: list[tuple[int, list[str]]]
-    # None for a spreadsheet.
     separator: str | None
     notes: tuple[str, ...] = ()
 

@@ -1,4 +1,15 @@
-"""Decides what each column is, and turns it into numbers."""
+"""Decides what each column is, and turns it into numbers.
+
+`infer` decides, once, on the table that a model is fitted to: a column is numbers, categories, or
+an identifier to leave out. `encode` applies those decisions, to that table and to any later one.
+
+A column is numeric if most of its cells are, or only wear a unit, a currency or a date's dashes.
+Its other cells are then errors. Taking it as text would be the easy way out, and would turn one
+typo into hundreds of one-hot features without a word.
+
+Identifiers matter because rows are often sorted by the target, which a row's number then predicts.
+They are told by their name or by their values, and a doubtful one is kept, with a note.
+"""
 
 import collections
 import difflib
@@ -13,6 +24,7 @@ from implicit_norms.data.tables.cells import Typed, fold, require_entries, unquo
 from implicit_norms.data.tables.delimited import is_run_of_numbers
 from implicit_norms.data.tables.layout import MISSING, Grid
 
+# What pandas and R call the index that they wrote without a name.
 _UNNAMED = re.compile(r"unnamed: 0(\.\d+)?|\.\.\.1", re.IGNORECASE)
 _IDENTIFIER = re.compile(
     r"(?i:^(index|row[ _.]?(names?|number)|uuid)$|(^|[ _.-])id$|^id[ _.-])|[a-z]I[Dd]$"
@@ -23,6 +35,7 @@ _SUBJECT = re.compile(
     r"(id|no\.?|nr\.?|num|number|#)?|no\.?|nr\.?|#|key|code|barcode|accession",
     re.IGNORECASE,
 )
+# A number with a currency, a unit, a bound, a bookkeeper's sign or the other mark; or a date.
 _DRESSED = re.compile(
     r"[-+(]?[$€£¥] ?[-+]?[\d.,]+\)?|[-+]?\d[\d., ]*\s?[%$€£¥]|\([\d.,]+\)|[\d.,]+-|'[-+]?[\d.,]+"
     r"|[-+]?\d+[.,]\d+ ?[^\W\d]+|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?"
@@ -30,6 +43,7 @@ _DRESSED = re.compile(
 )
 # The typographic minus, and the full-width signs of East Asian keyboards.
 _PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")
+# By decimal mark: a number whose thousands are set off by the other mark, an apostrophe or a space.
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\u2019 \xa0\u202f]\d{{3}})+([{mark}]\d*)?")
     for mark, other in (".,", ",.")
@@ -44,7 +58,11 @@ class Column(NamedTuple):
 
 
 def find(names: Sequence[str], wanted: str | int, role: str) -> int:
-    """The index of the column with that name or, failing that, that number."""
+    """The index of the column with that name or, failing that, that number.
+
+    An exact name wins over one in another letter case, and both over a number, since a column may
+    be called "2". `role` starts the error.
+    """
     if wanted in names:
         return names.index(wanted)
     close = [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
@@ -64,6 +82,7 @@ def find(names: Sequence[str], wanted: str | int, role: str) -> int:
 
 
 def _number(cell: str, decimal: str) -> float:
+    """A cell's value, or NaN. Python's own `float` would also take 1_000."""
     if isinstance(cell, Typed):
         return float(cell)
     cell = cell.translate(_PLAIN_SIGNS)
@@ -85,6 +104,7 @@ def _parse(grid: Grid, index: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _parse_cells(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Tries NumPy on the whole column, and otherwise parses each distinct cell once."""
     if cells.dtype != object or (grid.decimal == "." and "_" not in "".join(cells)):
         try:
             return cells.astype(float), np.zeros(len(cells), bool)
@@ -98,6 +118,7 @@ def _parse_cells(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _place(grid: Grid, index: int, where: np.ndarray) -> str:
+    """The first cell that `where` marks, for a message."""
     row = int(np.argmax(where))
     return f"row {grid.rows[row]}, column {grid.names[index]!r}: {str(grid.cells[index][row])!r}"
 
@@ -110,6 +131,7 @@ def is_numeric(grid: Grid, index: int) -> bool:
 
 
 def as_numbers(grid: Grid, index: int) -> np.ndarray:
+    """A column as floats, with NaN for a gap. Any other cell that is no number is an error."""
     values, words = _parse(grid, index)
     if (bad := words | np.isinf(values)).any():
         raise ValueError(
@@ -146,6 +168,7 @@ def as_labels(grid: Grid, index: int) -> np.ndarray:
 
 
 def _plain_labels(grid: Grid, index: int) -> np.ndarray:
+    """A column as text, with each number, truth value and gap written in one way."""
     values, words = _parse(grid, index)
     labels = [
         _tidied(cell) if word else f"{value:.15g}"
@@ -165,6 +188,7 @@ def as_label(written: str) -> str:
 
 
 def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...]:
+    """The categories, sorted. Those that look like misspellings of each other get a note."""
     levels = tuple(np.unique(labels).tolist())
     plain = {level: fold(level).rstrip(".,;") for level in levels}
     counts = collections.Counter(plain.values())
@@ -177,6 +201,7 @@ def levels_of(labels: np.ndarray, name: str, notes: list[str]) -> tuple[str, ...
 
 
 def _serial_numbers(values: np.ndarray) -> bool:
+    """Whether these are whole numbers that all differ, and too many to do so by chance."""
     whole = bool(np.all(np.floor(values) == values))
     return len(values) >= 5 and whole and len(np.unique(values)) == len(values)
 
@@ -189,6 +214,7 @@ def _may_be_codes(grid: Grid, index: int, values: np.ndarray) -> bool:
 
 
 def _note_runs(grid: Grid, index: int) -> None:
+    """Notes a column whose cells hold several numbers, which suggests a wrong separator."""
     cells = grid.cells[index][:200]
     spaced = cells.dtype == object and " " in "".join(cells)
     if spaced and sum(map(is_run_of_numbers, cells)) > len(cells) / 2:
@@ -199,7 +225,7 @@ def _note_runs(grid: Grid, index: int) -> None:
 
 
 def _identifies(grid: Grid, index: int, values: np.ndarray | None) -> bool:
-    """`values` is None for a column of text."""
+    """Whether a column names the rows, and measures nothing. `values` is None for text."""
     name = grid.names[index]
     # A refractive index measures something.
     measured = values is not None and bool(np.any(np.floor(values) < values))
@@ -216,7 +242,13 @@ def _identifies(grid: Grid, index: int, values: np.ndarray | None) -> bool:
 def infer(
     grid: Grid, skipped: Collection[int], categorical: Collection[int], numeric: Collection[int]
 ) -> list[Column]:
-    """Chooses the input columns, and adds what it decided to `grid.notes`."""
+    """Chooses the input columns, and adds what it decided to `grid.notes`.
+
+    Args:
+        skipped: the indices of the target, and of the columns that the user ignores.
+        categorical, numeric: those whose type the user or the file has stated. They are never taken
+            for identifiers.
+    """
     columns, empty, doubtful, codes = [], [], [], []
     identifiers = collections.defaultdict(list)
     for index, name in enumerate(grid.names):
@@ -262,12 +294,17 @@ def _some(names: Sequence[str]) -> str:
 
 
 def feature_names(columns: Sequence[Column]) -> tuple[str, ...]:
+    """A name for each column of the encoded matrix."""
     groups = ([f"{name}={v}" for v in levels] if levels else [name] for name, levels in columns)
     return tuple(name for group in groups for name in group)
 
 
 def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
-    """The features, found by name, with NaN for a missing number; and the rows with a gap."""
+    """Returns the (n, d) features, with NaN for a missing number, and which rows have a gap.
+
+    Columns are found by name, so a later table may have them in another order, or in another letter
+    case. A category that `columns` lacks is all zeros, with a note.
+    """
     require_entries(len(grid.rows), len(feature_names(columns)))
     exact = {name: index for index, name in enumerate(grid.names)}
     folded = collections.defaultdict(list)
@@ -289,10 +326,8 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
             blocks.append(as_numbers(grid, index)[:, None])
             missing = np.isnan(blocks[-1][:, 0])
         else:
-            known, written = (
-                np.array([as_label(level) for level in levels]),
-                _as_written(grid, index),
-            )
+            known = np.array([as_label(level) for level in levels])
+            written = _as_written(grid, index)
             labels = np.where(np.isin(written, known), written, _plain_labels(grid, index))
             blocks.append(labels[:, None] == known)
             missing = labels == "?"

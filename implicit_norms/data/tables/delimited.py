@@ -1,4 +1,9 @@
-"""Cuts text into cells."""
+"""Cuts text into cells.
+
+The `csv` module does the cutting, and this one chooses the separator. `csv.Sniffer` goes by the
+counts of characters, which titles and decimal commas mislead. Here each candidate cuts the first
+rows, and is scored by how many of them get the same number of cells.
+"""
 
 import collections
 import csv
@@ -23,6 +28,7 @@ def is_run_of_numbers(cell: str) -> bool:
 
 
 def _split(text: str, separator: str) -> "_csv.Reader":
+    """Returns a reader of the rows. A space as the separator means any run of spaces and tabs."""
     if separator == " ":
         text = re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text).replace("\t", " ")
     return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
@@ -36,7 +42,10 @@ def _first_rows(text: str, separator: str) -> list[list[str]]:
 
 
 def _separator(text: str) -> str:
-    """The character that cuts most rows into equally many cells."""
+    """The character that cuts most rows into equally many cells.
+
+    Spaces are tried only if no other character cuts anything, since text is full of them.
+    """
     text = text[: text.find("\n", 2**20) + 1 or None]
 
     def agreement(separator: str) -> float:
@@ -74,6 +83,7 @@ def _cut_at_spaces_too(lines: Lines) -> Lines:
 
 
 def read_delimited(text: str, separator: str | None) -> Lines:
+    """Returns every row with its line number. Excel's `sep=` line, if any, names the separator."""
     if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
         separator, text = separator or declared[1], text[declared.end() :]
     stated = bool(separator)

@@ -1,4 +1,10 @@
-"""Opens a file of any supported format as rows of cells, or as an already typed frame."""
+"""Opens a file of any supported format as rows of cells, or as an already typed frame.
+
+The content decides the format, since names often mislead. The file is unpacked, then tried as each
+binary format by its first bytes, and only then decoded as text. Formats that cannot be read are
+recognised too, so that the error can say how to convert them. Sizes are checked before anything is
+expanded, since a small archive can hold a huge table.
+"""
 
 import bz2
 import gzip
@@ -33,6 +39,8 @@ if TYPE_CHECKING:
 
 
 def _cells(sheet: "ReadOnlyWorksheet", limit: int | None = None) -> list[tuple[int, list[str]]]:
+    """A sheet's rows that are not empty, or the first `limit` of them, padded to one width."""
+
     def text(value: object) -> str:
         if type(value) is float:
             return Typed(value)
@@ -51,7 +59,8 @@ def _cells(sheet: "ReadOnlyWorksheet", limit: int | None = None) -> list[tuple[i
     return [(number, row + [""] * (width - len(row))) for number, row in rows]
 
 
-def read_workbook(data: bytes, sheet: str | None, known: Collection[str]) -> Lines:
+def _read_workbook(data: bytes, sheet: str | None, known: Collection[str]) -> Lines:
+    """Reads the sheet that is named, or else the one sheet that holds a `known` column name."""
     import openpyxl
 
     with warnings.catch_warnings():
@@ -115,7 +124,7 @@ def _binary(data: bytes, sheet: str | None, known: set[str]) -> Lines | pd.DataF
         if all(member.filename.endswith(".npy") for member in members):
             return frames.read_npz(data)
         if any(member.filename.startswith("xl/") for member in members):
-            return read_workbook(data, sheet, known)
+            return _read_workbook(data, sheet, known)
         raise ValueError("this archive is neither xlsx nor npz. Unpack it, or save it as CSV.")
     if data.startswith(b"\x93NUMPY"):
         return frames.read_npy(data)
@@ -130,6 +139,7 @@ def _binary(data: bytes, sheet: str | None, known: set[str]) -> Lines | pd.DataF
 
 
 def _text(text: str, separator: str | None) -> Lines | pd.DataFrame:
+    """Tells svmlight and ARFF by their first lines. Any other text is cut at a separator."""
     lines = (line[0].strip() for line in re.finditer(r"[^\r\n]+", text))
     first = list(itertools.islice((line for line in lines if line and line[0] not in "#%"), 20))
     if any(map(_SVMLIGHT.match, first)):

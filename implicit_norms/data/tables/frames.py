@@ -1,4 +1,13 @@
-"""Formats that state their columns' types, each read by its usual library."""
+"""Formats that state their columns' types: npy, npz, Parquet, svmlight and ARFF.
+
+Each becomes a data frame. What else a format knows goes in the frame's `attrs`, for `layout`:
+
+  header    False if the columns had no names
+  sparse    present if a column that the file lacks is all zeros
+  nominal   the indices of the columns that are declared to hold categories
+
+All but ARFF are read by their usual library, and none may unpickle anything.
+"""
 
 import io
 import re
@@ -19,6 +28,7 @@ def _spread(name: str, array: np.ndarray) -> pd.DataFrame:
 
 
 def read_npz(data: bytes) -> pd.DataFrame:
+    """Puts the arrays side by side, so that X and y become the columns X1, X2, ... and y."""
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         try:
             arrays = {name: archive[name] for name in archive.files}
@@ -31,6 +41,7 @@ def read_npz(data: bytes) -> pd.DataFrame:
 
 
 def read_parquet(data: bytes) -> pd.DataFrame:
+    """The sizes in the footer are checked first, since Parquet compresses by itself."""
     from pyarrow import parquet
 
     metadata = parquet.read_metadata(io.BytesIO(data))
@@ -59,6 +70,7 @@ def read_parquet(data: bytes) -> pd.DataFrame:
 
 
 def read_svmlight(text: str) -> pd.DataFrame:
+    """The first column is `label`, and the others are x1, x2, ..., made dense."""
     from sklearn.datasets import load_svmlight_file
 
     # Columns are named by the file's own indices, so that two files agree whatever their base.
@@ -76,6 +88,7 @@ def read_svmlight(text: str) -> pd.DataFrame:
 
 
 def read_npy(data: bytes) -> pd.DataFrame:
+    """A structured array keeps its fields' names. Any other has numbered columns."""
     try:
         array = np.load(io.BytesIO(data), allow_pickle=False)
     except (ValueError, MemoryError) as error:
@@ -102,6 +115,7 @@ def _bare(cell: str) -> str:
 
 
 def _cells(line: str) -> list[str]:
+    """The cells of an ARFF row, or of a list of categories. Commas and tabs both separate them."""
     cells = []
     for match in _CELL.finditer(line):
         cells.append(_bare(match[1]) if match[1][:1] in ("'", '"') else match[1])
@@ -111,6 +125,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _column(name: str, kind: str, cells: list[str], lines: list[int]) -> pd.Series:
+    """One ARFF attribute's cells, checked against its type. `lines` are for errors."""
     column = pd.Series(cells, name=name, dtype=object)
     if kind.startswith("{"):
         wrong = ~column.isin(["?", *_cells(kind[1 : kind.rfind("}")])])
@@ -130,6 +145,7 @@ def _column(name: str, kind: str, cells: list[str], lines: list[int]) -> pd.Seri
 
 
 def read_arff(text: str) -> pd.DataFrame:
+    """Weka's ARFF. SciPy's reader guesses spaces and quotes from one line, and fails on many."""
     numbered = ((n, line.strip()) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1))
     lines = ((number, line) for number, line in numbered if line and line[0] != "%")
     attributes = []

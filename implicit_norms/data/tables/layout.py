@@ -1,4 +1,12 @@
-"""Finds the table among a file's rows: its header, its body, and how it writes numbers."""
+"""Finds the table among a file's rows: its header, its body, and how it writes numbers.
+
+`from_lines` answers three questions in turn: which rows are the table, whether the first of them
+holds names, and which decimal mark the numbers use. A data frame has answered them already, so
+`from_frame` only copies it.
+
+The best evidence is `known`: names that the caller expects, such as the target's, or the columns of
+a saved model. Without it, the first row is compared with the rows below it.
+"""
 
 import collections
 import dataclasses
@@ -19,21 +27,29 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 
 
 class Grid(NamedTuple):
-    """A rectangular table. Each column holds floats, or stripped text."""
+    """A rectangular table, by columns.
+
+    Attributes:
+        cells: an array of n cells for each name: floats, or stripped text as objects.
+        rows: the n numbers of the rows in the file, for messages.
+        decimal: the decimal mark of the text.
+        notes: a sentence for each decision so far. Later stages append to it.
+        parsed: the columns that have been parsed so far, by index, since several tests need each.
+        sparse: a column that is absent is all zeros, as in svmlight.
+        header: the names are the file's own, and not "column 1" and so on.
+        nominal: the columns that the file itself declares to hold categories.
+        coded: those that pandas holds as categories, though they look like numbers.
+    """
 
     names: list[str]
     cells: list[np.ndarray]
     rows: np.ndarray
     decimal: str
     notes: list[str]
-    # The columns that have been parsed so far, by index.
     parsed: dict[int, tuple[np.ndarray, np.ndarray]]
-    # An absent column of a sparse format is all zeros.
     sparse: bool = False
     header: bool = True
-    # The columns that the file itself declares to hold categories.
     nominal: Collection[int] = ()
-    # Those that pandas holds as categories, though they look like numbers.
     coded: Collection[int] = ()
 
 
@@ -47,6 +63,13 @@ def _is_number(cell: str) -> bool:
 
 
 def _has_header(first: list[str], body: np.ndarray, known: set[str]) -> bool:
+    """Whether `first` holds names, from the strongest evidence to the weakest.
+
+    A known name settles it. So do words above columns of numbers, and pandas' 0, 1, 2 and so on.
+    Numbers above numbers are data, unless something else in the row looks like a name. In a table
+    of text alone, names are the cells that never recur in their columns. Anything else is an error,
+    since a wrong guess would lose a row or invent one.
+    """
     columns = [[cell for cell in column if cell.lower() not in MISSING] for column in body[:200].T]
     pairs = list(zip(first, columns, strict=True))
     if any(fold(c) in known and not _is_number(c) and c not in rest for c, rest in pairs):
@@ -56,7 +79,8 @@ def _has_header(first: list[str], body: np.ndarray, known: set[str]) -> bool:
     over_numbers = [c for c, rest in pairs if sum(map(_is_number, rest)) > len(rest) / 2]
     words = [c for c in over_numbers if not _is_number(c) and c.lower() not in MISSING]
     numbers = [c for c in over_numbers if _is_number(c)]
-    if len(words) > len(numbers) or (len(numbers) > 2 and numbers == _counting(len(numbers))):
+    counting = len(numbers) > 2 and numbers == [str(index) for index in range(len(numbers))]
+    if len(words) > len(numbers) or counting:
         return True
     # Wavelengths are numbers too, but unlike the rows below them they are in order.
     axis = len(numbers) >= 8 and _ordered(first) and not any(map(_ordered, body[:5]))
@@ -82,16 +106,17 @@ def _has_header(first: list[str], body: np.ndarray, known: set[str]) -> bool:
 
 
 def _ordered(row: Iterable[str]) -> bool:
+    """Whether the numbers in a row rise or fall throughout, as an axis does."""
     values = pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").dropna()
     return values.is_unique and (values.is_monotonic_increasing or values.is_monotonic_decreasing)
 
 
-def _counting(count: int) -> list[str]:
-    return [str(index) for index in range(count)]
-
-
 def _decimal(body: np.ndarray, rows: np.ndarray, names: list[str], separator: str | None) -> str:
-    """The decimal mark, where some number settles it."""
+    """The decimal mark, where some number settles it.
+
+    1,5 and 1.234,5 vote for their last mark. 1,234 could be either, and is an error if no other
+    number votes.
+    """
     if separator != ";" and not any("," in "".join(row) for row in body):
         return "."
     votes: collections.Counter[str] = collections.Counter()
@@ -116,6 +141,7 @@ def _decimal(body: np.ndarray, rows: np.ndarray, names: list[str], separator: st
 
 
 def _named(names: list[str]) -> list[str]:
+    """Tidies the names, and calls an empty one what pandas would."""
     names = [" ".join(unicodedata.normalize("NFC", name).split()) for name in names]
     counts = collections.Counter(names)
     if twice := [name for name in names if name and counts[name] > 1]:
@@ -124,6 +150,8 @@ def _named(names: list[str]) -> list[str]:
 
 
 def _as_lines(frame: pd.DataFrame) -> Lines:
+    """A frame as rows of text, so that it can be transposed like any file."""
+
     def text(cell: object) -> str:
         if pd.isna(cell) is True:
             return ""
@@ -135,6 +163,7 @@ def _as_lines(frame: pd.DataFrame) -> Lines:
 
 
 def from_frame(frame: pd.DataFrame, known: set[str], dialect: Dialect) -> Grid:
+    """Columns of numbers stay floats, and all others become text."""
     require_entries(*frame.shape)
     header = frame.attrs.get("header", True)
     if dialect.transpose:
@@ -160,7 +189,7 @@ def from_frame(frame: pd.DataFrame, known: set[str], dialect: Dialect) -> Grid:
 
 
 def _titles(rows: list[list[str]], known: set[str]) -> int:
-    """How many rows stand above the header."""
+    """How many rows stand above the header. A title fills far fewer cells than a row of data."""
     filled = [sum(map(bool, row)) for row in rows[:100]]
     usual = float(np.median([sum(map(bool, row)) for row in rows[-200:]]))
     for start, (row, full) in enumerate(zip(rows[:-1], filled, strict=False)):
@@ -181,7 +210,11 @@ def _titles(rows: list[list[str]], known: set[str]) -> int:
 def _rectangle(
     lines: Lines, known: set[str], header: bool | None, notes: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The table's cells without titles and totals, and the numbers of their rows."""
+    """The table's cells without titles and totals, and the numbers of their rows.
+
+    The width is the one that most rows have. A shorter row is an error and is never padded, since
+    nothing tells which of its cells is missing.
+    """
     rows = [(number, row) for number, row in lines.rows if any(row)]
     if not rows:
         raise ValueError("the file is empty.")
@@ -211,7 +244,11 @@ def _rectangle(
 
 
 def from_lines(lines: Lines, known: set[str], dialect: Dialect) -> Grid:
-    """`known` holds folded names that a header may be recognised by."""
+    """Returns the table among the rows. `known` holds folded names that a header may have.
+
+    With `transpose`, titles and totals are cut off as the file stands, and the header is looked for
+    after turning it.
+    """
     header, notes = dialect.header, list(lines.notes)
     whole, numbers = _rectangle(lines, set() if dialect.transpose else known, header, notes)
     if dialect.transpose:

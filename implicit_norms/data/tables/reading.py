@@ -1,4 +1,11 @@
-"""From a path to arrays: for a table seen for the first time, and for one with known columns."""
+"""From a file, a data frame or an array to a matrix of features.
+
+`parse` reads a table that is seen for the first time, and decides on its columns. `parse_like`
+reads a later one by those decisions, and makes none of its own. Frames and arrays take the same
+path as files, so that `compare` treats a table alike in Python and on the command line.
+
+Missing numbers stay NaN here. Only the caller knows which rows their means may be taken from.
+"""
 
 import contextlib
 import os
@@ -31,7 +38,16 @@ TableLike: TypeAlias = Location | pd.DataFrame | ArrayLike
 
 
 class Parsed(NamedTuple):
-    """`rows` are numbers in the file. A missing number is NaN in `features`."""
+    """A table as arrays.
+
+    Attributes:
+        features: shape (n, d), with NaN for a missing number.
+        targets: shape (n,), floats or text. Empty if no target was named.
+        target: its column's name, as the file spells it.
+        columns: the input columns, each of which gives one feature or one for each category.
+        rows: the n numbers of the rows in the file, which skip those that were dropped.
+        notes: a sentence for everything that was skipped, guessed or encoded.
+    """
 
     features: np.ndarray
     targets: np.ndarray
@@ -69,6 +85,7 @@ def _indices(grid: layout.Grid, names: Iterable[str | int], role: str) -> set[in
 
 
 def _keep(grid: layout.Grid, kept: np.ndarray) -> layout.Grid:
+    """The grid with only the `kept` rows."""
     if kept.all():
         return grid
     cells = [column[kept] for column in grid.cells]
@@ -85,7 +102,11 @@ def parse(
     ignore: Iterable[str | int] = (),
     missing: str = "keep",
 ) -> Parsed:
-    """Reads a table. Without a `target`, `targets` is empty."""
+    """Reads a table, with the options of `read_table`.
+
+    A row without a target is dropped. Of the policies for other gaps, "drop" and "error" are
+    applied here, and any other leaves NaN.
+    """
     with _opened(path, [target] if isinstance(target, str) else [], dialect) as grid:
         skipped = _indices(grid, ignore, "ignore:")
         numbered = _indices(grid, numeric, "numeric:")
@@ -124,7 +145,11 @@ def parse(
 def parse_like(
     path: Location | pd.DataFrame, columns: Sequence[Column], dialect: Dialect = Dialect()
 ) -> Parsed:
-    """Reads the `columns` of an earlier table, by name, and leaves any others alone."""
+    """Reads the `columns` of an earlier table, by name, and leaves any others alone.
+
+    If neither table has a header, the new one may lack the target's column: as many columns as
+    there are features are then taken in their order.
+    """
     with _opened(path, [column.name for column in columns], dialect) as grid:
         names = [column.name for column in columns]
         by_position = layout.numbered(names) and not grid.header
@@ -136,6 +161,7 @@ def parse_like(
 
 
 def as_source(table: TableLike) -> Location | pd.DataFrame:
+    """Returns a path or a frame as it is, and an array as a frame with numbered columns."""
     if isinstance(table, str | os.PathLike | pd.DataFrame):
         return table
     array = np.asarray(densify(table))

@@ -1,4 +1,13 @@
-"""Wrappers that let the training loss decide how far an optimizer steps."""
+"""Reads an [[optimizers]] table, and wraps its optimizer in projections, a switch and decay.
+
+Which keys a table may have depends on its own values: `kind` chooses the main class, and a
+preconditioner, a potential, a ball and a switch each add one. `read_optimizer` combines them, and
+so can tell a key that is unknown from one that only lacks its partner.
+
+`_build` then wraps the bare optimizer, from the inside out: projections, the switch to gradient
+descent, weight decay, and the stop at a loss. The order matters. The steps after a switch are not
+projected, but both phases see the decay, and the stop watches the loss without it.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -56,7 +65,11 @@ from implicit_norms.transforms.switching import switch_to_gd
 def stopped_at(
     optimizer: optax.GradientTransformation, loss: float
 ) -> optax.GradientTransformation:
-    """Returns `optimizer`, which stays at the first point whose training loss is at most `loss`."""
+    """Returns `optimizer`, which stays at the first point whose training loss is at most `loss`.
+
+    Optimizers can then be compared at one loss, though all runs of a sweep take the same number of
+    steps. Once every run of a batch has stopped, the remaining steps cost almost nothing.
+    """
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Params) -> OptState:
@@ -84,6 +97,8 @@ class _Projections(Keys):
 
 
 class BallKeys(Keys):
+    """The keys that `project = ["ball"]` adds."""
+
     radius: Tunable[
         Annotated[float | str, by_type(str, Annotated[str, choice(("max_margin",))], Positive)]
     ]
@@ -92,6 +107,8 @@ class BallKeys(Keys):
 
 
 class _SwitchKeys(Keys):
+    """The keys that `switch_at` adds."""
+
     switch_learning_rate: Tunable[Positive]
     switch_projects: Boolean = False
 
@@ -112,6 +129,7 @@ def _kind(name: object) -> type[OptimizerKeys] | None:
 
 
 def _tables(given: Iterable[Toml]) -> list[type[Keys]]:
+    """Every class that a table can be made of, with those of Optax's kinds in `given`."""
     named = filter(None, (_kind(entry.get("kind")) for entry in given))
     selected = [keys for choices in _SELECTORS.values() for keys in choices.values()]
     return [*KINDS.values(), *selected, BallKeys, _SwitchKeys, *named]
@@ -123,7 +141,14 @@ def optimizer_axes(given: Iterable[Toml]) -> list[str]:
 
 
 def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKeys:
-    """Returns one checked [[optimizers]] table, for a run of so many steps."""
+    """Returns one checked [[optimizers]] table, with its name filled in.
+
+    Args:
+        given: the table as TOML gives it.
+        key: its path, for errors.
+        grid: the shared axes, of which it takes those that it has a key for.
+        steps: the length of a run, which is that of a schedule unless it has its own.
+    """
     known = {name for keys in _tables([]) for name in keys.model_fields}
     kinds = dict.fromkeys([*KINDS, *optax_factories()])
     kind = _kind(given.get("kind")) or KINDS[read_selector(given, key, "kind", kinds, known)]
@@ -188,6 +213,7 @@ def _decayed(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
 def _build(
     network: Architecture | None, stop_at_loss: float | None, problem: Problem, keys: OptimizerKeys
 ) -> optax.GradientTransformation:
+    """The whole optimizer, for one seed's problem and with one value of each axis."""
     parts = Parts(problem, build_preconditioner(problem, keys), [], network)
     if "span" in keys.project:
         parts.sets.append(parts.span())

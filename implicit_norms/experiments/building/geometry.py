@@ -1,4 +1,10 @@
-"""The norms and potentials that a config can name."""
+"""The norms, potentials and preconditioners that a config can name.
+
+A norm is only a name, such as `l1.5`. A potential or a preconditioner has keys of its own, so each
+is a class that `assembly` mixes into its optimizer's table, where `damping` then stands beside
+`learning_rate`. They are built inside the sweep, from each seed's own problem, and so may depend on
+its rows and on a grid axis.
+"""
 
 import abc
 import math
@@ -105,11 +111,16 @@ def as_linear(problem: Problem) -> LinearProblem:
 
 
 def rows(problem: Problem, name: str) -> jax.Array:
+    """Returns the inputs of the split called `training` or `unlabeled`."""
     return getattr(problem, "X" if name == "training" else name)
 
 
 def population(problem: LinearProblem, *, averaged: bool = True) -> dict[str, PyTree]:
-    """Returns the keywords of `theory`. `averaged` takes the source's prior, if it has one."""
+    """Returns the keywords of `theory`. `averaged` takes the source's prior, if it has one.
+
+    A risk is then the mean over all teachers that the prior may draw, and not that of this seed's
+    own.
+    """
     prior = problem.extras.get("prior") if averaged else None
     target = {"teacher": problem.teacher} if prior is None else {"prior": prior}
     return {"covariance": problem.covariance, "noise_variance": problem.noise_variance, **target}
@@ -124,6 +135,8 @@ class PreconditionerKeys(Keys):
 
 
 class _OfTraining(PreconditionerKeys):
+    """(X'X / n + damping I) ** -power, for the n rows X of one split."""
+
     split: ClassVar[str] = "training"
 
     damping: Tunable[NonNegative]
@@ -142,6 +155,8 @@ class FromPopulation(PreconditionerKeys):
 
 
 class _Population(FromPopulation):
+    """(Σ + damping I) ** -power, for the true covariance Σ."""
+
     damping: Tunable[
         Annotated[float | str, by_type(str, Annotated[str, choice(("rkhs",))], NonNegative)]
     ] = 0.0
@@ -154,6 +169,8 @@ class _Population(FromPopulation):
 
 
 class _Additive(FromPopulation):
+    """A point on a path from gradient descent, at alpha = 0, to Σ⁻¹, at alpha = 1."""
+
     path: ClassVar[str] = "additive"
 
     alpha: Tunable[Share]
@@ -168,16 +185,22 @@ class _Geometric(_Additive):
 
 
 class _Prior(FromPopulation):
+    """The one with the least bias, on average over the source's prior."""
+
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         return theory.bias_optimal_preconditioner(problem.extras["prior"])
 
 
 class _Optimal(FromPopulation):
+    """The one with the least risk on this seed's training rows."""
+
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         return theory.optimal_preconditioner(problem.X, **population(problem))
 
 
 class _Learned(FromPopulation):
+    """One that Adam fits to this seed's rows, before the run itself starts."""
+
     objective: Annotated[str, choice(("risk", "operator", "frobenius"))] = "risk"
     form: Annotated[str, choice(("diagonal", "full"))] = "diagonal"
     learner_steps: Count = 200
@@ -195,6 +218,8 @@ class _Learned(FromPopulation):
 
 
 class _Random(PreconditionerKeys):
+    """A diagonal that has nothing to do with the data, as a control. All seeds share it."""
+
     draw: Whole = 0
 
     def matrix(self, problem: LinearProblem) -> Preconditioner:
@@ -202,6 +227,12 @@ class _Random(PreconditionerKeys):
 
 
 class Equivalent(PreconditionerKeys):
+    """The preconditioner under which another optimizer's final weights are the optimum.
+
+    Those weights must be trained first, so `sweeping` runs this optimizer in a later sweep, whose
+    problems carry them.
+    """
+
     equivalent_to: Text
 
     def matrix(self, problem: LinearProblem) -> Preconditioner:
@@ -227,6 +258,7 @@ PRECONDITIONERS: dict[str, type[PreconditionerKeys]] = {
 
 
 def build_preconditioner(problem: Problem, optimizer: Keys) -> Preconditioner | None:
+    """Returns the preconditioner that an optimizer's table names, or None."""
     if isinstance(optimizer, PreconditionerKeys):
         return optimizer.matrix(as_linear(problem))
     return None

@@ -1,4 +1,13 @@
-"""The metrics that a config can name, beyond those of `sweep`."""
+"""The metrics that a config can name, beyond those of `sweep`.
+
+They differ in what they depend on, which decides where they are computed:
+
+- most need only the problem and the parameters, and go to `sweep` as they are;
+- a share of an optimum needs a solution for each seed, which the problem carries in its `extras`,
+  so that it is solved once and not for each optimizer;
+- those in `OWN` need the optimizer's table too, so each optimizer gets a sweep of its own;
+- those in `predictions.NAMES` need no run, and are added to the result afterwards.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -43,6 +52,7 @@ def _excess_risk(problem: LinearProblem, params: Params) -> jax.Array:
 
 
 def _misspecification(view: View) -> Reading:
+    """A property of the initial network, so it is computed once and repeated at every step."""
     problem = view.problem
     kernel = ntk.empirical_kernel(problem.predict, problem.w0, problem.X)
     value = ntk.misspecification(kernel, problem.y)
@@ -94,6 +104,8 @@ MetricName = Annotated[str, choice([*NAMES, *_USUAL_SHARES], also=norm_in)]
 
 
 def _own(optimizer: OptimizerKeys) -> dict[str, object]:
+    """The metrics in `OWN`, which compare with the point at which this optimizer should end."""
+
     def solution(problem: Problem) -> jax.Array:
         if isinstance(optimizer, Equivalent):
             return problem.extras["weights"]

@@ -1,4 +1,9 @@
-"""Builds the neural-tangents network that a config's [network] table describes."""
+"""The network of a config's [network] table, and powers of its Fisher matrix.
+
+Networks are built from neural-tangents' `stax`, since one definition then gives the finite network,
+its empirical NTK and its infinite-width kernel. `KernelFisher` stands here because it relies on how
+`build_layers` arranges and scales the layers.
+"""
 
 import dataclasses
 import warnings
@@ -48,7 +53,13 @@ class Architecture(Keys):
 
 
 class StaxNetwork(NamedTuple):
-    """A network, or one layer of it."""
+    """A network, or one layer of it, as the triple that `stax` returns.
+
+    Attributes:
+        init: (key, input shape) -> (output shape, parameters).
+        apply: (parameters, inputs) -> outputs.
+        kernel: the kernels of its infinitely wide limit.
+    """
 
     init: Callable[[Key, tuple[int, ...]], tuple[tuple[int, ...], Params]]
     apply: Callable[[Params, jax.Array], jax.Array]
@@ -129,7 +140,11 @@ class _State(NamedTuple):
 
 
 def _kernel(network: Architecture, params: Params, inputs: jax.Array) -> jax.Array:
-    """J J', for a network with one output."""
+    """J J', of shape (m, m), for a network with one output.
+
+    A zero shift is added to each dense layer's outputs. The gradient in it holds each example's own
+    slope there, which a gradient in the weights would sum over the examples.
+    """
     layers = build_layers(network)
 
     def output(shifts: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
@@ -153,7 +168,13 @@ def _kernel(network: Architecture, params: Params, inputs: jax.Array) -> jax.Arr
 
 @dataclasses.dataclass(frozen=True)
 class KernelFisher:
-    """(F + damping I) ** -power, for the squared loss of a dense network with one output."""
+    """(F + damping I) ** -power, for the squared loss of a dense network with one output.
+
+    With m inputs, F = J'J / m has the nonzero eigenvalues of the m x m matrix J J' / m. Each
+    example's gradient in a dense layer is an outer product, so that matrix costs m² times the
+    layers' widths, where factorising J, as `natural_gradient` does for any model, costs m² times
+    the parameters.
+    """
 
     network: Architecture
     inputs: jax.Array
@@ -162,7 +183,11 @@ class KernelFisher:
 
     @precise
     def factorise(self, params: Params) -> Factors:
-        """Returns what `apply` needs of the Fisher matrix at `params`."""
+        """Returns what `apply` needs of the Fisher matrix at `params`.
+
+        For a plain inverse a Cholesky factor will do. Any other power, or one that is traced, takes
+        the eigendecomposition.
+        """
         gram = _kernel(self.network, params, self.inputs) / len(self.inputs)
         if is_concrete(self.power) and self.power == 1:
             damped = gram + self.damping * jnp.eye(len(gram), dtype=gram.dtype)
@@ -175,7 +200,12 @@ class KernelFisher:
 
     @precise
     def apply(self, factors: Factors, vector: Updates) -> Updates:
-        """Returns (F + damping I) ** -power times a vector shaped like the parameters."""
+        """Returns (F + damping I) ** -power times a vector shaped like the parameters.
+
+        That is damping ** -power times (v - J' M J v / m), for an m x m matrix M that `factors`
+        holds. J is never formed: J v is a forward derivative, and the product with J' its
+        transpose.
+        """
         apply = build_network(self.network).apply
         _, push = jax.linearize(lambda params: apply(params, self.inputs).ravel(), factors.params)
         image = push(vector) / len(self.inputs)

@@ -1,4 +1,16 @@
-"""What every [[optimizers]] table has, and what its optimizer is built from."""
+"""The kinds of optimizer that a config can name, and the keys that each one takes.
+
+Most tables are read from the signature of the optimizer's factory, so that a default is written in
+one place:
+
+- `_keys_of` makes those in `KINDS`. An argument becomes a key if `_KEY_TYPES` has its name. The
+  preconditioner, the span and the sets come from `Parts`, and any other keeps its default.
+- `optax_keys` makes one for any of Optax's optimizers, on first use. There every argument that TOML
+  can write is a key, and its type is inferred from its default.
+
+The three kinds that are more than one call have a class of their own. All build only the bare
+optimizer: `assembly` adds what any of them may have, such as projections.
+"""
 
 import abc
 import functools
@@ -72,7 +84,13 @@ _PotentialName = Annotated[str, choice(POTENTIALS)]
 
 
 class Parts(NamedTuple):
-    """What an optimizer is built from, for one seed and one grid point."""
+    """What an optimizer is built from, for one seed and one grid point.
+
+    Attributes:
+        preconditioner: the one that the table names, if any.
+        sets: those that `project` names, with the span first.
+        network: the [network] table, if there is one.
+    """
 
     problem: Problem
     preconditioner: Preconditioner | None
@@ -80,6 +98,7 @@ class Parts(NamedTuple):
     network: Architecture | None = None
 
     def span(self) -> Span:
+        """The span of the training rows, or for a network that of its Jacobian at the start."""
         problem = self.problem
         if isinstance(problem, LinearProblem):
             return data_span(problem.X)
@@ -87,9 +106,15 @@ class Parts(NamedTuple):
 
 
 class OptimizerKeys(Keys):
-    """One [[optimizers]] table. A subclass adds its own keys, and builds the transformation."""
+    """One [[optimizers]] table. A subclass adds its own keys, and builds the transformation.
 
-    # Whether `build` applies `Parts.sets`, and `weight_decay`, itself.
+    Attributes:
+        projects_itself: `build` applies `Parts.sets`, so `assembly` adds no projection.
+        decays_itself: `weight_decay` is the factory's own argument, as for AdamW, so `assembly`
+            adds no penalty.
+        needs_linear_problem: the kind is refused for a trained network.
+    """
+
     projects_itself: ClassVar[bool] = False
     decays_itself: ClassVar[bool] = False
     needs_linear_problem: ClassVar[bool] = False
@@ -121,6 +146,7 @@ class Rated(Descent):
 
     @property
     def rate(self) -> ScalarOrSchedule:
+        """The step size to pass on: a number, or a function of the step if there is a schedule."""
         if self.schedule is None:
             return self.learning_rate
         factor = self.schedule.factor()
@@ -133,6 +159,7 @@ def own_norm(keys: OptimizerKeys, preconditioner: Preconditioner | None = None) 
 
 
 def max_margin(problem: LinearProblem, norm: Norm | None) -> MaxMargin:
+    """Returns the maximum margin in a norm. The ℓ2 one may have been solved with the data."""
     solution = problem.extras.get("max_margin")
     if solution is None or norm is not None:
         solution = max_margin_solution(problem.X, problem.y, norm=norm)
@@ -239,6 +266,8 @@ _RANGES = {
 
 
 class _FromOptax(OptimizerKeys):
+    """Passes only the keys that the config sets, so that Optax's own defaults apply to the rest."""
+
     def build(self, parts: Parts) -> optax.GradientTransformation:
         return self.optax_optimizer()
 
@@ -252,6 +281,7 @@ class _FromOptax(OptimizerKeys):
         return factory(**arguments)
 
     def check(self, key: str) -> None:
+        """Traces one step on shapes alone, since Optax checks some arguments only then."""
         if isinstance(self, Rated) and self.schedule and self.learning_rate is None:
             fail(f"{key}.schedule", "has no effect unless learning_rate is set too")
         first = self.at(**{name: values[0] for name, values in self.axes.items()})
@@ -268,6 +298,7 @@ class _FromOptax(OptimizerKeys):
 
 
 def _value_type(argument: inspect.Parameter) -> object:
+    """The type of an Optax argument's key. Only a real number can be traced, and so be an axis."""
     default = argument.default
     if isinstance(default, bool | str):
         return Boolean if isinstance(default, bool) else Text
@@ -280,7 +311,11 @@ def _value_type(argument: inspect.Parameter) -> object:
 
 @functools.cache
 def optax_keys(name: str) -> type[OptimizerKeys]:
-    """Returns the table of the Optax optimizer of that name."""
+    """Returns the table of the Optax optimizer of that name.
+
+    It is made from the installed Optax, so an optimizer that a later release adds needs no code
+    here.
+    """
     arguments = inspect.signature(optax_factories()[name]).parameters
     fields: dict[str, Any] = {
         argument.name: (_value_type(argument), _default(argument))
@@ -297,7 +332,12 @@ _Factors = tuple[tuple[jax.Array, jax.Array], optax.OptState]
 
 
 class _DiagonalNetwork(InitialScale, Rated):
-    """GD on u and v, which are its state. The weights move as u² - v² does."""
+    """GD on u and v, which are its state. The weights move as u² - v² does.
+
+    The problem stays linear in w, so that all the metrics of a linear model apply, and the chain
+    rule is taken here. It follows the hyperbolic potential as the step size goes to zero, which is
+    what `solution_distance` compares it with.
+    """
 
     needs_linear_problem = True
 
@@ -323,7 +363,11 @@ class _DiagonalNetwork(InitialScale, Rated):
 def _with_line_search(
     descent: optax.GradientTransformation, largest: ScalarOrSchedule
 ) -> optax.GradientTransformation:
-    """Returns `descent` with each step multiplied by what `armijo_pgd(largest)` would accept."""
+    """Returns `descent` with each step multiplied by what `armijo_pgd(largest)` would accept.
+
+    The search is that optimizer itself, run on a problem of one variable: the position along the
+    direction that `descent` proposes.
+    """
     search = armijo_pgd(largest)
 
     def init(params: Params) -> OptState:
@@ -349,6 +393,8 @@ def _with_line_search(
 
 
 class NaturalGradient(Rated):
+    """Descent along (F + damping I) ** -power times the gradient, for the Fisher matrix F."""
+
     fisher: Annotated[str, choice(("training", "unlabeled"))]
     fisher_rows: Count | None = None
     refresh: Count | None = None
@@ -381,6 +427,8 @@ class NaturalGradient(Rated):
 
 
 class Solution(OptimizerKeys):
+    """No optimizer, but the point that one would reach: its first step jumps there."""
+
     needs_linear_problem = True
 
     preconditioner: _PreconditionerName | None = None

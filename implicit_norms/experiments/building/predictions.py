@@ -1,4 +1,11 @@
-"""What `theory` predicts for the runs of a config."""
+"""What `theory` predicts for the runs of a config.
+
+A name is when, then what: `exact_bias` is the bias at each recorded step on the seed's own rows,
+`limit_bias` its value at convergence, and `asymptotic_bias` the limit of that for large n and d.
+Each becomes a variable with the dimensions of a measured metric, so that tables, figures and claims
+need not tell the two apart. A seed's problem is drawn again from its key, since a result holds no
+data.
+"""
 
 import functools
 import itertools
@@ -44,6 +51,7 @@ def is_predictable(optimizer: OptimizerKeys) -> bool:
 def _risks(
     problem: LinearProblem, optimizer: OptimizerKeys, names: Collection[str], steps: np.ndarray
 ) -> dict[str, jax.Array]:
+    """Each named prediction for one problem and one grid point, with a value for each step."""
     P = build_preconditioner(problem, optimizer)
 
     @functools.cache
@@ -72,7 +80,17 @@ def predictions(
     result: xr.Dataset,
     devices: Sequence[jax.Device] | None = None,
 ) -> dict[str, xr.DataArray]:
-    """Returns each run's risks, averaged over label noise; NaN where they are unknown."""
+    """Returns each run's risks, averaged over label noise; NaN where they are unknown.
+
+    Each seed and grid point is one call of its optimizer's compiled program. A call is mostly a
+    factorisation, which a CPU does not batch well, so the calls are spread over threads.
+
+    Args:
+        names: some of `NAMES`, or `PREDICTED`.
+        make_problem: the function of a key and the data's axes that the sweep was given.
+        data, optimizers: the tables, which say who has which axes.
+        result: the measured runs, whose seeds, steps and dimensions the predictions take.
+    """
     shape, steps = result["diverged"] * result["step"], result["step"].values
     found = {name: xr.full_like(shape, np.nan, float) for name in names}
     x64, placement = bool(jax.config.read("jax_enable_x64")), Placement.of(devices, None)

@@ -1,4 +1,12 @@
-"""Turns the data, features and network of a config into a problem for each seed."""
+"""Turns the data, features and network of a config into a problem for each seed.
+
+`draw` gives the seed's examples and its initial network, `_features` maps all the examples at once,
+and the rows are then cut into splits. A trained network becomes a `ModelProblem`, and everything
+else a `LinearProblem`, which is what lets a sweep take its shortcuts.
+
+An optimizer's factory and a metric are given nothing but the problem. So whatever else they need of
+a seed, such as its prior or its maximum margin, travels in the problem's `extras`.
+"""
 
 import contextlib
 import itertools
@@ -36,7 +44,12 @@ def _network(config: Config, sample: Sample) -> StaxNetwork:
 
 
 def draw(config: Config, key: Key, data: DataSource) -> tuple[Sample, Params]:
-    """Returns a seed's examples, and its network's initial parameters if there is a network."""
+    """Returns a seed's examples, and its network's initial parameters if there is a network.
+
+    The inputs are shaped for the network, or else flat, and the targets are final: the teacher's if
+    there is one, and signs if the loss takes two classes. `data` is the config's table at one point
+    of its axes.
+    """
     data_key, network_key, teacher_key, noise_key = jax.random.split(key, 4)
     sample = data.draw_classes(data_key) if config.training.softmax else data.draw(data_key)
     images, clean, noisy, population, extras = sample
@@ -55,6 +68,7 @@ def draw(config: Config, key: Key, data: DataSource) -> tuple[Sample, Params]:
 
 
 def _features(config: Config, start: Params, sample: Sample, train: slice) -> jax.Array:
+    """The inputs of the model, for all splits. Analytic features rest on the `train` rows."""
     kind, inputs = config.features.kind, sample.inputs
     if kind == "network":
         return inputs
@@ -77,7 +91,9 @@ def precision(config: Config) -> contextlib.AbstractContextManager[object]:
 def problem_factory(config: Config, weights: xr.DataArray | None = None) -> Callable[..., Problem]:
     """Returns the function from a seed's key, and the data's axes, to its problem.
 
-    `weights` is a DataArray over seed and parameter. Each problem carries its seed's row.
+    `weights` is a DataArray over seed and parameter, for an `equivalent` preconditioner. Each
+    problem carries its seed's row, which it finds by the last word of its key: that is the seed
+    itself.
     """
     # Solved with the data, it is compiled and run once, not once for each optimizer.
     training, metrics = config.training, config.training.metrics

@@ -1,4 +1,15 @@
-"""What every source of a config's examples has in common."""
+"""What every source of examples has in common, the sources that draw fresh rows, and teachers.
+
+A source gives all the rows of one seed in one `Sample`, and `problem` cuts that into splits, so
+features are computed once for all of them. It has two moments. `resolve` runs when the config is
+read, on plain values, and may open files and raise errors. `draw` runs inside the sweep's trace.
+
+A teacher is a second class, mixed into the source's table. It keeps the source's inputs, and
+replaces its targets by the outputs of a network.
+
+A seed must keep giving the same rows, or stored runs would no longer match new ones. So do not
+change how a key is split, or the order of the draws.
+"""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -44,15 +55,20 @@ SPLITS = ("train", "validation", "unlabeled", "test")
 
 
 class Sample(NamedTuple):
-    """One draw of a source. Rows come in the order of `SPLITS`."""
+    """One draw of a source. Rows come in the order of `SPLITS`.
+
+    Attributes:
+        inputs: shape (rows, d), or (rows, height, width, channels) for images.
+        clean: the targets of the test rows: shape (rows,), or (rows, classes) if they are one-hot.
+        noisy: the same with label noise, for the training and validation rows.
+        population: the arguments that a `LinearProblem` on the raw inputs needs for its risk.
+        extras: what else preconditioners and predictions may ask of the source.
+    """
 
     inputs: jax.Array
-    # Training and validation rows use `noisy`; test rows use `clean`.
     clean: jax.Array
     noisy: jax.Array
-    # What a linear problem on the raw inputs needs for its population risk.
     population: Mapping[str, PyTree] = {}
-    # What else optimizers and predictions may ask of the source.
     extras: Mapping[str, PyTree] = {}
 
 
@@ -61,11 +77,17 @@ class MissingData(ConfigError):
 
 
 class DataSource(Keys):
-    """The keys of [data]. A subclass adds its own, and draws the examples."""
+    """The keys of [data]. A subclass adds its own, and draws the examples.
+
+    Attributes:
+        has_classes: the targets are -1 and +1.
+        has_images: the inputs may go through convolutions.
+        has_teacher: `draw` returns the true weights. The key `teacher` is another thing: a network
+            that replaces the targets.
+    """
 
     has_classes: ClassVar[bool] = False
     has_images: ClassVar[bool] = False
-    # Whether `draw` returns the true weights.
     has_teacher: ClassVar[bool] = False
 
     source: Text
@@ -109,10 +131,12 @@ class DataSource(Keys):
         return self if given else self.at(test=available - counted.rows)
 
     def _shuffled(self, key: Key, available: int) -> jax.Array:
+        """The numbers of this seed's rows, among those that a finite source has."""
         return jax.random.permutation(key, available)[: self.rows]
 
 
 def _require_room(rows: int, dimension: int) -> None:
+    """Refuses a sample that cannot fit in memory, with the keys to change."""
     require_memory(
         4 * rows * dimension,
         f"{rows:,} rows of dimension {dimension:,}",
@@ -152,12 +176,17 @@ class Gaussian(DataSource):
 
 
 class Generated(DataSource):
-    """A subclass's own keys are the arguments of its generator, with `d` spelt out."""
+    """A generator of `problems.synthetic`. A subclass's own keys are its arguments.
+
+    The one exception is `d`, which a config spells out as `dimension`. The generator knows only
+    training and test rows, so it is asked for the validation and unlabeled ones as training rows.
+    """
 
     has_teacher = True
     generator: ClassVar[Callable[..., LinearProblem]]
 
     def _extras(self, population: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
+        """What this source knows beyond its population: see `Sample.extras`."""
         return {}
 
     def draw(self, key: Key) -> Sample:
@@ -250,6 +279,8 @@ class TeacherKeys(Keys):
 
 
 class _AlongFisher(TeacherKeys):
+    """The student itself, moved from its start in a direction weighted by its Fisher matrix."""
+
     alignment: Tunable[Number]
     teacher_distance: Positive = 1.0
     teacher_damping: Positive | None = None
@@ -271,6 +302,8 @@ class _AlongFisher(TeacherKeys):
 
 
 class _Trained(TeacherKeys):
+    """Another network, which Adam has fitted to the source's own targets for `teacher_steps`."""
+
     teacher_steps: Tunable[Whole]
     teacher_learning_rate: Positive = 0.01
     teacher_hidden: Listed[Count] | None = None

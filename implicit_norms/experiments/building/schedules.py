@@ -1,4 +1,8 @@
-"""The schedules that a config can name. Each is a factor on the optimizer's `learning_rate`."""
+"""The schedules that a config can name. Each is a factor on the optimizer's `learning_rate`.
+
+As a factor, a schedule leaves `learning_rate` free to be a grid axis. The names of these classes
+are part of a stored run's identity (see `output`), so they must stay as they are.
+"""
 
 from typing import Self
 
@@ -28,9 +32,11 @@ class Schedule(Keys):
     steps: Count = 0
 
     def _decay(self, steps: int) -> optax.Schedule:
+        """The factor after the warm-up, as a function of the steps since its end."""
         return optax.constant_schedule(1.0)
 
     def lasting(self, steps: int, key: str) -> Self:
+        """Returns the schedule with its length filled in, and checked, for a run of `steps`."""
         schedule = self.at(steps=self.steps or steps)
         if self.warmup_steps >= schedule.steps:
             fail(f"{key}.warmup_steps", f"must be below the schedule's {schedule.steps} steps")

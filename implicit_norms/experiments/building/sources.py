@@ -1,4 +1,11 @@
-"""The data sources that a config can name. To add one, subclass `DataSource` and list it here."""
+"""The sources whose rows are given, and the list of all sources.
+
+Named data sets, a user's table and points in the config have a fixed number of rows, so a seed
+draws a split of them. Means and scales then come from that seed's training rows alone, so that
+nothing leaks from its test rows.
+
+To add a source, subclass `sampling.DataSource` and list it in `SOURCES`.
+"""
 
 import warnings
 from collections.abc import Collection
@@ -39,6 +46,7 @@ from implicit_norms.experiments.schema.keys import (
 def _check_classes(
     keys: "NamedData | TableFile", present: Collection[object], softmax: bool
 ) -> None:
+    """Checks `classes` and `positive_classes` against the labels that the data hold."""
     if keys.classes is not None and (
         len(keys.classes) < 2 or not set(map(_label, keys.classes)) <= set(map(str, present))
     ):
@@ -48,10 +56,13 @@ def _check_classes(
 
 
 def _label(given: str | int) -> str:
+    """A class as the table's reader would spell it."""
     return as_label(str(given))
 
 
 class NamedData(DataSource):
+    """A data set of scikit-learn's. Without softmax, `positive_classes` are +1 and the rest -1."""
+
     has_classes = True
 
     classes: Several[Whole] | None = None
@@ -85,6 +96,7 @@ class NamedData(DataSource):
         return keys.with_test_rows(self.source, len(self._chosen().labels))
 
     def _examples(self, key: Key) -> tuple[jax.Array, jax.Array]:
+        """This seed's inputs, scaled by its training rows, and their class numbers."""
         dataset = self._chosen()
         rows = self._shuffled(key, len(dataset.labels))
         inputs = jnp.asarray(dataset.inputs)[rows].astype(float)
@@ -101,6 +113,7 @@ class NamedData(DataSource):
         return Sample(inputs, clean, jnp.where(flipped, -clean, clean))
 
     def draw_classes(self, key: Key) -> Sample:
+        """A noisy label moves to one of the other classes, each as likely as the next."""
         order_key, noise_key = jax.random.split(key)
         inputs, labels = self._examples(order_key)
         classes = np.array(self.classes or np.unique(self._whole().labels))
@@ -117,6 +130,8 @@ class NamedImages(NamedData):
 
 
 class PublishedData(NamedData):
+    """A data set that is read from `folder`, or else downloaded."""
+
     folder: Text | None = None
 
     def _whole(self) -> datasets.Dataset:
@@ -128,6 +143,8 @@ class PublishedImages(PublishedData):
 
 
 class TableFile(DataSource):
+    """A user's file, with the options of `read_table`. Its target is numbers or classes."""
+
     path: Text
     target: Label
     classes: Several[Label] | None = None
@@ -145,7 +162,12 @@ class TableFile(DataSource):
     transpose: Boolean = False
 
     def _read(self, softmax: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The features; and numbers, ±1 or, for softmax, one-hot rows."""
+        """The (n, d) features, with NaN for gaps; and numbers, ±1 or, for softmax, one-hot rows.
+
+        The target is taken for classes if it is text, has two values, or a key asks for classes.
+        The file is read anew each time, so that a later run in the same process sees an edited
+        file.
+        """
         names = ("categorical", "numeric", "ignore", "decimal", "encoding", "sheet", "separator")
         options = {name: getattr(self, name) for name in (*names, "header", "transpose")}
         # Means come later, from each seed's training rows.
@@ -247,7 +269,10 @@ def data_axes() -> list[str]:
 
 
 def read_data(given: Toml, grid: Toml, softmax: bool) -> DataSource:
-    """Returns the checked [data] table."""
+    """Returns the checked [data] table, with the keys of its teacher if it has one.
+
+    A teacher replaces the labels, so a shared axis `label_noise` passes such a table by.
+    """
     keys = SOURCES[read_selector(given, "data", "source", SOURCES, DataSource.model_fields)]
     if "teacher" in given:
         keys = combined(keys, TEACHERS[require_among(given["teacher"], TEACHERS, "data.teacher")])

@@ -1,6 +1,12 @@
 """The small language of claims: arithmetic and statistics on a result's metrics.
 
-An expression is parsed as Python but never executed; only what is listed here is understood.
+An expression is parsed as Python but never executed, since a config may come from anyone. `Scope`
+walks its tree, and understands only what is listed here.
+
+Every value is a DataArray. A call such as `test_loss("adam", noise=all)` gives one over the seeds
+and the axes that are neither fixed nor tuned, arithmetic broadcasts by name, and `median(x)` or
+`slope(x, noise)` removes one dimension. A comparison holds if it does so for every entry. A run
+that diverged is NaN, which no statistic skips, so it can never support a claim.
 """
 
 import ast
@@ -36,10 +42,12 @@ _ELEMENTWISE: dict[str, _Function] = {"abs": np.abs, "log": np.log, "sqrt": np.s
 
 
 def _stderr(x: xr.DataArray, dim: str) -> xr.DataArray:
+    """The standard error of the mean along a dimension."""
     return x.std(dim, ddof=1, skipna=False) / x.sizes[dim] ** 0.5
 
 
 def _slope(x: xr.DataArray, dim: str) -> xr.DataArray:
+    """The least-squares slope of log x against the log of the axis: a power law's exponent."""
     run = x[dim].copy(data=np.log(x[dim].values))
     run = run - run.mean()
     return (run * np.log(x)).sum(dim, skipna=False) / (run**2).sum()
@@ -81,9 +89,18 @@ class AbsentCase(Exception):
 
 @dataclasses.dataclass
 class Scope:
-    """A result, the axes that each optimizer has, how `tuned` ones are chosen, and named values.
+    """What the expressions of one claim can refer to.
 
-    With `resamples`, each mean or median over seeds is taken of so many bootstrap samples.
+    Attributes:
+        result: the dataset, or one case of it.
+        own_axes: each optimizer's axes. Along any other, its runs are only repeated.
+        tuned, by: the axes along which `select_best` chooses, and its metric.
+        absent: why each missing case did not run.
+        values: the claim's named values so far. A later one may use an earlier one.
+        resamples: if not 0, each mean or median over seeds is taken of so many bootstrap samples,
+            and has a dimension `RESAMPLE`.
+        known: the metrics that were looked up, by the text of the call. Tuning is the slow part,
+            so the bootstrap shares them.
     """
 
     result: xr.Dataset
@@ -93,7 +110,6 @@ class Scope:
     absent: Mapping[str | float, str]
     values: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
     resamples: int = 0
-    # Metrics that were looked up, by the text of the call.
     known: dict[str, xr.DataArray] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, text: str) -> xr.DataArray:
@@ -113,6 +129,7 @@ class Scope:
         return min(float(share.min()) if share.size else 0.0 for share in shares)
 
     def _comparisons(self, node: ast.AST) -> list[xr.DataArray]:
+        """The comparisons that `and`, or a chain such as a < b < c, joins; each still an array."""
         match node:
             case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
                 sides = [self._value(side) for side in (left, *rest)]
@@ -123,6 +140,7 @@ class Scope:
         return [self._value(node)]
 
     def _value(self, node: ast.AST) -> xr.DataArray:
+        """Evaluates one node. Any syntax without a case here is refused."""
         match node:
             case ast.Constant(value=int() | float() as number):
                 return xr.DataArray(float(number))
@@ -148,11 +166,13 @@ class Scope:
 
     @property
     def _axes(self) -> list[str]:
+        """The dimensions that an expression may name, as a keyword or for their coordinates."""
         return [str(dim) for dim in self.result.dims if dim not in ("optimizer", "parameter")]
 
     def _call(
         self, name: str, arguments: list[ast.expr], keywords: list[ast.keyword]
     ) -> xr.DataArray:
+        """A metric of one optimizer, a function of each entry, or a statistic along an axis."""
         metrics = [str(name) for name in self.result.data_vars if "step" in self.result[name].dims]
         match arguments, keywords:
             case [ast.Constant(value=str() as optimizer)], _ if name in metrics:
@@ -179,6 +199,11 @@ class Scope:
         raise ValueError(f"write {name}(x, axis)" if name in _ALONG else f"write {name}(x)")
 
     def _metric(self, name: str, optimizer: str, keywords: list[ast.keyword]) -> xr.DataArray:
+        """One optimizer's values of a metric: by default at the last step, and tuned.
+
+        A keyword fixes an axis, or with a list or `all` keeps it as a dimension. The tuned axes
+        that no keyword names are then chosen for each seed, at each point of the others.
+        """
         runs = self._select(self.result, "optimizer", optimizer)
         chosen: dict[str, _Selection | None] = {"step": int(runs["step"][-1])}
         for keyword in keywords:
@@ -197,6 +222,7 @@ class Scope:
         return values if step is None else self._select(values, "step", step)
 
     def _select(self, data: _Data, axis: str, wanted: _Selection) -> _Data:
+        """Selects values of an axis, in the result's order. An error names the nearest one."""
         present: list[str | float] = data[axis].values.tolist()
         for value in wanted if isinstance(wanted, list) else [wanted]:
             if axis == "case" and value in self.absent:
@@ -208,6 +234,7 @@ class Scope:
 
 
 def _parsed(text: str) -> ast.expr:
+    """The tree of an expression, which may run over several lines of the config."""
     try:
         return ast.parse(" ".join(text.split()), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError):
@@ -215,6 +242,7 @@ def _parsed(text: str) -> ast.expr:
 
 
 def _selection(node: ast.expr) -> _Selection | None:
+    """The value of a keyword. None stands for `all`."""
     if ast.unparse(node) == "all":
         return None
     try:

@@ -1,4 +1,17 @@
-"""Claims: statements with a check on the result, and the verdict that the check gives."""
+"""Claims: statements with a check on the result, and the verdict that the check gives.
+
+Seeds are few, so a check that happens to be true shows little. Each is evaluated again on bootstrap
+samples of the seeds, and the share in which it is true decides:
+
+  holds         it is true, and in nearly all the samples
+  fails         it is false, and in nearly all the samples; `fails_if`, if given, holds too
+  corrected     it fails, and the claim's own `corrected` statement holds
+  inconclusive  anything between; also a failure beside a diverged run, or in a quick run
+  skipped       its case has no data
+
+A mistake in a claim must not come to light after hours of training. So `check_claims` judges all of
+them on a dataset of ones, with the shape that the result will have, and discards the verdicts.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
@@ -37,6 +50,8 @@ class _Statement(Keys):
 
 
 class _Claim(_Statement):
+    """The keys of [[claims]]. Each of `values` is reported, unless its name starts with `_`."""
+
     paper: Text = ""
     values: dict[str, Text]
     cases: Several[CaseName] | None = None
@@ -45,6 +60,8 @@ class _Claim(_Statement):
 
 
 class Verdict(NamedTuple):
+    """One row of claims.csv. `paper` says where the claim stands, and `measured` what was found."""
+
     claim: str
     paper: str
     measured: str
@@ -87,6 +104,8 @@ def _described(name: str, value: xr.DataArray, resampled: xr.DataArray, tail: fl
 
 
 def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
+    """Returns the measured values as text, and the verdict."""
+
     def evaluate(expression: str, place: str) -> xr.DataArray:
         try:
             return scope.evaluate(expression)
@@ -131,6 +150,7 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
 def _rows(
     config: Config, claim: _Claim, key: str, result: xr.Dataset, resamples: int
 ) -> Iterator[Verdict]:
+    """Yields one claim's verdict for each of its cases, or a single one if it lists none."""
     for case in claim.cases or [None]:
         if case in config.dropped:
             continue
@@ -156,7 +176,11 @@ def _rows(
 
 
 def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> list[Verdict]:
-    """Returns one verdict for each claim, or for each of the cases that it lists."""
+    """Returns one verdict for each claim, or for each of the cases that it lists.
+
+    The bootstrap has a fixed seed, so one result always gets the same verdicts. With no
+    `resamples`, a check is simply true or false.
+    """
     verdicts: list[Verdict] = []
     # So that `diff` runs upwards, however the config lists an axis.
     result = result.sortby([axis for axis in config.grid if config.claims])
@@ -167,7 +191,11 @@ def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> li
 
 
 def _rehearsal(_: int, config: Config) -> xr.Dataset:
-    """A dataset with the shape that the sweep will have."""
+    """A dataset with the shape that the sweep will have.
+
+    Its `ran` is right too, so that a claim is refused if it asks an optimizer for a value of an
+    axis that only another one has.
+    """
     training = config.training
     tables = (config.data, *config.optimizers.values())
     coords: dict[str, Collection[object]] = {
@@ -196,4 +224,5 @@ def check_claims(config: Config) -> None:
 
 
 def claims_csv(rows: Iterable[tuple[str, Verdict]]) -> str:
+    """Returns the text of claims.csv, for pairs of an experiment's name and a verdict."""
     return as_csv([("experiment", *Verdict._fields), *((name, *row) for name, row in rows)])

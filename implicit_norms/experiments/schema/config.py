@@ -1,4 +1,12 @@
-"""Reads the tables of a config."""
+"""Reads the tables of one case into a `Config`.
+
+The keys of the top level, [features], [training] and [[figures]] are declared here. The tables are
+read in the order in which they depend on each other: [training] decides how [data] encodes its
+classes, the data decide the default metrics, and the metrics and axes decide the default figures.
+
+[grid] is no table of its own. Each of its axes is offered to every other table, which takes it if
+it has a tunable key of that name and does not set it. `Config.grid` gathers the axes again.
+"""
 
 import dataclasses
 import functools
@@ -44,6 +52,8 @@ _count_or_list = functools.partial(by_type, list, Several[Whole])
 
 
 class Top(Keys):
+    """The top level. Its tables stay unread here, since their keys depend on their `kind`."""
+
     title: Text | None = None
     description: Text = ""
     data: Subtable
@@ -60,6 +70,8 @@ class Top(Keys):
 
 
 class Features(Keys):
+    """The keys of [features], which chooses between a linear model, a network and its NTK."""
+
     kind: Text
 
 
@@ -80,6 +92,8 @@ FEATURES: dict[str, type[Features]] = {
 
 
 class Training(Keys):
+    """The keys of [training]: most are arguments of `sweep`, and the rest act on its result."""
+
     loss: Annotated[str, choice(LOSSES)] = "squared"
     steps: Count
     start: Number = 0.0
@@ -121,7 +135,11 @@ class Profile(FigureKeys):
 
 
 class Panels(FigureKeys):
-    """A figure of metrics."""
+    """A figure with a panel for each metric, and for each point of the axes that are not tuned.
+
+    An inner list of `optimizers` shares a colour. `where` keeps some values of an axis, and `each`
+    draws a line for each of some values, in place of the best one.
+    """
 
     metric: OneOrSeveral[MetricName]
     overlay: OneOrSeveral[MetricName] = ()
@@ -144,10 +162,14 @@ class Panels(FigureKeys):
 
 
 class Curves(Panels):
+    """Metrics against the step. `predicted` adds the population risk that `theory` expects."""
+
     predicted: Boolean = False
 
 
 class Sensitivity(Panels):
+    """The final values of metrics against one axis, with the other axes tuned."""
+
     axis: Text
 
 
@@ -164,6 +186,7 @@ def is_predicted(figure: FigureKeys) -> bool:
 
 
 def _usual_figures(metrics: Collection[str], axes: list[str]) -> list[Toml]:
+    """The figures of a config that lists none, as the tables that a user would write."""
     figures = [{"kind": "curves", "metric": metric} for metric in metrics]
     if axes:
         metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
@@ -174,6 +197,7 @@ def _usual_figures(metrics: Collection[str], axes: list[str]) -> list[Toml]:
 def _read_figure(
     given: Toml, key: str, metrics: Collection[str], axes: list[str], optimizers: Collection[str]
 ) -> FigureKeys:
+    """Returns one [[figures]] table, checked against the names that the config defines."""
     kind = read_selector(given, key, "kind", _FIGURES, Panels.model_fields)
     if kind == "sensitivity":
         if not axes:
@@ -209,7 +233,19 @@ def _read_figure(
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A checked config, with every default filled in. With `cases`, its tables are the first's."""
+    """A checked config, with every default filled in.
+
+    With [[cases]], its own tables are those of the first case. They serve for all that the cases
+    must share, such as the metrics and the optimizers' names.
+
+    Attributes:
+        name, text: the file's stem and its content, which the result and the report keep.
+        claims: as they were written. `claims.verdicts` reads them.
+        case_label: what figures and tables call the dimension `case`.
+        cases: a whole `Config` for each case that runs.
+        absent: the cases whose data are missing, each with the reason.
+        dropped: the cases that [quick] leaves out.
+    """
 
     name: str
     text: str
@@ -224,7 +260,6 @@ class Config:
     claims: list[Toml]
     case_label: str
     cases: dict[CaseName, "Config"] = dataclasses.field(default_factory=dict)
-    # Cases that do not run: those whose data is absent, with the reason, and those [quick] drops.
     absent: dict[CaseName, str] = dataclasses.field(default_factory=dict)
     dropped: list[CaseName] = dataclasses.field(default_factory=list)
     quick: bool = False
@@ -239,11 +274,13 @@ class Config:
 
     @property
     def has_classes(self) -> bool:
+        """Whether accuracy is defined. A teacher replaces a source's classes by numbers."""
         labelled = self.data.has_classes and not self.data.teacher
         return labelled or self.training.signed or self.training.softmax
 
     @property
     def has_margin(self) -> bool:
+        """Whether a margin is defined: an offset would move the boundary off the origin."""
         return self.has_classes and not self.has_offset
 
     @property
@@ -255,6 +292,7 @@ class Config:
 
     @property
     def has_population(self) -> bool:
+        """Whether the population risk is known in closed form."""
         return self.has_teacher and not self.has_classes and self.training.loss == "squared"
 
     @property
@@ -265,11 +303,12 @@ class Config:
 
     @property
     def tuned(self) -> list[str]:
+        """The axes along which `select_best` chooses."""
         return [axis for axis in self.grid if axis not in self.untuned]
 
     @property
     def grid(self) -> dict[str, list[float] | dict[str, list[float]]]:
-        """The `grid` argument of `sweep`."""
+        """The `grid` of `sweep`: for each axis one list, or one for each table if they differ."""
         owners: dict[str, dict[str, list[float]]] = {}
         for name, table in (("", self.data), *self.optimizers.items()):
             for axis, values in table.axes.items():
@@ -287,6 +326,7 @@ def _read_features(given: Toml) -> Features:
 
 
 def _read_network(given: Toml | None, kind: str, data: DataSource) -> Architecture | None:
+    """Returns the [network] table, which must be there exactly if the features need one."""
     if kind == "raw":
         if data.teacher:
             fail("data.teacher", 'needs a student network; set features.kind = "network"')
@@ -331,7 +371,11 @@ def _read_optimizers(given: list[Toml], grid: Toml, steps: int) -> dict[str, Opt
 
 
 def read_config(given: Toml, content: str, name: str) -> Config:
-    """Returns the tables of one case. `name` is its title unless it has one."""
+    """Returns the tables of one case. `name` is its title unless it has one.
+
+    The metrics are completed with those that the config itself reads afterwards: the one that
+    tunes, and the training loss if it decides which runs diverged.
+    """
     top = Top.read(given, "")
     # Only the names are checked here. Each table that takes an axis checks its values.
     tunable = dict.fromkeys([*optimizer_axes(top.optimizers), *data_axes()])

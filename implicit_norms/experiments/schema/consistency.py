@@ -1,4 +1,12 @@
-"""Checks the tables of a config against each other."""
+"""Checks the tables of a config against each other.
+
+Each table is valid on its own by now. What is refused here would otherwise fail deep inside a
+trace, or worse, run and mean something else. The code in `building/` relies on these checks, and
+only asserts what they have shown, such as that a problem is linear.
+
+An error blames the key that is most likely to be changed, and names the nearest thing that would
+work. The first error ends the reading, so the order of the checks is the order of the advice.
+"""
 
 from implicit_norms.experiments.building import metrics, predictions
 from implicit_norms.experiments.building.assembly import BallKeys
@@ -23,6 +31,7 @@ _PLAIN = "an sgd or pgd optimizer without momentum, projection or switch"
 
 
 def _check_training(config: Config) -> None:
+    """Checks [training], and above all that each metric is defined for this problem."""
     training, data = config.training, config.data
     if training.softmax and config.has_offset:
         fail("features.offset", "has one output, and softmax needs several")
@@ -68,6 +77,7 @@ def _check_training(config: Config) -> None:
 
 
 def _check_start(config: Config) -> None:
+    """Refuses a start other than zero for all that is derived from a start at zero."""
     if config.features.kind == "network":
         fail("training.start", _NONLINEAR)
     tables = config.optimizers.values()
@@ -83,6 +93,7 @@ def _check_start(config: Config) -> None:
 
 
 def _check_potential(config: Config, optimizer: PotentialKeys, key: str) -> None:
+    """Checks an optimizer that has a potential, and the metrics that compare with its solution."""
     training = config.training
     if getattr(optimizer, "potential", None) == "entropy" and training.start <= 0:
         fail(f"{key}.potential", '"entropy" needs positive weights; set training.start above 0')
@@ -102,6 +113,7 @@ def _require_limit(config: Config, key: str, what: str) -> None:
 
 
 def _check_optimizer(config: Config, optimizer: OptimizerKeys, key: str) -> None:
+    """Checks that the problem has the rows and the structure which an optimizer needs."""
     data, steps = config.data, config.training.steps
     for name in ("preconditioner", "fisher"):
         if getattr(optimizer, name, None) == "unlabeled" and not data.unlabeled:
@@ -139,6 +151,7 @@ def _check_optimizer(config: Config, optimizer: OptimizerKeys, key: str) -> None
 
 
 def _check_preconditioner(config: Config, optimizer: OptimizerKeys, name: str, key: str) -> None:
+    """Checks that the data can supply the preconditioner called `name`."""
     kind, source = PRECONDITIONERS[name], config.data.source
     if isinstance(optimizer, FromPopulation) and not config.has_population:
         fail(f"{key}.preconditioner", f'{show(name)} {_NO_POPULATION}; the nearest is "unlabeled"')
@@ -182,11 +195,13 @@ def check_config(config: Config) -> None:
 
 
 def _follows_theory(config: Config) -> bool:
+    """Whether some optimizer's whole path is the one that `theory.excess_risk` predicts."""
     plain = any(map(is_predictable, config.optimizers.values()))
     return plain and not config.training.batch_size and not config.training.stop_at_loss
 
 
 def _check_selections(config: Config, figure: Panels, key: str) -> None:
+    """Checks that each value which a figure selects occurs in some case."""
     tables: list[Keys] = []
     for case in config.cases.values() or [config]:
         tables += [case.data, *(case.optimizers[name] for name in figure.drawn or case.optimizers)]

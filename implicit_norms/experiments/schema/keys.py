@@ -1,4 +1,20 @@
-"""The tables of a config as pydantic models, whose tunable keys can be axes of a sweep."""
+"""The vocabulary of a config: its errors, the types of its values, and its tables.
+
+A table is a frozen pydantic model, a subclass of `Keys`, and reads much as its documentation does:
+
+  class Example(Keys):
+      steps: Count                       # required
+      damping: Tunable[Positive] = 1.0   # a number, or several, which make it an axis
+
+pydantic does the checking, but its messages speak of Python, and list every branch of a union. So
+each type here words its own error in TOML's terms, and `Keys.read` keeps the first one, behind the
+path of its key. The types are strict: "20" and true are no numbers.
+
+A table goes through two states. As read, a `Tunable` key may hold a tuple, which `Keys.axes` hands
+to the grid of a sweep. Inside the sweep, `with_axes` replaces each tuple by one value, usually a
+tracer, and only then is anything built. So code that builds may treat such a key as a number, but
+must not branch on it.
+"""
 
 import difflib
 import functools
@@ -35,6 +51,7 @@ def show(value: object) -> str:
 
 
 def fail(key: str, problem: str) -> NoReturn:
+    """Raises the ConfigError of the key at this path, such as `optimizers[2].momentum`."""
     raise ConfigError(f"{key}: {problem}")
 
 
@@ -53,12 +70,14 @@ def _not_a_choice(value: object, choices: Collection[str]) -> str:
 
 
 def require_among(value: object, choices: Collection[str], key: str) -> str:
+    """Returns `value`, for choices that are known only once other tables have been read."""
     if not isinstance(value, str) or value not in choices:
         fail(key, _not_a_choice(value, choices))
     return value
 
 
 def shown_key(name: str) -> str:
+    """Returns a user's key for an error: in quotes if it has spaces, dots or line breaks."""
     return name if name.isidentifier() else show(name)
 
 
@@ -69,6 +88,8 @@ Toml: TypeAlias = dict[str, Any]
 
 
 def _expecting(wanted: str) -> WrapValidator:
+    """Returns a validator that replaces the errors of those before it by one phrase."""
+
     def validate(value: object, check: ValidatorFunctionWrapHandler) -> object:
         try:
             return check(value)
@@ -204,13 +225,17 @@ class _KeyMistake(ValueError):
 
 
 class Keys(BaseModel):
-    """One checked table. A `Tunable` key that is an axis holds a tuple, until `at` picks one."""
+    """One checked table. A `Tunable` key that is an axis holds a tuple, until `at` picks one.
+
+    Validators are built on first use, since a config needs only a few of the many tables.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _only_known_keys(cls, given: object) -> object:
+        """Runs before the fields, so that a misspelt key is not reported as a missing one."""
         if not isinstance(given, dict):
             raise ValueError(f"expected a table, got {show(given)}")
         known = [field.alias or name for name, field in cls.model_fields.items()]
@@ -221,11 +246,19 @@ class Keys(BaseModel):
 
     @classmethod
     def tunable(cls) -> list[str]:
+        """The keys that may take several values."""
         return [name for name, field in cls.model_fields.items() if _AXIS in field.metadata]
 
     @classmethod
     def read(cls, given: Toml, key: str, grid: Toml | None = None) -> Self:
-        """Returns the checked table at `key`. A tunable key that it lacks comes from `grid`."""
+        """Returns the checked table.
+
+        Args:
+            given: the table as TOML gives it.
+            key: its path, such as `optimizers[2]`, with which an error starts.
+            grid: the shared axes. A tunable key that the table lacks comes from there, and is
+                checked by this table's own type. An error in it is blamed on [grid].
+        """
         shared = {n: v for n, v in (grid or {}).items() if n in cls.tunable() and n not in given}
         for name, values in shared.items():
             if not isinstance(values, list | dict):
@@ -239,6 +272,7 @@ class Keys(BaseModel):
 
     @classmethod
     def _first_mistake(cls, error: ValidationError) -> tuple[list[str], str]:
+        """The path and the text of the first error. Later ones are often its consequences."""
         first = error.errors()[0]
         path = [shown_key(part) for part in first["loc"] if isinstance(part, str)]
         cause = first.get("ctx", {}).get("error", first["msg"])
@@ -262,12 +296,15 @@ class Keys(BaseModel):
 
 
 class _Range(Keys):
+    """Values that are evenly spaced on a logarithmic scale, with both ends included."""
+
     start: Positive = Field(alias="from")
     to: Positive
     count: Annotated[int, at_least(2), at_most(_LONGEST_RANGE)]
 
 
 def _one_or_an_axis(value: object, check: ValidatorFunctionWrapHandler) -> object:
+    """Applies a key's own check to its value, or to each of its values."""
     if isinstance(value, dict):
         span = _Range.model_validate(value)
         # Rounded, so that 0.1 in a range and 0.1 in a list are the same coordinate.
@@ -287,7 +324,12 @@ Tunable = Annotated[_T, _AXIS]
 
 @functools.cache
 def combined(main: type[Keys], *more: type[Keys]) -> Any:
-    """Returns a table with the keys and methods of all these, in their order."""
+    """Returns a table with the keys and methods of all these, in their order.
+
+    This is how one key brings others with it: `preconditioner = "learned"` adds that
+    preconditioner's class to the optimizer's. The table stays flat for the user, an unknown key is
+    compared with just those that apply, and `isinstance` tells which parts it has.
+    """
     # pydantic gathers fields from the last base to the first.
     return type(main.__name__, (*reversed(more), main), {"__module__": __name__}) if more else main
 
@@ -295,7 +337,11 @@ def combined(main: type[Keys], *more: type[Keys]) -> Any:
 def read_selector(
     given: Toml, key: str, name: str, choices: Collection[str], others: Collection[str]
 ) -> str:
-    """Returns the value of the key that decides which other keys a table may have."""
+    """Returns the value of the key that decides which other keys a table may have.
+
+    It is read before the table's class is known, so a misspelling is looked for here, among the
+    keys that are not in `others`.
+    """
     if name not in given:
         unknown = [word for word in given if word not in others]
         for word in difflib.get_close_matches(name, unknown, n=1):
@@ -307,7 +353,8 @@ def read_selector(
 def with_axes(build: Callable[..., _T], keys: Keys) -> Callable[..., _T]:
     """Returns f(first, **axes) = build(first, keys at those values).
 
-    It has the signature from which `sweep` learns its axes.
+    `sweep` learns the axes of a problem or an optimizer from its function's signature, so f is
+    given one that names exactly the axes of this table.
     """
 
     def factory(first: object, /, **values: object) -> _T:
