@@ -10,6 +10,7 @@ import difflib
 import functools
 import inspect
 import numbers
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.core.compiler import jit
+from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import ArrayLike, PyTree
 
 # Steps are counted in int32, as Optax counts them.
@@ -71,13 +73,11 @@ def is_collecting() -> bool:
     return collected is not None and collected.trace == jax.extend.core.get_opaque_trace_state()
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["passed"], meta_fields=["complaints"]
-)
 @dataclasses.dataclass
-class Verdicts:
+class Verdicts(Node):
     """Collected checks, as a pytree that a compiled program can return."""
 
+    _static = ("complaints",)
     passed: list[jax.Array]
     complaints: tuple[Complaint, ...]
 
@@ -206,3 +206,14 @@ def as_limit(value: int, name: str, minimum: int = 0) -> int:
         )
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return require_count(min(value, LARGEST_COUNT) if whole else value, name, minimum)
+
+
+def trees_equal(first: PyTree, second: PyTree) -> PyTree:
+    """A bool where structure, identity or concrete values decide it, else a traced flag."""
+    structure: PyTree
+    (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    if structure != other or list(map(np.shape, left)) != list(map(np.shape, right)):
+        return False
+    pairs = zip(left, right, strict=True)
+    flags = [namespace(a, b).array_equal(a, b) for a, b in pairs if a is not b]
+    return functools.reduce(operator.and_, flags, True)

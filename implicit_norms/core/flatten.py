@@ -156,13 +156,16 @@ class Columns:
         self, tree: PyTree, owner: str
     ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
         """The leaves that the operator acts on, in its order, and the way back from new ones."""
-        if is_array_like(tree) and not isinstance(tree, jax.Array):
-            tree = as_float(tree, "The parameters")
+        tree = as_arrays(tree, "The parameters")
         named, structure = named_leaves(tree), jax.tree.structure(tree)
         active = {path: leaf for path, leaf in named.items() if self.covers(path)}
         shapes = {path: jnp.shape(leaf) for path, leaf in active.items()}
         if self.leaves and "" not in shapes:
-            self._require_same_leaves(shapes, owner)
+            if shapes != dict(self.leaves):
+                raise ValueError(
+                    f"{owner} was built for leaves {dict(self.leaves)}, but the parameters have "
+                    f"{shapes}." + _MASK_HINT
+                )
             active = {path: active[path] for path, _ in self.leaves}
         if not active:
             raise ValueError("The parameters hold no arrays.")
@@ -192,11 +195,22 @@ class Columns:
         matrix = flat[:, None] if self.size in (None, flat.size) else flat.reshape(self.size, -1)
         return matrix, lambda result: restore(split(result))
 
-    def _require_same_leaves(self, shapes: dict[str, tuple[int, ...]], owner: str) -> None:
-        if shapes != dict(self.leaves):
+    def vector(self, w: Params, name: str, dtype: DType, owner: str = "X") -> jax.Array:
+        """`w` as a checked vector of shape (size,), for what takes a single output."""
+        matrix, _ = self.matrix(w, owner, dtype)
+        if matrix.shape[1] != 1:
             raise ValueError(
-                f"{owner} was built for leaves {dict(self.leaves)}, but the parameters have "
-                f"{shapes}." + _MASK_HINT
+                f"{name} must have {self.size} entries, not {matrix.shape}: one output only."
+            )
+        require_finite(w, name)
+        return matrix[:, 0]
+
+    def require_same_leaves(self, other: "Columns", name: str, other_name: str) -> None:
+        """Raise if both came as pytrees that differ, whose columns would be paired wrongly."""
+        if self.leaves and other.leaves and self.leaves != other.leaves:
+            raise ValueError(
+                f"{name} has the leaves {dict(self.leaves)}, but {other_name} has "
+                f"{dict(other.leaves)}. They need the same names, shapes and order."
             )
 
 
@@ -246,6 +260,12 @@ def as_targets(y: ArrayLike, examples: int, name: str = "y") -> jax.Array:
     return targets
 
 
+def gathered_data(X: Inputs, y: ArrayLike) -> tuple[jax.Array, jax.Array, Columns]:
+    """The (n, d) rows, the (n,) or (n, k) targets and the columns, checked and gathered."""
+    rows, columns = gathered_rows(X)
+    return rows, as_targets(gathered(y), len(rows)), columns
+
+
 def starting_point(
     X: Inputs,
     rows: jax.Array,
@@ -265,8 +285,7 @@ def starting_point(
             return jax.tree.map(
                 lambda leaf: jnp.zeros(np.shape(leaf)[1:], rows.dtype), X, is_leaf=is_sparse
             )
-    if is_array_like(w0) and not isinstance(w0, jax.Array):
-        w0 = as_float(w0, name)
+    w0 = as_arrays(w0, name)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w0)]
     expected = rows.shape[1:] + outputs
     if outputs and shapes != [expected]:
@@ -301,3 +320,9 @@ def in_order_of(expected: Names, table: Inputs, name: str) -> Inputs:
         f"{unknown[:5]}, or repeats a name. To match them by position, pass a NumPy array.",
     )
     return table.select(list(expected)) if hasattr(table, "schema") else table[list(expected)]
+
+
+def as_arrays(value: Params, name: str = "The vector") -> Params:
+    """Nested lists of numbers and NumPy arrays as one JAX array, and a pytree as it is."""
+    plain = is_array_like(value) and not isinstance(value, jax.Array)
+    return as_float(value, name) if plain else value

@@ -4,16 +4,11 @@ Result tuples that keep their length as they gain fields.
 """
 
 import copy
-import functools
-import operator
-from collections.abc import Iterable
 from typing import ClassVar, Self
 
 import jax
-import numpy as np
 
-from implicit_norms.core.checks import namespace
-from implicit_norms.core.types import PyTree, TreeDef
+from implicit_norms.core.types import PyTree
 
 
 class Node:
@@ -57,18 +52,7 @@ class Node:
         return f"{type(self).__name__}({shapes})"
 
 
-def trees_equal(first: PyTree, second: PyTree) -> PyTree:
-    """A bool where structure, identity or concrete values decide it, else a traced flag."""
-    structure: TreeDef
-    (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
-    if structure != other or list(map(np.shape, left)) != list(map(np.shape, right)):
-        return False
-    pairs = zip(left, right, strict=True)
-    flags = [namespace(a, b).array_equal(a, b) for a, b in pairs if a is not b]
-    return functools.reduce(operator.and_, flags, True)
-
-
-class Extended:
+class Extended(Node):
     """The first base of a `NamedTuple`'s subclass. `_replace` then also sets further attributes.
 
     Those that are set pass through jit and vmap with the tuple's own.
@@ -76,19 +60,19 @@ class Extended:
 
     _fields: ClassVar[tuple[str, ...]]
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+    def __repr__(self) -> str:
+        return super(Node, self).__repr__()  # the tuple's
 
     def _replace(self, **changes: PyTree) -> Self:
         result = type(self)(*(changes.pop(name, getattr(self, name)) for name in self._fields))
         vars(result).update(vars(self), **changes)
         return result
 
-    def _flatten(self) -> tuple[list[tuple[object, PyTree]], tuple[str, ...]]:
+    def _flatten(self) -> tuple[list[tuple[PyTree, PyTree]], PyTree]:
         names = (*self._fields, *sorted(vars(self)))
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], names
 
     @classmethod
-    def _unflatten(cls, names: tuple[str, ...], values: Iterable[PyTree]) -> Self:
-        named = dict(zip(names, values, strict=True))
+    def _unflatten(cls, structure: PyTree, children: PyTree) -> Self:
+        named = dict(zip(structure, children, strict=True))
         return cls(*map(named.pop, cls._fields))._replace(**named)

@@ -172,11 +172,8 @@ def diagnose(
         "its directions, and the diagnosis leaves them out. Rescale them, and w or y with them.",
         fatal=False,
     )
-    weights, projection, (residual, fits) = (
-        case.model.weights,
-        whole.project(case.model),
-        _fit(case),
-    )
+    weights, projection = case.model.weights, whole.project(case.model)
+    residual, fits = _fit(case)
     plain = whole.margin(jointly=True) if case.classify else whole.min_norm()
 
     P, condition = None, np.nan
@@ -192,6 +189,7 @@ def diagnose(
         scores = _scores(methods | _tuned(whole, case.classify), *case.validation, case.classify)
     outside = np.linalg.norm(weights - projection.weights) / (np.linalg.norm(weights) or 1)
     listed = norms if norms is None or isinstance(norms, Mapping | Norm) else list(norms)
+    find_profile = functools.partial(shares, case, whole.paths.basis, listed)
     return Diagnosis(
         loss=case.loss,
         fits=fits,
@@ -201,9 +199,7 @@ def diagnose(
         preconditioner=P,
         condition_number=condition,
         scores=scores,
-        find_profile=functools.partial(shares, case, whole.paths.basis, listed)
-        if fits
-        else Profile,
+        find_profile=find_profile if fits else Profile,
     )
 
 

@@ -20,6 +20,7 @@ from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.diagnostics.families import Linear
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.losses.targets import as_signs
+from implicit_norms.models.network import count_entries
 
 
 class Case(NamedTuple):
@@ -64,10 +65,7 @@ def _matrix(X: Inputs, name: str, like: Columns, names: Names) -> np.ndarray:
     rows, columns = as_rows(_plain(in_order_of(names, X, name)), name)
     if columns.size != like.size:
         raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
-    if columns.leaves and like.leaves and columns.leaves != like.leaves:
-        raise ValueError(
-            f"{name} has the leaves {dict(columns.leaves)}, but X {dict(like.leaves)}."
-        )
+    columns.require_same_leaves(like, name, "X")
     return np.asarray(rows, float)
 
 
@@ -154,11 +152,7 @@ def _own_outputs(model: PyTree, rows: np.ndarray) -> np.ndarray | None:
 
 def _require_linear(w: Params, columns: Columns) -> None:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w) if hasattr(leaf, "shape")]
-    if (
-        len(shapes) > 1
-        and not columns.leaves
-        and sum(map(np.size, jax.tree.leaves(w))) != columns.size
-    ):
+    if len(shapes) > 1 and not columns.leaves and count_entries(w) != columns.size:
         raise ValueError(
             f"diagnose takes a linear model, with a weight for each of the {columns.size} columns "
             f"of X, but w has arrays of shapes {shapes[:6]}. For one dense layer, pass its kernel "
@@ -210,13 +204,8 @@ def read_case(
     """Call it with float64 on: rounding the rows would lose the small directions of their span."""
     classes, names = None, tuple(getattr(w, "feature_names_in_", ())) or column_names(X)
     rows, columns = as_rows(_plain(in_order_of(names, X, "X")))
-    if (
-        names
-        and hasattr(w, "loc")
-        and w.ndim == 1
-        and set(w.index) == set(names)
-        and w.index.is_unique
-    ):
+    is_series = hasattr(w, "loc") and w.ndim == 1
+    if names and is_series and set(w.index) == set(names) and w.index.is_unique:
         w = w.loc[list(names)]
     if hasattr(w, "fit"):
         if intercept is not None:

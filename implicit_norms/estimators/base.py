@@ -99,10 +99,8 @@ class LinearModel(TakesSparse):
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "coef_")
         X = X if sparse.issparse(X) else densify(X)
-        return (
-            validate_data(self, X, reset=False, dtype=float, accept_sparse="csr") @ self.coef_.T
-            + self.intercept_
-        )
+        rows = validate_data(self, X, reset=False, dtype=float, accept_sparse="csr")
+        return rows @ self.coef_.T + self.intercept_
 
 
 class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):

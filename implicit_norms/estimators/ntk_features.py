@@ -99,9 +99,8 @@ class NTKFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunc
         rows = validate_data(self, densify(X), dtype=float, copy=True)
         if self.n_components is not None:
             count = require_count(self.n_components, "n_components", 1)
-            rows = rows[
-                np.sort(check_random_state(self.random_state).permutation(len(rows))[:count])
-            ]
+            order = check_random_state(self.random_state).permutation(len(rows))
+            rows = rows[np.sort(order[:count])]
         self._n_features_out = n = len(rows)
         require_memory(32 * n**2, f"The root of a {n:,} x {n:,} kernel", "Set n_components.")
         self.components_ = rows

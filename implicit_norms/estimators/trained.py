@@ -3,10 +3,9 @@
 Training an intercept beside the weights, out of the optimizer's sight.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from implicit_norms.core.checks import require_choice
-from implicit_norms.core.types import ArrayLike, OptState, PyTree, ScalarOrSchedule
+from implicit_norms.core.types import ArrayLike, PyTree, ScalarOrSchedule
 from implicit_norms.estimators.base import (
     ClassWeight,
     LinearClassifier,
@@ -32,14 +31,7 @@ from implicit_norms.losses.named import LOSSES
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.training.single import train
 from implicit_norms.transforms import conventions
-from implicit_norms.transforms.base import (
-    ExtraArgument,
-    Optimizer,
-    Step,
-    Transformation,
-    as_transformation,
-)
-from implicit_norms.transforms.conventions import needs_each_example, optax_factories
+from implicit_norms.transforms.base import Optimizer, Step, Transformation, as_transformation
 from implicit_norms.transforms.projections import projected
 
 # A name in Optax, a function of the learning rate, or an optimizer that has its own.
@@ -52,14 +44,15 @@ _CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
 class _Trained(PicklesFunctions):
     def __init__(
         self,
-        optimizer: OptimizerChoice,
-        learning_rate: ScalarOrSchedule | None,
-        steps: int,
-        batch_size: int | None,
-        loss: LossLike,
-        project: bool,
-        fit_intercept: bool,
-        random_state: int | np.random.RandomState | None,
+        optimizer: OptimizerChoice = "sgd",
+        *,
+        learning_rate: ScalarOrSchedule | None = None,
+        steps: int = 1000,
+        batch_size: int | None = None,
+        loss: LossLike = "squared",
+        project: bool = False,
+        fit_intercept: bool = True,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.optimizer, self.learning_rate, self.steps = optimizer, learning_rate, steps
         self.batch_size, self.loss, self.project = batch_size, loss, project
@@ -77,8 +70,8 @@ class _Trained(PicklesFunctions):
         if rate is None and choice in ("lbfgs", optax.lbfgs):
             return optax.lbfgs()
         if isinstance(choice, str):
-            require_choice(choice, optax_factories(), "optimizer")
-            choice = optax_factories()[choice]
+            require_choice(choice, conventions.optax_factories(), "optimizer")
+            choice = conventions.optax_factories()[choice]
             # Prodigy and its like find their own step size, and take the rate as a factor on it.
             first, *_ = inspect.signature(choice).parameters.values()
             rate = first.default if rate is None and isinstance(first.default, float) else rate
@@ -124,7 +117,7 @@ class _Trained(PicklesFunctions):
             optimizer = self._optimizer(curvature)
             state = jax.eval_shape(optimizer.init, np.zeros((d, *y.shape[1:])))
             # Rows without weight let folds of similar sizes share a compiled program.
-            size = n if batch or needs_each_example(state) else shared_size(n, 128)
+            size = n if batch or conventions.needs_each_example(state) else shared_size(n, 128)
             again = np.arange(size) % n
             span = data_span(pad(spanning, size, d)) if self.project else None
             optimizer = optimizer if span is None else projected(optimizer, span)
@@ -172,22 +165,6 @@ class OptaxRegressor(_Trained, LinearRegressor):
     >>> model.coef_.round(3).tolist()
     [1.0, 2.0]
     """
-
-    def __init__(
-        self,
-        optimizer: OptimizerChoice = "sgd",
-        *,
-        learning_rate: ScalarOrSchedule | None = None,
-        steps: int = 1000,
-        batch_size: int | None = None,
-        loss: LossLike = "squared",
-        project: bool = False,
-        fit_intercept: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        super().__init__(
-            optimizer, learning_rate, steps, batch_size, loss, project, fit_intercept, random_state
-        )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Trains on X of shape (n, d) and y of shape (n,) or (n, outputs), by the weighted mean.
@@ -242,9 +219,9 @@ class OptaxClassifier(_Trained, LinearClassifier):
         random_state: int | np.random.RandomState | None = None,
         class_weight: ClassWeight = None,
     ) -> None:
-        super().__init__(
-            optimizer, learning_rate, steps, batch_size, loss, project, fit_intercept, random_state
-        )
+        self.optimizer, self.learning_rate, self.steps = optimizer, learning_rate, steps
+        self.batch_size, self.loss, self.project = batch_size, loss, project
+        self.fit_intercept, self.random_state = fit_intercept, random_state
         self.class_weight = class_weight
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -290,18 +267,17 @@ class _OfWeights:
         return self._objective.log_value(self._join(weights))
 
 
-def _joined(weights: jax.Array, intercept: jax.Array) -> jax.Array:
-    return jnp.concatenate([weights, intercept])
-
-
 def _weights(params: PyTree) -> PyTree:
     """A pytree, since `optax.lookahead` carries two sets of parameters."""
     return jax.tree.map(lambda leaf: leaf[:-1], params)
 
 
-def _for_weights(extra: dict[str, ExtraArgument], intercept: jax.Array) -> dict[str, ExtraArgument]:
+def _for_weights(extra: dict[str, Any], intercept: jax.Array) -> dict[str, Any]:
     """The extra arguments of an update, with the intercept held fixed."""
-    join = functools.partial(_joined, intercept=intercept)
+
+    def join(weights: jax.Array) -> jax.Array:
+        return jnp.concatenate([weights, intercept])
+
     restricted = {
         "grad": _weights,
         "value_fn": lambda objective: _OfWeights(objective, join),
@@ -315,10 +291,10 @@ def with_intercept(optimizer: Optimizer, for_intercept: Optimizer) -> Transforma
     """For parameters whose last row is the intercept, which no norm, decay or span then touches."""
     inner, last = as_transformation(optimizer), as_transformation(for_intercept)
 
-    def init(params: jax.Array) -> OptState:
+    def init(params: jax.Array) -> PyTree:
         return inner.init(params[:-1]), last.init(params[-1:])
 
-    def update(updates: jax.Array, state: OptState, params: PyTree, **extra: ExtraArgument) -> Step:
+    def update(updates: jax.Array, state: PyTree, params: PyTree, **extra: Any) -> Step:
         intercept = conventions.training_point(params)[-1:]
         slope, own = updates[-1:], updates[:-1]
         if conventions.needs_each_example(state[0]):
@@ -327,15 +303,15 @@ def with_intercept(optimizer: Optimizer, for_intercept: Optimizer) -> Transforma
             own, state[0], _weights(params), **_for_weights(extra, intercept)
         )
         shift, second = last.update(slope, state[1], intercept)
-        return jax.tree.map(lambda part: _joined(part, shift), step), (first, second)
+        return jax.tree.map(lambda part: jnp.concatenate([part, shift]), step), (first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def scored_with_intercept(state: OptState, params: PyTree) -> jax.Array:
+def scored_with_intercept(state: PyTree, params: PyTree) -> jax.Array:
     """The parameters to keep after `with_intercept`, such as a schedule-free average."""
     weights = conventions.evaluation_point(state[0], _weights(params))
-    return _joined(weights, conventions.training_point(params)[-1:])
+    return jnp.concatenate([weights, conventions.training_point(params)[-1:]])
 
 
 def sign_search(first_step: float) -> optax.GradientTransformation:
@@ -345,10 +321,10 @@ def sign_search(first_step: float) -> optax.GradientTransformation:
     the product of two gradients by which Optax's own tells a turn would underflow.
     """
 
-    def init(params: jax.Array) -> OptState:
+    def init(params: jax.Array) -> PyTree:
         return jnp.full_like(params, first_step), jnp.zeros_like(params)
 
-    def update(updates: jax.Array, state: OptState, params: jax.Array | None = None) -> Step:
+    def update(updates: jax.Array, state: PyTree, params: jax.Array | None = None) -> Step:
         (size, before), sign = state, jnp.sign(updates)
         size *= jnp.where(sign * before > 0, 1.2, jnp.where(sign * before < 0, 0.5, 1))
         size = jnp.maximum(size, 1e-12 * first_step)

@@ -97,9 +97,8 @@ def _in_equal_units(features: jax.Array, plain: _Rows) -> _Rows:
     mask = found.kept.astype(features.dtype)
     # Householder QR keeps short rows accurate when the long ones come first.
     order = jnp.argsort(-lengths)
-    Q, R = jnp.linalg.qr(
-        (jnp.where(lengths[:, None] > 0, units, 0) * found.U * mask[None, :])[order]
-    )
+    spanning = jnp.where(lengths[:, None] > 0, units, 0) * found.U * mask[None, :]
+    Q, R = jnp.linalg.qr(spanning[order])
     W = found.Vt.T * found.inverse[None, :]
     W = solve_triangular(R + jnp.diag(1 - mask), W.T, trans="T").T
     condition = found.singular[0] * jnp.max(found.inverse)

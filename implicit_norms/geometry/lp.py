@@ -4,7 +4,6 @@ The Schatten norms: ℓp norms of the singular values.
 """
 
 import math
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +13,18 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_power
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import cast_like, gathered, ravel, sharded_like
-from implicit_norms.core.types import Params, PyTree, ScalarLike, Updates
-from implicit_norms.geometry.norm import Norm, Preconditioner, as_arrays, shrinkage
+from implicit_norms.core.flatten import as_arrays, cast_like, gathered, ravel, sharded_like
+from implicit_norms.core.types import Params, PyTree, ScalarLike
+from implicit_norms.geometry.norm import Norm, Preconditioner, shrinkage
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.eigen import SingularMap, map_singular_values
 from implicit_norms.linalg.iterative import increasing_root
 from implicit_norms.linalg.leaves import in_common_type, largest_entry, scaled, total
 from implicit_norms.linalg.rank import gradient_floor, singular_values
+
+# Outside this range Newton's method stalls, as the powers of most entries fall below rounding.
+_NEWTON_EXPONENTS = (1.01, 50.0)
+_NAMES = {1: "nuclear", 2: "frobenius", math.inf: "spectral"}
 
 
 def as_exponent(p: float) -> float:
@@ -63,7 +66,8 @@ class LpNorm(Norm):
     """What `lp_norm` returns."""
 
     static_fields = ("p",)
-    euclidean_projection: ClassVar[bool] = True
+    euclidean_projection = True
+    depends_on = "entries"
 
     def __init__(self, p: float) -> None:
         self.p = as_exponent(p)
@@ -82,13 +86,22 @@ class LpNorm(Norm):
     def quadratic_form(self) -> Preconditioner | None:
         return Scalar(1.0) if self.p == 2 else None
 
+    def solver_name(self) -> str:
+        low, high = _NEWTON_EXPONENTS
+        if self.smooth and not low <= self.p <= high:
+            raise ValueError(
+                f"The solvers handle lp_norm(p) for p = 1, p = inf and {low} <= p <= {high:g}, not "
+                f"p = {self.p}. Use lp_norm({1 if self.p < 2 else 'math.inf'}), which is close."
+            )
+        return "newton" if self.smooth else "linear_program"
+
     def norm(self, w: Params) -> Array:
         return lp_length(in_common_type(as_arrays(w)), self.p)
 
-    def dual_norm(self, g: Updates) -> Array:
+    def dual_norm(self, g: Params) -> Array:
         return lp_length(in_common_type(as_arrays(g)), conjugate_exponent(self.p))
 
-    def steepest_direction(self, g: Updates) -> Updates:
+    def steepest_direction(self, g: Params) -> Params:
         g = as_arrays(g)
         wide = in_common_type(g)
         if self.p == math.inf:
@@ -180,9 +193,6 @@ def lp_norm(p: float) -> Norm:
     return LpNorm(p)
 
 
-_NAMES = {1: "nuclear", 2: "frobenius", math.inf: "spectral"}
-
-
 def _matrices(tree: PyTree) -> list[Array]:
     leaves = gathered(jax.tree.leaves(in_common_type(tree)))
     return [leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) for leaf in leaves]
@@ -199,7 +209,8 @@ def _mapped(function: SingularMap, tree: PyTree, extra: ScalarLike) -> PyTree:
 class SchattenNorm(Norm):
     """What `schatten_norm` returns."""
 
-    euclidean_projection: ClassVar[bool] = True
+    euclidean_projection = True
+    depends_on = "singular_values"
 
     def __init__(self, p: float) -> None:
         self.of_values = LpNorm(p)
@@ -225,10 +236,10 @@ class SchattenNorm(Norm):
     def norm(self, w: Params) -> Array:
         return self.of_values.norm(list(map(singular_values, _matrices(as_arrays(w)))))
 
-    def dual_norm(self, g: Updates) -> Array:
+    def dual_norm(self, g: Params) -> Array:
         return self.of_values.dual_norm(list(map(singular_values, _matrices(as_arrays(g)))))
 
-    def steepest_direction(self, g: Updates) -> Updates:
+    def steepest_direction(self, g: Params) -> Params:
         def direction(values: list[Array], _: Array) -> list[Array]:
             # The spectral norm would give a full step to a value that is only rounding.
             real = [jnp.where(s < gradient_floor(jnp.max(s)), 0, s) for s in values]

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.arrays import as_float, epsilon, precise, safe_power, working_dtype
+from implicit_norms.core.arrays import epsilon, precise, safe_power, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_count
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import Columns, cast_like, is_array_like
+from implicit_norms.core.flatten import Columns, as_arrays, cast_like
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import DType, Flag, Params, ScalarLike, Updates
+from implicit_norms.core.types import DType, Flag, Params, ScalarLike
 from implicit_norms.linalg.iterative import krylov_power, warn_if_hidden
 from implicit_norms.linalg.leaves import (
     cancelling_scale,
@@ -58,6 +58,9 @@ class Norm(Node, abc.ABC):
 
     static_fields: ClassVar[tuple[str, ...]] = ()
     euclidean_projection: ClassVar[bool] = False
+    # "entries" or "singular_values", if it is a symmetric function of those alone, to which zeros
+    # add nothing. Solvers then take shortcuts, such as padding a problem to a shared shape.
+    depends_on: ClassVar[str | None] = None
     columns: Columns = Columns(None)
     _static: ClassVar[tuple[str, ...]] = ("columns",)
 
@@ -70,10 +73,10 @@ class Norm(Node, abc.ABC):
         """Returns |w|, a scalar."""
 
     @abc.abstractmethod
-    def steepest_direction(self, g: Updates) -> Updates:
+    def steepest_direction(self, g: Params) -> Params:
         """Returns a u with |u| <= 1 that maximises <g, u>, shaped like g. It is 0 where g is 0."""
 
-    def dual_norm(self, g: Updates) -> jax.Array:
+    def dual_norm(self, g: Params) -> jax.Array:
         """Returns the dual norm of g, a scalar: the largest <g, u> over |u| <= 1."""
         g = in_common_type(as_arrays(g))
         return inner(g, self.steepest_direction(g))
@@ -100,6 +103,18 @@ class Norm(Node, abc.ABC):
         """Returns the preconditioner P with |w|² = w'P⁻¹w, or None if there is none."""
         return None
 
+    def solver_name(self) -> str:
+        """Returns the name of the method that minimises this norm, unless it is quadratic.
+
+        By default that is "splitting", which needs nothing but a Euclidean `project_to_ball`.
+        """
+        if not self.euclidean_projection:
+            raise ValueError(
+                f"No solver handles the {self.name} norm. It needs a project_to_ball that gives "
+                "the nearest point in the Euclidean distance, and euclidean_projection = True."
+            )
+        return "splitting"
+
 
 def is_smooth(norm: Norm, like: Params) -> Flag:
     """Whether the ball has no corners, for weights shaped like `like`. Traced if the norm is.
@@ -125,12 +140,6 @@ def shrinkage(length: jax.Array, radius: ScalarLike) -> jax.Array:
     outside = length > radius
     factor = jnp.where(outside, radius, 1) / jnp.where(outside, length, 1)
     return jnp.where(radius >= 0, factor, jnp.nan)
-
-
-def as_arrays(value: Params, name: str = "The vector") -> Params:
-    """Nested lists of numbers and NumPy arrays as one JAX array, and a pytree as it is."""
-    plain = is_array_like(value) and not isinstance(value, jax.Array)
-    return as_float(value, name) if plain else value
 
 
 Operator = Callable[[jax.Array], jax.Array]
@@ -239,14 +248,14 @@ class Preconditioner(Norm):
         """
         return self.inverse().dual_norm(w)
 
-    def dual_norm(self, g: Updates) -> jax.Array:
+    def dual_norm(self, g: Params) -> jax.Array:
         """Returns the scalar sqrt(g'Pg)."""
         g = in_common_type(self.columns.without_frozen(as_arrays(g)))
         largest = cancelling_scale(g)
         unit = jax.tree.map(lambda leaf: leaf / jnp.where(largest > 0, largest, 1), g)
         return largest * safe_power(inner(unit, self.apply(unit)), 0.5)
 
-    def steepest_direction(self, g: Updates) -> Updates:
+    def steepest_direction(self, g: Params) -> Params:
         """Returns P g / sqrt(g'Pg), shaped like g."""
         g = as_arrays(g)
         unit = direction_of(in_common_type(g))

@@ -22,9 +22,11 @@ from implicit_norms.core.checks import (
     require,
     require_count,
     require_finite,
+    trees_equal,
 )
 from implicit_norms.core.flatten import (
     Columns,
+    as_arrays,
     cast_like,
     gathered,
     is_array_like,
@@ -32,9 +34,8 @@ from implicit_norms.core.flatten import (
     ravel,
     spread,
 )
-from implicit_norms.core.pytrees import trees_equal
 from implicit_norms.core.types import ArrayLike, DType, Flag, Params, ScalarLike
-from implicit_norms.geometry.norm import OWNER, Factor, KrylovPower, Norm, Preconditioner, as_arrays
+from implicit_norms.geometry.norm import OWNER, Factor, KrylovPower, Norm, Preconditioner
 from implicit_norms.linalg.eigen import graded_power, pseudo_solve
 from implicit_norms.linalg.leaves import in_common_type
 from implicit_norms.linalg.rank import warn_if_unresolved
@@ -232,12 +233,7 @@ def require_fits(preconditioner: Preconditioner, features: int | Columns, name: 
             f"The preconditioner has size {preconditioner.size}, but {name} has {columns.size} "
             "columns."
         )
-    leaves = preconditioner.columns.leaves
-    if leaves and columns.leaves and leaves != columns.leaves:
-        raise ValueError(
-            f"The preconditioner has the leaves {dict(leaves)}, but {name} has "
-            f"{dict(columns.leaves)}. They need the same names, shapes and order."
-        )
+    preconditioner.columns.require_same_leaves(columns, "The preconditioner", name)
 
 
 def same_norm(first: Preconditioner, second: Preconditioner | None) -> Flag:
@@ -280,9 +276,8 @@ class MatrixFree(Preconditioner):
         if isinstance(like, int):
             like = jnp.zeros(require_count(like, "like", 1))
         flat, restore = ravel(like)
-        closed = jax.make_jaxpr(lambda v: ravel(matvec(cast_like(restore(v), like)), v.dtype)[0])(
-            flat
-        )
+        trace = jax.make_jaxpr(lambda v: ravel(matvec(cast_like(restore(v), like)), v.dtype)[0])
+        closed = trace(flat)
         if closed.out_avals[0].shape != flat.shape:
             raise ValueError(
                 f"matvec must return {flat.size} entries, like its input, "

@@ -12,15 +12,16 @@ from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import (
     Columns,
     Restore,
+    as_arrays,
     cast_like,
     gathered_rows,
     is_array_like,
     spread,
 )
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import DType, Inputs, Params, ScalarLike, Updates
+from implicit_norms.core.types import DType, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
-from implicit_norms.geometry.norm import Norm, as_arrays, shrinkage
+from implicit_norms.geometry.norm import Norm, shrinkage
 from implicit_norms.geometry.preconditioners import (
     NormLike,
     PreconditionerLike,
@@ -211,18 +212,18 @@ class Ball(ConvexSet):
         origin, _ = self.columns.select(self.origin, self.label)
         return restore(cast_like(spread(origin, leaves), leaves))
 
-    def offset(self, w: Params) -> Updates:
+    def offset(self, w: Params) -> Params:
         """Returns w - origin, shaped like w, with zeros in leaves that the ball leaves alone."""
         w = in_common_type(w)
         return jax.tree.map(jnp.subtract, w, self._centre(w))
 
-    def length(self, offset: Updates) -> jax.Array:
+    def length(self, offset: Params) -> jax.Array:
         """Returns the ball's norm of an `offset`, a scalar."""
         if self.preconditioner is None:
             return self._norm.norm(offset)
         return self._inverse.dual_norm(offset)
 
-    def normal(self, offset: Updates) -> Updates:
+    def normal(self, offset: Params) -> Params:
         """Returns the direction in which the norm grows fastest at `offset`, shaped like it.
 
         It may have any length.

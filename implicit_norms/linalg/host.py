@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+import scipy.linalg
 
-from implicit_norms.linalg.rank import singular_floor
+from implicit_norms.linalg.rank import is_real, singular_floor
 
 _Tree = TypeVar("_Tree")
 
@@ -75,21 +76,20 @@ class Factors(NamedTuple):
 
 def _svd(A: np.ndarray, *, graded: bool = False) -> Factors:
     """`graded` takes Jacobi's method, which is slower, but as accurate in any rows and units."""
-    from scipy import linalg
 
     # LAPACK is quicker on a tall matrix, and has Jacobi's method for no other.
     if A.shape[0] < A.shape[1]:
         V, s, U, _ = _svd(A.T, graded=graded)
         return Factors(U, s, V)
     if graded and A.size:
-        s, U, V, scale, _, failed = linalg.lapack.dgejsv(A, joba=2, jobr=0, jobp=0)
+        s, U, V, scale, _, failed = scipy.linalg.lapack.dgejsv(A, joba=2, jobr=0, jobp=0)
         if not failed:
             return Factors(U, s * (scale[0] / scale[1]), V)
     try:
         U, s, Vt = np.linalg.svd(A, full_matrices=False)
     except np.linalg.LinAlgError:
         # Divide and conquer can fail on one-hot columns; QR iteration is slower but sure.
-        U, s, Vt = linalg.svd(A, full_matrices=False, lapack_driver="gesvd")
+        U, s, Vt = scipy.linalg.svd(A, full_matrices=False, lapack_driver="gesvd")
     return Factors(U, s, Vt.T)
 
 
@@ -104,12 +104,12 @@ def _noise(rounding: np.ndarray) -> float:
 
 
 def _truncated(A: np.ndarray, noise: float) -> Factors:
+    """The SVD's real directions, where `noise` is the size of the entries' own errors."""
     U, s, V, _ = _svd(A)
-    real = s > max(noise, _floor(s))
-    # As in `rank.py`, measuring a small value again exposes the factorisation's own rounding.
-    small = real & (s < _WELL_RESOLVED * s.max(initial=0))
-    real[small] = np.sum(U[:, small] * (A @ V[:, small]), axis=0) > s[small] / 2
-    kept = np.cumsum(~real) == 0
+    floor, measured = max(noise, _floor(s)), s.copy()
+    doubtful = (s > floor) & (s < _WELL_RESOLVED * s.max(initial=0))
+    measured[doubtful] = np.sum(U[:, doubtful] * (A @ V[:, doubtful]), axis=0)
+    kept = np.cumsum(~is_real(s, measured, floor)) == 0
     return Factors(U[:, kept], s[kept], V[:, kept])
 
 
@@ -128,15 +128,9 @@ def _balance(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, columns
 
 
-class _Product(NamedTuple):
-    """A matrix as (n, rank) times (rank, d), where no row or column has lost its own digits."""
-
-    left: np.ndarray
-    right: np.ndarray
-
-
-def _in_own_units(A: np.ndarray, sizes: np.ndarray, eps: float, full: int) -> _Product:
-    from scipy import linalg
+def _in_own_units(
+    A: np.ndarray, sizes: np.ndarray, eps: float, full: int
+) -> tuple[np.ndarray, np.ndarray]:
 
     rows, columns = _balance(sizes)
     noise = eps * _noise(sizes / rows / columns)
@@ -145,11 +139,11 @@ def _in_own_units(A: np.ndarray, sizes: np.ndarray, eps: float, full: int) -> _P
     if 0 < len(s) < full:
         # Write each column in terms of a few, and drop the terms that are rounding. Two large
         # columns that agree would otherwise seem to differ by a multiple of a small one.
-        chosen = right[:, linalg.qr(right, mode="r", pivoting=True)[1][: len(s)]]
+        chosen = right[:, scipy.linalg.qr(right, mode="r", pivoting=True)[1][: len(s)]]
         left, right = left @ chosen, np.linalg.solve(chosen, right)
         terms = np.abs(right) * np.linalg.norm(left, axis=0)[:, None]
         right = np.where(terms > noise / np.sqrt(len(s)), right, 0)
-    return _Product(rows * left, right * columns)
+    return rows * left, right * columns
 
 
 def factorise(
@@ -178,7 +172,7 @@ def factorise(
     visible = np.outer(*(span > _floor(span) for span in spans))
     left, right = _in_own_units(A * visible, sizes * visible, eps, full)
     rank = max(len(right), len(plain.s))
-    lost = max(len(_in_own_units(A, sizes, eps, 0).right) - rank, 0) if A[~visible].any() else 0
+    lost = max(len(_in_own_units(A, sizes, eps, 0)[1]) - rank, 0) if A[~visible].any() else 0
     if len(right) < len(plain.s) or (resolved and rank == len(plain.s)):
         return plain._replace(lost=lost)
     turn, gains, basis, _ = _svd(right, graded=True)

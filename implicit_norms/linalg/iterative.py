@@ -65,6 +65,32 @@ def krylov_power(
     return jnp.where(error <= tolerance, result, jnp.nan), hidden
 
 
+def lanczos(product: Product, vector: jax.Array, steps: int) -> _Pair:
+    """`steps` orthonormal rows that span the Krylov space of `vector`, and their products.
+
+    Where that space closes, a random direction starts another.
+    """
+
+    def orthogonalise(basis: jax.Array, direction: jax.Array) -> jax.Array:
+        for _ in range(2):
+            direction = direction - (basis @ direction) @ basis
+        return direction
+
+    def extend(carry: _Pair, index: jax.Array) -> tuple[_Pair, jax.Array]:
+        basis, direction = carry
+        new = orthogonalise(basis, direction)
+        closed = safe_norm(new) <= 8 * epsilon(vector) * safe_norm(direction)
+        fresh = jax.random.normal(jax.random.key(index), vector.shape, vector.dtype)
+        new = orthogonalise(basis, jnp.where(closed, fresh, new))
+        new = safe_divide(new, safe_norm(new))
+        image = product(new)
+        return (basis.at[index].set(new), image), image
+
+    start = (jnp.zeros((steps, vector.size), vector.dtype), vector)
+    (basis, _), images = jax.lax.scan(extend, start, jnp.arange(steps))
+    return basis, images
+
+
 def _lanczos_power(
     product: Product, vector: jax.Array, exponent: ScalarLike, iterations: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -76,23 +102,7 @@ def _lanczos_power(
     size = vector.size
     steps = min(iterations, size)
 
-    def orthogonalise(basis: jax.Array, direction: jax.Array) -> jax.Array:
-        for _ in range(2):
-            direction = direction - (basis @ direction) @ basis
-        return direction
-
-    def extend(carry: _Pair, index: jax.Array) -> tuple[_Pair, jax.Array]:
-        basis, direction = carry
-        new = orthogonalise(basis, direction)
-        closed = safe_norm(new) <= 8 * epsilon(vector) * safe_norm(direction)
-        fresh = jax.random.normal(jax.random.key(index), (size,), vector.dtype)
-        new = orthogonalise(basis, jnp.where(closed, fresh, new))
-        new = safe_divide(new, safe_norm(new))
-        image = product(new)
-        return (basis.at[index].set(new), image), image
-
-    start = (jnp.zeros((steps, size), vector.dtype), vector)
-    (basis, _), images = jax.lax.scan(extend, start, jnp.arange(steps))
+    basis, images = lanczos(product, vector, steps)
     projected, coordinates = basis @ images.T, basis @ vector
 
     def estimate(count: int) -> tuple[jax.Array, jax.Array]:

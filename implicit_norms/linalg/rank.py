@@ -9,20 +9,25 @@ The singular value decomposition, by an accurate method on every device.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, where_needed
 from implicit_norms.core.checks import require
 from implicit_norms.core.compiler import jit
+from implicit_norms.core.types import PyTree, ScalarLike
 
 # In eps times the largest. Below these, the rounding of the entries themselves can make a value.
 _SINGULAR_CUT, _EIGEN_CUT = 8, 4
 # The relative error, eps times the condition number, from which a result is in doubt.
 _DOUBTFUL_ERROR = 1e-2
+
+Factors = tuple[Array, Array, Array]
+_Values = TypeVar("_Values", Array, np.ndarray)
 
 
 def singular_floor(largest: Array) -> Array:
@@ -58,14 +63,16 @@ def gradient_floor(largest: Array) -> Array:
     return epsilon(largest) ** (2 / 3) * largest
 
 
-def _confirmed(values: Array, measured: Array, floor: Array) -> Array:
-    return (jnp.abs(values) > floor) & (measured * jnp.sign(values) > jnp.abs(values) / 2)
+def is_real(values: _Values, measured: _Values, floor: ScalarLike) -> _Values:
+    """The rule: a value is above the floor, and measuring it again finds over half of it."""
+    xp: PyTree = np if isinstance(values, np.ndarray) else jnp
+    return (xp.abs(values) > floor) & (measured * xp.sign(values) > xp.abs(values) / 2)
 
 
 @precise
 def real_eigenvalues(matrix: Array, values: Array, vectors: Array, floor: Array) -> Array:
     """Which eigenvalues of a symmetric matrix are above `floor`, and are not `eigh`'s rounding."""
-    return _confirmed(values, jnp.sum(vectors * (matrix @ vectors), axis=0), floor)
+    return is_real(values, jnp.sum(vectors * (matrix @ vectors), axis=0), floor)
 
 
 class RankedSVD(NamedTuple):
@@ -87,7 +94,7 @@ def ranked_svd(matrix: Array) -> RankedSVD:
     """The SVD and the rank of a matrix, which must not be differentiated."""
     U, singular, Vt = svd(matrix)
     measured = jnp.sum(U * (matrix @ Vt.T), axis=0)
-    real = _confirmed(singular, measured, singular_floor(singular[0]))
+    real = is_real(singular, measured, singular_floor(singular[0]))
     return RankedSVD(U, singular, Vt, jnp.cumsum(~real) == 0)
 
 
@@ -139,18 +146,13 @@ def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
 
 
 def warn_if_unresolved(condition: Array, subject: str) -> None:
-    advice = "Rescale the features" + (
-        "." if condition.dtype == jnp.float64 else ", or use float64."
-    )
+    ending = "." if condition.dtype == jnp.float64 else ", or use float64."
     require(
         is_resolved(condition),
         f"The eigenvalues of {subject} span more decades than {condition.dtype} resolves, so the "
-        f"small ones may be inaccurate. {advice}",
+        f"small ones may be inaccurate. Rescale the features{ending}",
         fatal=False,
     )
-
-
-Factors = tuple[Array, Array, Array]
 
 
 def _by(algorithm: jax.lax.linalg.SvdAlgorithm | None, matrix: Array) -> Factors:

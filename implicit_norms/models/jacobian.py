@@ -15,7 +15,7 @@ from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import choose_batch_size
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import Inputs, Key, ModelState
+from implicit_norms.core.types import Inputs, Key, PyTree
 from implicit_norms.losses.base import Loss
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.models.network import Leaves, Model, count_entries, count_examples, map_blocks
@@ -42,7 +42,7 @@ class DetachedModel(Node):
         self,
         model: "Model | DetachedModel",
         leaves: Leaves,
-        state: ModelState,
+        state: PyTree,
         x: Inputs,
         inputs: Sequence[Inputs] = (),
         training_inputs: Sequence[Inputs] = (),
@@ -62,14 +62,14 @@ class DetachedModel(Node):
         typed = [jnp.asarray(a, dtype) for a, dtype in zip(given, self._types, strict=True)]
         return jax.tree.unflatten(structure, typed)
 
-    def one_at_a_time(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+    def one_at_a_time(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         def one(example: Inputs) -> jax.Array:
-            return self._evaluate(leaves, state, jax.tree.map(lambda a: a[None], example))[0]
+            return self._evaluate(leaves, state, _as_batch(example))[0]
 
         leaves, x = self._in_traced_types(leaves, x)
         return jax.vmap(one)(x)
 
-    def examples_interact(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+    def examples_interact(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         """Whether an example's outputs depend on the others in its batch."""
         rows = jnp.arange(self._probe_size) * count_examples(x) // self._probe_size
         leaves, probe = self._in_traced_types(leaves, jax.tree.map(lambda a: a[rows], x))
@@ -78,7 +78,7 @@ class DetachedModel(Node):
         tolerance = 10 * epsilon(together) ** 0.5 * jnp.max(jnp.abs(together))
         return jnp.all(jnp.isfinite(together)) & ~jnp.all(jnp.abs(together - apart) <= tolerance)
 
-    def outputs(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+    def outputs(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         leaves, x = self._in_traced_types(leaves, x)
         if self._evaluate.accepts(leaves, state, x):
             return self._evaluate(leaves, state, x)
@@ -91,8 +91,8 @@ class DetachedModel(Node):
         return jax.tree.map(lambda leaf: leaf[rows], x)
 
     def training_outputs(
-        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
-    ) -> tuple[jax.Array, ModelState]:
+        self, leaves: Leaves, state: PyTree, x: Inputs, key: Key
+    ) -> tuple[jax.Array, PyTree]:
         if self._train.accepts(leaves, state, x, key) or jax.tree.leaves(state):
             return self._train(leaves, state, x, key)
         return self.outputs(leaves, state, x), state
@@ -187,10 +187,8 @@ class Jacobian(Node):
     ) -> None:
         self.model, self._x = ExampleWise(model, x), x
         examples, outputs = count_examples(x), self.model.count_outputs(x)
-        self.shape, itemsize = (
-            (examples * outputs, count_entries(model.leaves)),
-            self.dtype.itemsize,
-        )
+        self.shape = examples * outputs, count_entries(model.leaves)
+        itemsize = self.dtype.itemsize
         self.width = choose_batch_size(None, min(width, self.shape[0]), self.shape[1] * itemsize)
         example_bytes = self.width * _activations(self.model, x) * itemsize
         self._batch = choose_batch_size(batch_size, examples, example_bytes)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, safe_divide
-from implicit_norms.core.types import Inputs, Key, ModelState, Params
+from implicit_norms.core.types import Inputs, Key, Params, PyTree
 from implicit_norms.models.network import ApplyFn, Model, StatefulApplyFn, running_statistics
 from implicit_norms.tracing.staging import propagate, trace
 from implicit_norms.tracing.summaries import all_equations
@@ -25,15 +25,19 @@ _ADVICE = (
 )
 
 
+def _with_leaves(tree: PyTree, places: list[int], values: list[jax.Array]) -> PyTree:
+    """`tree` with `values` for the leaves that have these numbers."""
+    (leaves, structure), new = jax.tree.flatten(tree), dict(zip(places, values, strict=True))
+    return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
 def require_evaluation_mode(apply_fn: ApplyFn, params: Params, x: Inputs) -> None:
     """Refuse a model that draws dropout masks, or that ignores its running statistics."""
-    leaves, structure = jax.tree.flatten(params)
+    leaves = jax.tree.leaves(params)
     places = [i for i, statistic in enumerate(running_statistics(params)) if statistic]
 
     def with_statistics(statistics: list[jax.Array], x: Inputs) -> jax.Array:
-        replaced = dict(zip(places, statistics, strict=True))
-        mixed = [replaced.get(index, leaf) for index, leaf in enumerate(leaves)]
-        return apply_fn(jax.tree.unflatten(structure, mixed), x)
+        return apply_fn(_with_leaves(params, places, statistics), x)
 
     jaxpr, constants, _ = trace(with_statistics, [leaves[i] for i in places], x)
     if any(eqn.params.get("name") == "_bernoulli" for eqn in all_equations(jaxpr)):
@@ -50,7 +54,7 @@ def require_evaluation_mode(apply_fn: ApplyFn, params: Params, x: Inputs) -> Non
         )
 
 
-def reads_running_state(model: Model, state: ModelState, x: Inputs) -> bool:
+def reads_running_state(model: Model, state: PyTree, x: Inputs) -> bool:
     """Whether the outputs in evaluation mode depend on state that training changes."""
     count, key = len(jax.tree.leaves(state)), jax.eval_shape(jax.random.key, 0)
     if count == 0:
@@ -82,7 +86,7 @@ def with_training_statistics(apply_fn: ApplyFn, params: Params, x: Inputs) -> Ap
     return guarded
 
 
-def settled_state(update: Callable[[ModelState], ModelState], state: ModelState) -> ModelState:
+def settled_state(update: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
     """The running statistics that endless repeats of one training step's `update` would leave.
 
     A running average is s <- m s + (1 - m) b, so updates from two starts show m, and then b.
@@ -91,14 +95,8 @@ def settled_state(update: Callable[[ModelState], ModelState], state: ModelState)
     leaves, structure = jax.tree.flatten(state)
     places = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
-    def with_floats(floats: list[jax.Array]) -> ModelState:
-        replaced = dict(zip(places, floats, strict=True))
-        return jax.tree.unflatten(
-            structure, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
-
     def step(floats: list[jax.Array]) -> list[jax.Array]:
-        following = jax.tree.leaves(update(with_floats(floats)))
+        following = jax.tree.leaves(update(_with_leaves(state, places, floats)))
         return [following[i] for i in places]
 
     start, following = [leaves[i] for i in places], jax.tree.leaves(update(state))
@@ -111,16 +109,15 @@ def settled_state(update: Callable[[ModelState], ModelState], state: ModelState)
         for old, new, other, shift in zip(start, once, shifted, shifts, strict=True)
     ]
     for place, limit, again in zip(places, limits, step(limits), strict=True):
-        is_fixed = jnp.abs(again - limit) <= epsilon(limit) ** 0.5 * jnp.max(
-            jnp.abs(limit), initial=0
-        )
+        error = jnp.abs(again - limit)
+        is_fixed = error <= epsilon(limit) ** 0.5 * jnp.max(jnp.abs(limit), initial=0)
         following[place] = jnp.where(jnp.all(is_fixed), limit, following[place])
     return jax.tree.unflatten(structure, following)
 
 
 def split_nnx(
     model: "nnx.Module", call: Callable[["nnx.Module", Inputs], jax.Array] | None
-) -> tuple[StatefulApplyFn, Params, ModelState]:
+) -> tuple[StatefulApplyFn, Params, PyTree]:
     """A module's function, its `nnx.Param` variables, and all its others."""
     from flax import nnx
 
@@ -129,8 +126,8 @@ def split_nnx(
     graph, (params, state) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
 
     def apply_fn(
-        params: Params, state: ModelState, x: Inputs, key: Key, training: bool
-    ) -> tuple[jax.Array, ModelState]:
+        params: Params, state: PyTree, x: Inputs, key: Key, training: bool
+    ) -> tuple[jax.Array, PyTree]:
         module = nnx.merge(graph, params, state)
         if training:
             module.train()

@@ -19,12 +19,10 @@ from implicit_norms.core.arrays import densify, is_sparse, precise_by_default
 from implicit_norms.core.checks import require_finite
 from implicit_norms.core.flatten import widen
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import Inputs, Key, ModelState, Params, PyTree, TreeDef
+from implicit_norms.core.types import Inputs, Key, Params, PyTree
 
 ApplyFn: TypeAlias = Callable[[Params, Inputs], jax.Array]
-StatefulApplyFn: TypeAlias = Callable[
-    [Params, ModelState, Inputs, Key, bool], tuple[jax.Array, ModelState]
-]
+StatefulApplyFn: TypeAlias = Callable[[Params, PyTree, Inputs, Key, bool], tuple[jax.Array, PyTree]]
 Leaves: TypeAlias = list[jax.Array]
 # None for all leaves, booleans shaped like the parameters' upper levels, or a function to those.
 Trainable: TypeAlias = PyTree | Callable[[Params], PyTree] | None
@@ -123,7 +121,7 @@ class Model(Node):
     """
 
     _static = ("_apply_fn", "_structure", "_chosen", "_constants")
-    _structure: TreeDef
+    _structure: PyTree
 
     def __init__(
         self, apply_fn: Callable[..., PyTree], params: Params, trainable: Trainable = None
@@ -150,13 +148,13 @@ class Model(Node):
         return [parts[i] for i in self._chosen]
 
     @precise_by_default
-    def outputs(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+    def outputs(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         """Returns the outputs in evaluation mode, with a leading example axis."""
         return checked_outputs(self._apply_fn(self.parameters(leaves), x), x)
 
     def training_outputs(
-        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
-    ) -> tuple[jax.Array, ModelState]:
+        self, leaves: Leaves, state: PyTree, x: Inputs, key: Key
+    ) -> tuple[jax.Array, PyTree]:
         """Returns the outputs in training mode, and the next state."""
         return self.outputs(leaves, state, x), state
 
@@ -164,18 +162,18 @@ class Model(Node):
 class StatefulModel(Model):
     """A model whose function takes a state, a key and the mode."""
 
-    def outputs(self, leaves: Leaves, state: ModelState, x: Inputs) -> jax.Array:
+    def outputs(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         return self._call(leaves, state, x, jax.random.key(0), training=False)[0]
 
     def training_outputs(
-        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key
-    ) -> tuple[jax.Array, ModelState]:
+        self, leaves: Leaves, state: PyTree, x: Inputs, key: Key
+    ) -> tuple[jax.Array, PyTree]:
         return self._call(leaves, state, x, key, training=True)
 
     @precise_by_default
     def _call(
-        self, leaves: Leaves, state: ModelState, x: Inputs, key: Key, training: bool
-    ) -> tuple[jax.Array, ModelState]:
+        self, leaves: Leaves, state: PyTree, x: Inputs, key: Key, training: bool
+    ) -> tuple[jax.Array, PyTree]:
         # Fresh containers, since Equinox marks a state as used and Flax NNX changes it in place.
         fresh = jax.tree.map(lambda leaf: leaf, state)
         returned = self._apply_fn(self.parameters(leaves), fresh, x, key, training)
@@ -185,7 +183,7 @@ class StatefulModel(Model):
                 f"{type(returned).__name__}."
             )
         outputs, new_state = returned
-        given: TreeDef = jax.tree.structure(state)
+        given: PyTree = jax.tree.structure(state)
         if training and given != jax.tree.structure(new_state):
             raise ValueError(
                 f"apply_fn was given the state {jax.tree.structure(state)}, but returned "
@@ -241,10 +239,6 @@ def map_blocks(function: Callable[[Inputs], jax.Array], x: Inputs, size: int) ->
 Settings: TypeAlias = tuple[tuple[jax.tree_util.KeyPath, PyTree], ...]
 
 
-def _is_none(node: object) -> bool:
-    return node is None
-
-
 def settings_of(params: Params) -> Settings:
     module = getattr(sys.modules.get("equinox"), "Module", ())
     nodes = jax.tree.leaves_with_path(params, lambda node: isinstance(node, module))
@@ -262,7 +256,7 @@ def with_settings(params: Params, settings: Settings) -> Params:
         return params
     values = dict(settings)
     return jax.tree.map_with_path(
-        lambda path, leaf: values.get(path, leaf), params, is_leaf=_is_none
+        lambda path, leaf: values.get(path, leaf), params, is_leaf=lambda node: node is None
     )
 
 

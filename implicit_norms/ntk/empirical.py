@@ -6,24 +6,16 @@ How hard a task is for a kernel, and how far training has moved a model.
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import as_float, epsilon, precise, safe_norm
+from implicit_norms.core.arrays import as_float, precise, safe_norm
 from implicit_norms.core.checks import require, require_finite, require_nonnegative
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import choose_batch_size, require_memory
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
+from implicit_norms.linalg.rank import eigen_floor
+from implicit_norms.models import network
 from implicit_norms.models.jacobian import ExampleWise, dense_jacobian
-from implicit_norms.models.network import (
-    ApplyFn,
-    Model,
-    Trainable,
-    as_inputs,
-    checked_outputs,
-    count_entries,
-    count_examples,
-    map_blocks,
-    trainable_part,
-)
+from implicit_norms.models.network import ApplyFn, Model, Trainable
 from implicit_norms.ntk.loader import load
 
 
@@ -68,11 +60,11 @@ def empirical_features(
       >>> ntk.empirical_features(apply, params, jnp.ones((5, 3))).shape
       (10, 40)
     """
-    x = as_inputs(x)
+    x = network.as_inputs(x)
     model = ExampleWise(Model(apply_fn, params, trainable), x)
     leaves = model.leaves
-    examples, outputs = count_examples(x), model.count_outputs(x)
-    columns = count_entries(leaves)
+    examples, outputs = network.count_examples(x), model.count_outputs(x)
+    columns = network.count_entries(leaves)
     example_bytes = outputs * columns * jnp.result_type(*leaves).itemsize
     require_memory(
         examples * example_bytes,
@@ -117,21 +109,27 @@ def empirical_kernel(
        [1. 5.]]
     """
     symmetric = x2 is None
-    x1 = as_inputs(x1, "x1")
-    x2 = x1 if symmetric else as_inputs(x2, "x2")
+    x1 = network.as_inputs(x1, "x1")
+    x2 = x1 if symmetric else network.as_inputs(x2, "x2")
     shapes = [[leaf.shape[1:] for leaf in jax.tree.leaves(x)] for x in (x1, x2)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"Examples of x1 have shapes {shapes[0]}, but those of x2 {shapes[1]}.")
     model = ExampleWise(Model(apply_fn, params, trainable), x1)
     leaves = model.leaves
-    n1, n2, outputs = count_examples(x1), count_examples(x2), model.count_outputs(x1)
+    n1, n2, outputs = (
+        network.count_examples(x1),
+        network.count_examples(x2),
+        model.count_outputs(x1),
+    )
     itemsize = jnp.result_type(*leaves).itemsize
     require_memory(
         n1 * n2 * outputs**2 * itemsize,
         f"The {n1 * outputs:,} x {n2 * outputs:,} kernel",
         "Use fewer examples or outputs; jax.vjp followed by jax.jvp multiplies by it implicitly.",
     )
-    size = choose_batch_size(batch_size, max(n1, n2), outputs * count_entries(leaves) * itemsize)
+    size = choose_batch_size(
+        batch_size, max(n1, n2), outputs * network.count_entries(leaves) * itemsize
+    )
     kernel = _kernel(model, x1, x2, size)
     return (kernel + kernel.T) / 2 if symmetric else kernel
 
@@ -142,18 +140,20 @@ def _kernel(model: ExampleWise, x1: Inputs, x2: Inputs, size: int) -> jax.Array:
     def between(a: Inputs, b: Inputs) -> jax.Array:
         # neural-tangents gets row numbers, because it reads tuples of inputs as parallel networks.
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts), a, b)
-        index = jnp.arange(count_examples(both))
+        index = jnp.arange(network.count_examples(both))
         ntk_fn = load().empirical_ntk_fn(
             lambda leaves, at: model(leaves, jax.tree.map(lambda leaf: leaf[at], both)),
             trace_axes=(),
             vmap_axes=0,
         )
-        return ntk_fn(index[: count_examples(a)], index[count_examples(a) :], model.leaves)
+        return ntk_fn(
+            index[: network.count_examples(a)], index[network.count_examples(a) :], model.leaves
+        )
 
     def rows(a: Inputs) -> jax.Array:
-        return map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
+        return network.map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
 
-    blocks = map_blocks(rows, x1, size)
+    blocks = network.map_blocks(rows, x1, size)
     n1, n2, outputs, _ = blocks.shape
     return blocks.swapaxes(1, 2).reshape(n1 * outputs, n2 * outputs)
 
@@ -193,7 +193,7 @@ def misspecification(kernel: ArrayLike, y: ArrayLike, *, damping: ScalarLike = 0
     require_nonnegative(damping, "damping")
     K = K + damping * jnp.eye(len(K), dtype=K.dtype)
     values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(K))
-    definite = values[0] > 4 * epsilon(K) * values[-1]
+    definite = values[0] > eigen_floor(values[-1])
     require(
         definite,
         f"The kernel is indefinite, or singular in {K.dtype}. Pass damping > 0, drop repeated "
@@ -213,7 +213,7 @@ def parameter_distance(params: Params, origin: Params) -> jax.Array:
       >>> float(ntk.parameter_distance({"w": jnp.array([3.0, 5.0])}, {"w": jnp.array([0.0, 1.0])}))
       5.0
     """
-    trees = [trainable_part(tree) for tree in (params, origin)]
+    trees = [network.trainable_part(tree) for tree in (params, origin)]
     shapes = [[(p, leaf.shape) for p, leaf in jax.tree.leaves_with_path(tree)] for tree in trees]
     if shapes[0] != shapes[1]:
         raise ValueError("params and origin must have the same leaves, with the same shapes.")
@@ -239,6 +239,8 @@ def function_distance(apply_fn: ApplyFn, params: Params, origin: Params, x: Inpu
       >>> round(float(ntk.function_distance(lambda w, x: x @ w, jnp.ones(2), jnp.zeros(2), x)), 4)
       2.0
     """
-    x = as_inputs(x)
-    change = checked_outputs(apply_fn(params, x), x) - checked_outputs(apply_fn(origin, x), x)
+    x = network.as_inputs(x)
+    change = network.checked_outputs(apply_fn(params, x), x) - network.checked_outputs(
+        apply_fn(origin, x), x
+    )
     return safe_norm(as_float(change, "The outputs")) / len(change) ** 0.5

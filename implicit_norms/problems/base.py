@@ -12,7 +12,7 @@ from implicit_norms.core.arrays import as_float, precise_by_default, working_dty
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
 from implicit_norms.core.flatten import Names, is_sharded
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params, PyTree, Updates
+from implicit_norms.core.types import ArrayLike, Inputs, Key, Params, PyTree
 from implicit_norms.losses.base import (
     Loss,
     LossLike,
@@ -72,7 +72,7 @@ class Problem(Node, abc.ABC):
     test: Split | None = None
     sample_weight: jax.Array | None = None
     penalty_fn: UserFunction | None = None
-    state: ModelState = None
+    state: PyTree = None
     # Whatever else the maker of a problem hands to optimizer factories and metrics.
     extras: Mapping[str, PyTree] = types.MappingProxyType({})
     _loss_name: str | None = None
@@ -168,10 +168,10 @@ class Problem(Node, abc.ABC):
         """Whether a run on full batches depends on its key."""
         return False
 
-    def starting_state(self, key: Key) -> ModelState:
+    def starting_state(self, key: Key) -> PyTree:
         return self.state
 
-    def with_state(self, state: ModelState) -> Self:
+    def with_state(self, state: PyTree) -> Self:
         """The same problem, for parameters that go with this state of the model."""
         return self
 
@@ -180,16 +180,14 @@ class Problem(Node, abc.ABC):
         return outputs if split.offset is None else outputs + split.offset
 
     def training_outputs(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, PyTree]:
         return self.outputs(params, batch), state
 
     def penalised(self, value: jax.Array, params: Params) -> jax.Array:
-        return (
-            value
-            if self.penalty_fn is None
-            else value + self.penalty_fn(without_settings(params, self.settings))
-        )
+        if self.penalty_fn is None:
+            return value
+        return value + self.penalty_fn(without_settings(params, self.settings))
 
     def train_loss(self, params: Params) -> jax.Array:
         """Returns the objective on the training examples, a scalar, in evaluation mode.
@@ -200,22 +198,22 @@ class Problem(Node, abc.ABC):
         value = mean_value(self.criterion, self.outputs(params, batch), batch.y, batch.weight)
         return self.penalised(value, params)
 
-    def value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
+    def value(self, params: Params, batch: Batch, state: PyTree, key: Key) -> jax.Array:
         """The objective on a batch, in training mode."""
         if self.has_own_objective:
             return self.with_state(state).train_loss(params)
         outputs, _ = self.training_outputs(params, batch, state, key)
         return self.penalised(mean_value(self.criterion, outputs, batch.y, batch.weight), params)
 
-    def log_value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
+    def log_value(self, params: Params, batch: Batch, state: PyTree, key: Key) -> jax.Array:
         """The logarithm of `value`, for an objective that is the mean loss alone."""
         outputs, _ = self.training_outputs(params, batch, state, key)
         return log_mean_value(self.criterion, outputs, batch.y, batch.weight)
 
     @precise_by_default
     def value_and_grad(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, Updates, ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Params, PyTree]:
         """`value`, its gradient, and the model's next state."""
         if self.has_own_objective:
             return *jax.value_and_grad(self.with_state(state).train_loss)(params), state
@@ -227,8 +225,8 @@ class Problem(Node, abc.ABC):
         return self.penalised(value, params), gradient, state
 
     def _linearised(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Updates]], ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Params]], PyTree]:
         return jax.vjp(lambda w: self.training_outputs(w, batch, state, key), params, has_aux=True)
 
     def for_full_batches(self) -> Self:
@@ -281,7 +279,7 @@ class BatchObjective:
     """
 
     def __init__(
-        self, problem: Problem, params: Params, batch: Batch, state: ModelState, key: Key
+        self, problem: Problem, params: Params, batch: Batch, state: PyTree, key: Key
     ) -> None:
         self._problem, self._context = problem, (batch, state, key)
         self.params = params
@@ -296,7 +294,7 @@ class BatchObjective:
             return jnp.log(self(params))
         return self._problem.log_value(params, *self._context)
 
-    def gradient_of_each_example(self) -> Updates:
+    def gradient_of_each_example(self) -> Params:
         """Leaves with a leading example axis, whose mean is the gradient."""
         problem, (batch, state, key) = self._problem, self._context
         require(
@@ -305,7 +303,7 @@ class BatchObjective:
             "overrides train_loss. State the objective with loss=, sample_weight= and penalty=.",
         )
 
-        def gradient(row: jax.Array) -> Updates:
+        def gradient(row: jax.Array) -> Params:
             example = problem.rows_of(batch, row[None])
             return jax.grad(problem.value)(
                 self.params, example, state, jax.random.fold_in(key, row)

@@ -25,16 +25,7 @@ from implicit_norms.core.flatten import (
     ravel,
     starting_point,
 )
-from implicit_norms.core.types import (
-    ArrayLike,
-    DType,
-    Inputs,
-    Key,
-    ModelState,
-    Params,
-    ScalarLike,
-    Updates,
-)
+from implicit_norms.core.types import ArrayLike, DType, Inputs, Key, Params, PyTree, ScalarLike
 from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.preconditioners import as_preconditioner, require_fits
 from implicit_norms.losses.base import LossLike
@@ -206,9 +197,8 @@ class LinearProblem(Problem):
 
     def weight_matrix(self, params: Params) -> jax.Array:
         """The parameters as a (d, k) matrix."""
-        return self.columns.matrix(
-            without_settings(params, settings_of(params)), "X", self.X.dtype
-        )[0]
+        arrays = without_settings(params, settings_of(params))
+        return self.columns.matrix(arrays, "X", self.X.dtype)[0]
 
     @precise_by_default
     def predict(self, params: Params, X: Inputs) -> jax.Array:
@@ -231,8 +221,8 @@ class LinearProblem(Problem):
         return self._replace(_transposed=jax.lax.optimization_barrier(self.X.T))
 
     def _linearised(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Updates]], ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Params]], PyTree]:
         if self.has_own_predictions or is_sharded(batch):
             return super()._linearised(params, batch, state, key)
         # The weights go on the left of both products: under vmap the lanes then stay the leading
@@ -244,7 +234,7 @@ class LinearProblem(Problem):
             outputs = weights @ self._transposed
         outputs = outputs.T.reshape(examples, *self.output_shape)
 
-        def pull_back(slopes: jax.Array) -> tuple[Updates]:
+        def pull_back(slopes: jax.Array) -> tuple[Params]:
             _, restore = self.columns.matrix(optax.tree.zeros_like(params), "X")
             return (cast_like(restore((slopes.reshape(len(batch.X), -1).T @ batch.X).T), params),)
 
@@ -306,7 +296,11 @@ def linear_problem(
     X, y, offset = flat.pop("train")
     outputs, weights = len(y) // len(model.y), model.sample_weight
     return LinearProblem(
-        *(X, y, model.loss, flat.get("validation"), flat.get("test")),
+        X,
+        y,
+        loss=model.loss,
+        validation=flat.get("validation"),
+        test=flat.get("test"),
         offset=offset,
         unlabeled=unlabeled,
         sample_weight=None if weights is None else jnp.repeat(weights, outputs),

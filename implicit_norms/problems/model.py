@@ -8,33 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.arrays import densify, is_sparse
-from implicit_norms.core.checks import require, require_finite
+from implicit_norms.core.checks import require, require_finite, trees_equal
 from implicit_norms.core.flatten import cast_like, column_names, in_order_of
 from implicit_norms.core.memory import require_memory
-from implicit_norms.core.pytrees import trees_equal
-from implicit_norms.core.types import ArrayLike, Inputs, Key, ModelState, Params
+from implicit_norms.core.types import ArrayLike, Inputs, Key, Params, PyTree
 from implicit_norms.losses.base import LossLike
 from implicit_norms.losses.targets import checked_targets, encoded, leaves_targets_alone
+from implicit_norms.models import modes, network
 from implicit_norms.models.jacobian import DetachedModel, Jacobian, batch_shaped
-from implicit_norms.models.modes import (
-    NEEDS_TRAINING_STATISTICS,
-    reads_running_state,
-    require_evaluation_mode,
-    settled_state,
-    split_nnx,
-)
-from implicit_norms.models.network import (
-    ApplyFn,
-    Model,
-    StatefulApplyFn,
-    StatefulModel,
-    Trainable,
-    as_inputs,
-    count_examples,
-    settings_of,
-    trainable_part,
-    without_settings,
-)
+from implicit_norms.models.network import ApplyFn, Model, StatefulApplyFn, StatefulModel, Trainable
 from implicit_norms.problems.base import Batch, Penalty, Problem, Split
 from implicit_norms.problems.linear import LinearProblem, linear_problem
 
@@ -76,8 +58,12 @@ class ModelProblem(Problem):
     """
 
     _static = (
-        *("_loss_name", "_output_shape", "_column_names"),
-        *("_is_stateful", "_state_is_of_w0", "settings"),
+        "_loss_name",
+        "_output_shape",
+        "_column_names",
+        "_is_stateful",
+        "_state_is_of_w0",
+        "settings",
     )
     _is_stateful = False
     # Whether predictions read running statistics, of which only those that go with w0 are known.
@@ -100,17 +86,19 @@ class ModelProblem(Problem):
         trainable: Trainable = None,
     ) -> None:
         self._set_loss(loss, weighted=sample_weight is not None)
-        self.w0 = jax.tree.map(jnp.array, trainable_part(params, trainable))
+        self.w0 = jax.tree.map(jnp.array, network.trainable_part(params, trainable))
         require_finite(self.w0, "params")
-        self.X, self._column_names = as_inputs(x), column_names(x)
+        self.X, self._column_names = network.as_inputs(x), column_names(x)
         self._model = (StatefulModel if self._is_stateful else Model)(apply_fn, params, trainable)
         given = {"": (self.X, y), "validation ": validation, "test ": test}
         splits = self._splits({name: pair for name, pair in given.items() if pair is not None})
         if self._is_stateful:
-            self._state_is_of_w0 = reads_running_state(self._model, self.state, self.X)
+            self._state_is_of_w0 = modes.reads_running_state(self._model, self.state, self.X)
         else:
-            require_evaluation_mode(apply_fn, self._model.parameters(self._model.leaves), self.X)
-        self.settings = settings_of(params)
+            modes.require_evaluation_mode(
+                apply_fn, self._model.parameters(self._model.leaves), self.X
+            )
+        self.settings = network.settings_of(params)
         self.y = splits[""].y
         self.validation, self.test = splits.get("validation "), splits.get("test ")
         self.unlabeled = None if unlabeled is None else self._inputs(unlabeled, "unlabeled")
@@ -122,7 +110,7 @@ class ModelProblem(Problem):
         cls,
         apply_fn: StatefulApplyFn,
         params: Params,
-        state: ModelState,
+        state: PyTree,
         x: Inputs,
         y: ArrayLike,
         loss: LossLike = "squared",
@@ -155,7 +143,12 @@ class ModelProblem(Problem):
         ModelProblem.__init__(
             problem,
             apply_fn,  # type: ignore[arg-type]  # the flag above selects the stateful signature
-            *(params, x, y, loss, validation, test),
+            params,
+            x,
+            y,
+            loss=loss,
+            validation=validation,
+            test=test,
             sample_weight=sample_weight,
             penalty=penalty,
             unlabeled=unlabeled,
@@ -191,9 +184,16 @@ class ModelProblem(Problem):
         Returns:
             A `ModelProblem`. The other arguments are those of its constructor.
         """
-        apply_fn, params, state = split_nnx(model, call)
+        apply_fn, params, state = modes.split_nnx(model, call)
         return cls.stateful(
-            *(apply_fn, params, state, x, y, loss, validation, test),
+            apply_fn,
+            params,
+            state,
+            x,
+            y,
+            loss=loss,
+            validation=validation,
+            test=test,
             sample_weight=sample_weight,
             penalty=penalty,
             unlabeled=unlabeled,
@@ -201,7 +201,7 @@ class ModelProblem(Problem):
         )
 
     def _inputs(self, x: Inputs, name: str) -> Inputs:
-        x = as_inputs(in_order_of(self._column_names, x, name), name)
+        x = network.as_inputs(in_order_of(self._column_names, x, name), name)
         mine, theirs = ([leaf.shape[1:] for leaf in jax.tree.leaves(t)] for t in (x, self.X))
         if mine != theirs:
             raise ValueError(f"Examples of {name} have shapes {mine}, but those of x {theirs}.")
@@ -215,7 +215,7 @@ class ModelProblem(Problem):
                 raise ValueError(f"{prefix}must be a pair (x, y).")
             inputs[prefix] = self._inputs(pair[0], f"{prefix}x")
             y = in_order_of(column_names(given[""][1]), pair[1], f"{prefix}y")
-            examples = count_examples(inputs[prefix])
+            examples = network.count_examples(inputs[prefix])
             targets[f"{prefix}y"] = checked_targets(loss, y, examples, f"{prefix}y")
         leaves = jax.tree.leaves(self.w0)
         shape = jax.eval_shape(lambda: self._model.outputs(leaves, self.state, self.X)).shape[1:]
@@ -254,7 +254,7 @@ class ModelProblem(Problem):
     def _shaped(self, outputs: jax.Array) -> jax.Array:
         return outputs.reshape(len(outputs), *self.output_shape).astype(self.dtype)
 
-    def predict(self, params: Params, X: Inputs, state: ModelState = None) -> jax.Array:
+    def predict(self, params: Params, X: Inputs, state: PyTree = None) -> jax.Array:
         """Applies the model in evaluation mode, with `params` laid out like `w0`.
 
         Running statistics go with the parameters that they were gathered under. So if the model
@@ -264,7 +264,7 @@ class ModelProblem(Problem):
         Returns:
             The outputs, with a leading axis for the examples of X.
         """
-        leaves = jax.tree.leaves(without_settings(params, self.settings))
+        leaves = jax.tree.leaves(network.without_settings(params, self.settings))
         X = in_order_of(self._column_names, X, "X")
         X = jax.tree.map(lambda x: jnp.asarray(densify(x)), X, is_leaf=is_sparse)
         outputs = self._shaped(
@@ -273,7 +273,7 @@ class ModelProblem(Problem):
         if state is not None or not self._state_is_of_w0:
             return outputs
         require(
-            not NEEDS_TRAINING_STATISTICS.get(),
+            not modes.NEEDS_TRAINING_STATISTICS.get(),
             "The model has running statistics, and the problem holds only those of its start. Give "
             "natural_gradient problem.predict itself, so that it can find those of training, or "
             "pass a state to predict.",
@@ -285,11 +285,10 @@ class ModelProblem(Problem):
             "Pass the state of these parameters, as in predict(run.params, x, run.state), or use "
             "problem.with_state(run.state). For the first statistics, pass problem.state.",
         )
-        return outputs * jnp.where(
-            at_start, 1, jnp.nan
-        )  # a product, so that derivatives are NaN too
+        # A product, so that derivatives are NaN too.
+        return outputs * jnp.where(at_start, 1, jnp.nan)
 
-    def with_state(self, state: ModelState) -> Self:
+    def with_state(self, state: PyTree) -> Self:
         """Returns the same problem with another `state`, for `predict` and `train_loss`.
 
         Use it to score trained parameters: `problem.with_state(run.state).train_loss(run.params)`.
@@ -303,19 +302,22 @@ class ModelProblem(Problem):
         """The same problem, with the running statistics that training on x would settle on."""
         if not self._state_is_of_w0:
             return self
-        leaves, model = jax.tree.leaves(without_settings(params, self.settings)), self._model
+        leaves, model = (
+            jax.tree.leaves(network.without_settings(params, self.settings)),
+            self._model,
+        )
         if isinstance(model, DetachedModel):
             x = model.as_training_batch(x)
         key = jax.random.key(0)
-        state = settled_state(
+        state = modes.settled_state(
             lambda state: cast_like(model.training_outputs(leaves, state, x, key)[1], state),
             self.state,
         )
         return self.with_state(state)
 
     def training_outputs(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, PyTree]:
         if not self._is_stateful:
             return super().training_outputs(params, batch, state, key)
         outputs, new = self._model.training_outputs(jax.tree.leaves(params), state, batch.X, key)
@@ -325,7 +327,7 @@ class ModelProblem(Problem):
     def draws_randomness(self) -> bool:
         return self._is_stateful
 
-    def starting_state(self, key: Key) -> ModelState:
+    def starting_state(self, key: Key) -> PyTree:
         """The state, with the run's key mixed into the keys that it holds. Key 0 changes none."""
 
         def mixed(leaf: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import optax
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import cast_like, named_leaves
-from implicit_norms.core.types import Key, ModelState, OptState, PyTree, Updates
+from implicit_norms.core.types import Key, Params, PyTree
 from implicit_norms.problems.base import Batch, BatchObjective, Problem
 from implicit_norms.transforms import conventions
 from implicit_norms.transforms.base import Transformation
@@ -18,11 +18,11 @@ class Progress(NamedTuple):
     """All that a run carries from step to step. `variables` is what the optimizer updates."""
 
     variables: PyTree
-    opt_state: OptState
-    state: ModelState
+    opt_state: PyTree
+    state: PyTree
 
 
-def first_progress(problem: Problem, optimizer: Transformation, state: ModelState) -> Progress:
+def first_progress(problem: Problem, optimizer: Transformation, state: PyTree) -> Progress:
     opt_state = optimizer.init(problem.w0)
     first = Progress(conventions.carried(opt_state, problem.w0), opt_state, state)
     if not conventions.has_monitor(opt_state):
@@ -53,7 +53,7 @@ def _stepped(
     return Progress(optax.apply_updates(variables, updates), opt_state, state)
 
 
-def _require_same_shapes(updates: Updates, params: PyTree) -> None:
+def _require_same_shapes(updates: Params, params: PyTree) -> None:
     """`optax.apply_updates` would broadcast them."""
     leaves = named_leaves(params)
     require(

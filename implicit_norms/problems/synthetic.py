@@ -308,8 +308,5 @@ def relative_margin(
     mean, within = -0.4 * jnp.array([19.0, 13.0]), jnp.array([[17.0, 16.9], [16.9, 17.0]]) / 4
     y = jax.random.rademacher(label_key, (sizes.total,), mean.dtype)
     X = jax.random.multivariate_normal(input_key, jnp.outer(y, mean), within)
-    known = {
-        "teacher": jnp.linalg.solve(within, mean),
-        "covariance": within + jnp.outer(mean, mean),
-    }
-    return sizes.problem(X, y, y, loss, **known)
+    teacher, covariance = jnp.linalg.solve(within, mean), within + jnp.outer(mean, mean)
+    return sizes.problem(X, y, y, loss, teacher=teacher, covariance=covariance)

@@ -18,7 +18,7 @@ from jax.scipy.linalg import solve_triangular
 from implicit_norms.core.arrays import any_lane, as_float, epsilon, precise, safe_divide, safe_norm
 from implicit_norms.core.checks import namespace
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, is_array_like
+from implicit_norms.core.flatten import gathered, gathered_data, is_array_like
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Scalar
@@ -55,9 +55,8 @@ def reduced_least_squares(features: Array, targets: Array, kept: Array) -> Array
     misfit = safe_norm(unit_rows @ exact - unit_targets, axis=0)
     consistent = misfit <= 32 * epsilon(features) * safe_norm(unit_targets, axis=0)
     weighted = solve(features, targets)
-    return jnp.where(consistent[None, :], exact, lax.stop_gradient(weighted)) + tangent_only(
-        weighted
-    )
+    value = jnp.where(consistent[None, :], exact, lax.stop_gradient(weighted))
+    return value + tangent_only(weighted)
 
 
 def _by_svd(X: Array, targets: Array) -> Equations:
@@ -127,8 +126,7 @@ def centred(X: Inputs, y: ArrayLike, intercept: bool) -> Centred:
     """With the same mean loss at the best intercept, and the result (weights, that intercept)."""
     if not intercept:
         return Centred(X, y, lambda weights: weights)
-    rows, columns = gathered_rows(X)
-    targets = as_targets(gathered(y), len(rows))
+    rows, targets, columns = gathered_data(X, y)
 
     def result(weights: Params) -> tuple[Params, jax.Array]:
         fitted = jnp.mean(rows, axis=0) @ columns.matrix(weights, "X")[0]

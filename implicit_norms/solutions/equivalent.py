@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm
-from implicit_norms.core.checks import is_concrete, require, require_finite, require_nonnegative
+from implicit_norms.core.checks import is_concrete, require, require_nonnegative
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
+from implicit_norms.core.flatten import Columns, gathered_data
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank, from_parts
@@ -57,12 +57,12 @@ def equivalent_preconditioner(
     >>> inorm.min_norm_solution(X, y, P).round(4).tolist()
     [1.0, 2.0]
     """
-    rows, columns = gathered_rows(X)
-    targets = as_targets(gathered(y), len(rows)).astype(rows.dtype)
+    rows, targets, columns = gathered_data(X, y)
+    targets = targets.astype(rows.dtype)
     if targets.ndim != 1:
         raise ValueError(f"y must have shape ({len(rows)},), not {targets.shape}: one output only.")
     require_nonnegative(rtol, "rtol")
-    vector = _as_vector(w, columns, rows)
+    vector = columns.vector(w, "w", rows.dtype)
     residual, size = safe_norm(rows @ vector - targets), safe_norm(targets)
     fits = residual <= rtol * size + 8 * epsilon(rows) * safe_norm(jnp.abs(rows) @ jnp.abs(vector))
     require(
@@ -117,9 +117,8 @@ def margin_preconditioner(
     >>> inorm.max_margin_solution(X, y, P).weights.round(4).tolist()
     [1.0, 2.0]
     """
-    rows, signs = labelled_rows(X, y)
-    columns = gathered_rows(X)[1]
-    vector = _as_vector(w, columns, rows)
+    rows, signs, columns = labelled_rows(X, y)
+    vector = columns.vector(w, "w", rows.dtype)
     Z = rows * signs[:, None]
     margins = Z @ _direction(vector)
     separates = jnp.min(margins) > 0
@@ -165,16 +164,6 @@ def _turning(w: Array, normal: Array, valid: Array, columns: Columns) -> LowRank
 
 def _direction(v: Array) -> Array:
     return safe_divide(v, safe_norm(v))
-
-
-def _as_vector(w: Params, columns: Columns, rows: Array) -> Array:
-    matrix, _ = columns.matrix(w, "X", rows.dtype)
-    if matrix.shape[1] != 1:
-        raise ValueError(
-            f"w must have {columns.size} entries, not {matrix.shape}: one output only."
-        )
-    require_finite(matrix, "w")
-    return matrix[:, 0]
 
 
 def _shown(value: ScalarLike, style: str = ".3g") -> str:

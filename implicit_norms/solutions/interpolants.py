@@ -12,10 +12,10 @@ from jax import Array, lax
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, working_dtype
 from implicit_norms.core.checks import require
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
+from implicit_norms.core.flatten import gathered, gathered_data, starting_point
 from implicit_norms.core.pytrees import Extended
 from implicit_norms.core.types import ArrayLike, Inputs, Params
-from implicit_norms.geometry.lp import LpNorm, SchattenNorm
+from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.potentials import Entropy, Potential, Power
 from implicit_norms.linalg.rank import warn_if_ill_conditioned
@@ -53,17 +53,15 @@ class SolutionStatus(Extended, _Status):  # type: ignore[misc]
 
 def fits(rows: jax.Array, weights: jax.Array, targets: jax.Array) -> jax.Array:
     """Whether rows @ weights equals the targets, to the rounding of a stable solve."""
-    sizes = safe_norm(rows, axis=1)[:, None] * safe_norm(weights, axis=0)[None, :] + jnp.abs(
-        targets
-    )
+    terms = safe_norm(rows, axis=1)[:, None] * safe_norm(weights, axis=0)[None, :]
+    sizes = terms + jnp.abs(targets)
     return safe_norm(rows @ weights - targets) <= 32 * epsilon(rows) * safe_norm(sizes)
 
 
 def general_interpolant(
     X: Inputs, y: ArrayLike, geometry: Norm | Potential, w0: Params | None
 ) -> tuple[Params, SolutionStatus]:
-    rows, columns = gathered_rows(X)
-    targets = as_targets(gathered(y), len(rows))
+    rows, targets, columns = gathered_data(X, y)
     rows = rows.astype(working_dtype(rows, y))
     origin = starting_point(X, rows, targets, w0)
     if isinstance(geometry, Potential):
@@ -125,10 +123,11 @@ def _system(equations: Equations, b: Array) -> System:
 def _nearest_in_divergence(
     equations: Equations, start: Array, potential: Potential
 ) -> tuple[Array, Array, Array]:
-    def column(b: Array, start: Array) -> tuple[Array, Array, Array]:
+    def column(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        b, start = pair
         return bregman_projection(_system(equations, b), potential, start)
 
-    points, values, gaps = lax.map(lambda pair: column(*pair), (equations.b.T, start.T))
+    points, values, gaps = lax.map(column, (equations.b.T, start.T))
     return points.T, jnp.sum(values), jnp.max(gaps)
 
 
@@ -138,20 +137,17 @@ def least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
     """The solution of least `solvable` norm, that norm, and the duality gap."""
     A, b, kept, _ = equations
     outputs = b.shape[1]
-    if isinstance(norm, LpNorm):  # each output is a problem of its own
+    if norm.depends_on == "entries":  # each output is a problem of its own
         points, values, gaps = lax.map(lambda b: _scaled_solve(_system(equations, b), norm), b.T)
         return points.T, norm.norm(values), jnp.max(gaps)
     system = _system(equations, b[:, 0])
     if outputs > 1:
-        if isinstance(norm, Flattened) and isinstance(norm.of_tree, SchattenNorm):
+        if isinstance(norm, Flattened) and norm.of_tree.depends_on == "singular_values":
             # Projecting onto X's rows lowers every singular value, whatever the norm.
             return A.T @ b, norm.of_tree.norm(b), jnp.zeros((), b.dtype)
         unused = jnp.repeat((~kept).astype(b.dtype), outputs)
-        system = System(
-            PairwiseRows(A, jnp.tile(jnp.eye(outputs, dtype=b.dtype), (len(A), 1, 1))),
-            b.ravel(),
-            unused,
-        )
+        each_output = jnp.tile(jnp.eye(outputs, dtype=b.dtype), (len(A), 1, 1))
+        system = System(PairwiseRows(A, each_output), b.ravel(), unused)
     point, value, gap = _scaled_solve(system, norm)
     return point.reshape(-1, outputs), value, gap
 

@@ -19,7 +19,7 @@ from implicit_norms.core.arrays import (
     working_dtype,
 )
 from implicit_norms.core.checks import namespace, require, require_nonnegative
-from implicit_norms.core.flatten import as_targets, gathered, gathered_rows, starting_point
+from implicit_norms.core.flatten import gathered_data, starting_point
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import escaping, span_bases
 from implicit_norms.geometry.norm import Preconditioner
@@ -55,8 +55,7 @@ def reduce_problem(
     X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None, intercept: bool
 ) -> Reduced:
     X, y, result = centred(X, y, intercept)
-    rows, columns = gathered_rows(X)
-    targets = as_targets(gathered(y), len(rows))
+    rows, targets, columns = gathered_data(X, y)
     rows = rows.astype(working_dtype(rows, y))
     P = as_preconditioner(preconditioner)
     require_fits(P, columns)
@@ -269,12 +268,8 @@ def pgd_iterate(
     count = namespace(steps).asarray(steps)
     require((count >= 0) & (count % 1 == 0), "steps must be whole numbers, zero or more.")
     rate = as_float(learning_rate, "learning_rate")
-    return filtered(
-        reduce_problem(X, y, preconditioner, w0, intercept),
-        descent_filter,
-        rate,
-        stop_gradient(steps),
-    )
+    reduced = reduce_problem(X, y, preconditioner, w0, intercept)
+    return filtered(reduced, descent_filter, rate, stop_gradient(steps))
 
 
 @precise

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import jit_with_checks, require
-from implicit_norms.core.flatten import gathered, gathered_rows
+from implicit_norms.core.flatten import Columns, gathered, gathered_rows
 from implicit_norms.core.pytrees import Extended
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.geometry.bases import conditioned_bases
@@ -60,15 +60,15 @@ class MaxMargin(Extended, _Fields):  # type: ignore[misc]
     intercept: Array | float = 0.0
 
 
-def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array]:
-    """X as a checked matrix, and y as signs of the same type."""
-    rows, _ = gathered_rows(X)
+def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array, Columns]:
+    """X as a checked matrix, y as signs of the same type, and X's columns."""
+    rows, columns = gathered_rows(X)
     signs = as_signs(gathered(y))
     if signs.shape != rows.shape[:1]:
         raise ValueError(
             f"y must have shape ({len(rows)},), one label for each row of X, not {signs.shape}."
         )
-    return rows, signs.astype(rows.dtype)
+    return rows, signs.astype(rows.dtype), columns
 
 
 @functools.partial(jit_with_checks, static_argnums=3)

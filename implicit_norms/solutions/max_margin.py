@@ -25,7 +25,7 @@ from implicit_norms.core.flatten import (
 )
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, Inputs
-from implicit_norms.geometry.lp import LpNorm, SchattenNorm
+from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
@@ -113,9 +113,9 @@ def max_margin_solution(
     elif (numbers := _many_classes(y)) is not None:
         labels = as_one_hot(numbers, len(rows), None)
     else:
-        rows, labels = labelled_rows(X, y)
+        rows, labels, _ = labelled_rows(X, y)
     like = starting_point(X, rows, labels, None)
-    if isinstance(chosen, SchattenNorm) and is_array_like(X) and labels.ndim == 1:
+    if chosen.depends_on == "singular_values" and is_array_like(X) and labels.ndim == 1:
         chosen = Scalar(1.0)  # a vector has one singular value, its length
     if not isinstance(chosen, Preconditioner):
         chosen = solvable(chosen, like)

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import jax
@@ -14,19 +14,19 @@ from implicit_norms.core.arrays import as_float, precise, safe_divide, safe_norm
 from implicit_norms.core.checks import is_concrete, require, require_choice, require_finite
 from implicit_norms.core.flatten import (
     Columns,
-    as_targets,
-    gathered,
+    as_arrays,
+    gathered_data,
     gathered_rows,
     is_array_like,
     ravel,
     starting_point,
 )
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import ArrayLike, Inputs, Params
+from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.geometry.lp import lp_norm, schatten_norm
-from implicit_norms.geometry.norm import Norm, Preconditioner, as_arrays
+from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.preconditioners import NormLike, as_norm
-from implicit_norms.losses.base import Loss
+from implicit_norms.losses.base import Loss, LossLike
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.models.network import settings_of, without_settings
 from implicit_norms.solutions.equations import centred, orthonormal_equations
@@ -35,7 +35,6 @@ from implicit_norms.solutions.margins import labelled_rows
 from implicit_norms.solutions.max_margin import as_one_hot, max_margin_solution
 from implicit_norms.solutions.solvers.least_norm import Flattened, warn_if_inaccurate
 
-LossLike = str | Loss | Callable[[Array, Array], Array]
 # A winner has at least this share, and leads the next norm by at least this much.
 _WINNING_SHARE, _CLEAR_LEAD = 0.9, 0.02
 _LARGEST_MISFIT = 0.01
@@ -94,8 +93,8 @@ class _MarginShare(Share):
 
 class _NormShare(Share):
     def __init__(self, X: Inputs, y: ArrayLike, norm: Norm, w0: Params | None) -> None:
-        self.rows, self.columns = gathered_rows(X)
-        targets = as_targets(gathered(y), len(self.rows)).astype(self.rows.dtype)
+        self.rows, targets, self.columns = gathered_data(X, y)
+        targets = targets.astype(self.rows.dtype)
         origin = starting_point(X, self.rows, targets, w0)
         self.start, _ = self.columns.matrix(origin, "X", self.rows.dtype)
         residual = targets.reshape(len(targets), -1) - self.rows @ self.start
@@ -163,8 +162,7 @@ def share_of_optimum(
     return _MarginShare(X, y, chosen, kind == "classes", shift, w0)
 
 
-@jax.tree_util.register_pytree_node_class
-class Profile(dict[str, float | Array]):
+class Profile(dict[str, float | Array], Node):
     """What `norm_profile` returns: a dictionary from each norm's name to a share of at most 1."""
 
     @property
@@ -177,12 +175,13 @@ class Profile(dict[str, float | Array]):
         clear = all(shares[first] - shares[name] >= _CLEAR_LEAD for name in others)
         return first if clear and shares[first] >= _WINNING_SHARE else None
 
-    def tree_flatten(self) -> tuple[list[float | Array], tuple[str, ...]]:
-        return list(self.values()), tuple(self)
+    def _flatten(self) -> tuple[list[tuple[PyTree, PyTree]], PyTree]:
+        # A plain dict's keys would be sorted.
+        return [(jax.tree_util.DictKey(name), share) for name, share in self.items()], tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], shares: Iterable[Array]) -> Self:
-        return cls(zip(names, shares, strict=True))
+    def _unflatten(cls, structure: PyTree, children: PyTree) -> Self:
+        return cls(zip(structure, children, strict=True))
 
 
 def default_norms(matrix: bool) -> dict[str, Norm]:

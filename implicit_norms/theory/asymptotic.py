@@ -175,9 +175,8 @@ def _fixed_point(
         fitted, unfitted = counts(log_m)
         penalty = _penalty(n, ridge, log_m)
         surplus, shortfall = jnp.maximum(size - n, 0), jnp.maximum(n - size, 0)
-        return jnp.log((fitted + penalty) / n) - jnp.log(
-            (unfitted + shortfall) / (surplus + penalty)
-        )
+        log_fitted = jnp.log((fitted + penalty) / n)
+        return log_fitted - jnp.log((unfitted + shortfall) / (surplus + penalty))
 
     return increasing_root(excess, *bracket)
 

@@ -1,12 +1,10 @@
 """Complexity, generalization and margin bounds for linear classifiers (Vaswani et al., 2020)."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_divide, safe_power
-from implicit_norms.core.checks import is_concrete, require, require_finite
+from implicit_norms.core.checks import is_concrete, require
 from implicit_norms.core.flatten import gathered_rows
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import span_bases
@@ -20,17 +18,6 @@ from implicit_norms.theory.population import as_operator, nonnegative
 def _squared_lengths(rows: Array, P: Preconditioner) -> Array:
     """x'Px for each row."""
     return jnp.sum(rows.T * P.matmul(rows.T), axis=0)
-
-
-def _vector(w: Params, X: Inputs, name: str) -> Array:
-    rows, columns = gathered_rows(X)
-    if w is None:
-        return jnp.zeros_like(rows[0])
-    matrix, _ = columns.matrix(w, "X", rows.dtype)
-    if matrix.shape[1] != 1:
-        raise ValueError(f"{name} must have {columns.size} entries, not {matrix.shape}.")
-    require_finite(w, name)
-    return matrix[:, 0]
 
 
 @precise
@@ -105,36 +92,30 @@ def margin_bound(
     >>> round(float(theory.margin_bound([1.0], jnp.ones((400, 1)), jnp.ones(400), 1.0)), 3)
     0.304
     """
-    rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", gathered_rows(X)[1])
+    rows, signs, columns = labelled_rows(X, y)
+    P = as_operator(preconditioner, "preconditioner", columns)
     margin = nonnegative(margin, "margin", rows.dtype, scalar=False)
     delta = nonnegative(delta, "delta", rows.dtype)
     valid = (margin > 0) & (delta > 0) & (delta < 1)
     require(valid, "margin must be positive, and delta between 0 and 1.")
-    w = _vector(w, X, "w")
+    w = columns.vector(w, "w", rows.dtype)
     margins = safe_divide(signs * (rows @ w), P.norm(w))
     slack = jnp.vectorize(lambda gamma: jnp.mean(jnp.maximum(0, 1 - margins / gamma)))(margin)
     chance = 3 * jnp.sqrt(jnp.log(2 / delta) / (2 * len(rows)))
     return jnp.where(valid, slack + rademacher_bound(rows, 1.0, P) / margin + chance, jnp.nan)
 
 
-class _Separable(NamedTuple):
-    Z: Array
-    P: Preconditioner
-    start: Array
-    best: Array
-    margin: Array
-
-
 def _separable(
     X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None
-) -> _Separable:
-    rows, signs = labelled_rows(X, y)
-    P = as_operator(preconditioner, "preconditioner", gathered_rows(X)[1])
+) -> tuple[Array, Preconditioner, Array, Array, Array]:
+    rows, signs, columns = labelled_rows(X, y)
+    P = as_operator(preconditioner, "preconditioner", columns)
     solution = solve_max_margin(rows, signs, P)
     require(solution.separable, "The data is not separable, so it has no margin to converge to.")
     margin = jnp.where(solution.separable, solution.margin, jnp.nan)
-    return _Separable(rows * signs[:, None], P, _vector(w0, X, "w0"), solution.weights, margin)
+    Z = rows * signs[:, None]
+    start = jnp.zeros_like(rows[0]) if w0 is None else columns.vector(w0, "w0", rows.dtype)
+    return Z, P, start, solution.weights, margin
 
 
 def _where_positive(bound: Array, informative: Array) -> Array:
@@ -170,11 +151,8 @@ def exponential_margin_rate(
     Z, P, start, _, margin = _separable(X, y, preconditioner, w0)
     rate = nonnegative(learning_rate, "learning_rate", Z.dtype)
     steps = nonnegative(steps, "steps", Z.dtype, scalar=False)
-    squared, loss, length = (
-        jnp.max(_squared_lengths(Z, P)),
-        jnp.mean(jnp.exp(-Z @ start)),
-        P.norm(start),
-    )
+    squared, loss = jnp.max(_squared_lengths(Z, P)), jnp.mean(jnp.exp(-Z @ start))
+    length = P.norm(start)
     limit = 1 / (squared * loss)
     stable = rate <= limit * (1 + 16 * epsilon(Z))
     shown = f" = {float(limit):.4g}" if is_concrete(limit) else ""

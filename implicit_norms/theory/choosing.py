@@ -206,9 +206,8 @@ def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Arr
     s, _ = _eigen(population.covariance, d, dtype)
     count = sample_size(n, dtype)
     smallest = jnp.min(s, where=s > 0, initial=jnp.inf)
-    differ = (jnp.sum(s > 0, dtype=dtype) > count) & (
-        smallest < jnp.max(s) * (1 - epsilon(s) ** (1 / 3))
-    )
+    wide = jnp.sum(s > 0, dtype=dtype) > count
+    differ = wide & (smallest < jnp.max(s) * (1 - epsilon(s) ** (1 / 3)))
     require(differ, "GD and natural gradient tie unless d > n and the eigenvalues of Σ differ.")
     return jnp.where(differ, _crossing(count, s), jnp.nan)
 
@@ -218,10 +217,8 @@ def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Arr
 def _crossing(n: Array, s: Array) -> Array:
     s = s / jnp.max(s)
     amplification, unfitted = solve_spectrum(n, s)
-    by_gd, by_natural = (
-        (1 + amplification) * unfitted(s) ** 2,
-        1 - n / jnp.sum(s > 0, dtype=s.dtype),
-    )
+    by_gd = (1 + amplification) * unfitted(s) ** 2
+    by_natural = 1 - n / jnp.sum(s > 0, dtype=s.dtype)
 
     def advantage(r: Array) -> Array:
         signal = safe_power(s, 1 + r)

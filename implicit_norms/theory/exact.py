@@ -222,9 +222,8 @@ def _risk(modes: _Modes, population: Population, progress: Array) -> Risk:
     variance = spread(progress, modes.noise)
     if population.teacher is not None:
         read = population.teacher @ modes.reader
-        error = population.teacher - modes.basis @ (
-            progress * read if diagonal else progress @ read
-        )
+        fitted = progress * read if diagonal else progress @ read
+        error = population.teacher - modes.basis @ fitted
         return risk_of(error @ population.covariance.matmul(error[:, None])[:, 0], variance)
     gain = jnp.vdot(progress, jnp.diag(modes.cross) if diagonal else modes.cross)
     bias = modes.initial - 2 * gain + spread(progress, modes.signal)

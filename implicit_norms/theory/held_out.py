@@ -25,7 +25,7 @@ from implicit_norms.core.arrays import (
 )
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.flatten import as_targets, gathered, gathered_rows
+from implicit_norms.core.flatten import gathered_data
 from implicit_norms.core.types import ArrayLike, DType, Inputs
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.norm import Preconditioner
@@ -211,8 +211,7 @@ def leave_one_out(
     >>> found.residuals.round(4).tolist(), found.risk.round(4).tolist()
     ([[-2.0, 2.0], [-0.5, 2.5]], [4.0, 3.25])
     """
-    rows, columns = gathered_rows(X)
-    targets = as_targets(gathered(y), len(rows))
+    rows, targets, columns = gathered_data(X, y)
     if len(rows) < 2:
         raise ValueError("Leaving one row out needs two rows or more.")
     dtype, P = working_dtype(rows, targets), as_preconditioner(preconditioner)

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from implicit_norms.core.arrays import as_float, epsilon, precise, safe_divide, safe_power
+from implicit_norms.core.arrays import as_float, precise, safe_power
 from implicit_norms.core.checks import require, require_choice, require_count, require_nonnegative
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, as_targets, gathered, gathered_rows
 from implicit_norms.core.pytrees import Extended
-from implicit_norms.core.types import ArrayLike, Inputs, OptState, Params, ScalarLike
+from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree, ScalarLike
 from implicit_norms.geometry.bases import span_bases
 from implicit_norms.geometry.low_rank import LowRank
 from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.preconditioners import Dense, Diagonal, PreconditionerLike
+from implicit_norms.linalg.iterative import lanczos
 from implicit_norms.solutions.least_squares import ridge_solution
 from implicit_norms.theory.held_out import leave_one_out
 from implicit_norms.theory.population import (
@@ -38,7 +39,7 @@ Entries = dict[str, Array]
 Objective = Callable[[Array], Array]
 _Score = Callable[[Entries], Array]
 _Data = Population | tuple[Array, ...]
-_Carry = tuple[Entries, OptState, Entries, Array]
+_Carry = tuple[Entries, PyTree, Entries, Array]
 
 
 class _Fields(NamedTuple):
@@ -180,15 +181,9 @@ def _validation_data(
     rows: Array, columns: Columns, y: ArrayLike, validation: tuple[Inputs, ArrayLike]
 ) -> tuple[Array, ...]:
     inputs, given = gathered_rows(validation[0], "The validation X")
-    if given.leaves and columns.leaves and given.leaves != columns.leaves:
-        raise ValueError(
-            f"The validation X has the leaves {dict(given.leaves)}, but X has "
-            f"{dict(columns.leaves)}. They need the same names, shapes and order."
-        )
-    targets, held_out = (
-        as_targets(gathered(y), len(rows)),
-        as_targets(gathered(validation[1]), len(inputs)),
-    )
+    given.require_same_leaves(columns, "The validation X", "X")
+    targets = as_targets(gathered(y), len(rows))
+    held_out = as_targets(gathered(validation[1]), len(inputs))
     if inputs.shape[1] != rows.shape[1] or held_out.shape[1:] != targets.shape[1:]:
         raise ValueError(
             f"The validation pair has shapes {inputs.shape} and {held_out.shape}, which do not "
@@ -246,7 +241,7 @@ def _descend(
         value, grad = jax.value_and_grad(loss)(params)
         score = value if judge is None else judge(params)
         better = score < lowest
-        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), params, best)
+        best = optax.tree.where(better, params, best)
         updates, state = optimizer.update(
             grad, state, params, value=value, grad=grad, value_fn=loss
         )
@@ -260,10 +255,11 @@ def _descend(
 
 def _objectives(name: str, known: _Rows, data: _Data) -> tuple[_Score, _Score | None]:
     """What is minimised and, if that cannot be trusted to, what chooses among the steps."""
-    if isinstance(data, Population) or name == "validation":
-        objective = (
-            _risk(known, data, name) if isinstance(data, Population) else _validation(known, *data)
-        )
+    if isinstance(data, Population):
+        objective = _risk(known, data, name)
+        return lambda params: objective(_lifted(params, known)), None
+    if name == "validation":
+        objective = _validation(known, *data)
         return lambda params: objective(_lifted(params, known)), None
     rows, y, inputs, targets, ridge = data
 
@@ -316,20 +312,8 @@ def _bias_product(covariance: Preconditioner, Q: Array, C: Array, v: Array) -> A
 
 
 def _top_eigenvector(covariance: Preconditioner, Q: Array, C: Array) -> Array:
-    """Of B'ΣB, by Lanczos with full reorthogonalisation."""
-    d, count = len(Q), min(len(Q), _LANCZOS_STEPS)
-
-    def extend(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
-        basis, v = carry
-        before = jnp.linalg.norm(v)
-        for _ in range(2):
-            v = v - (basis @ v) @ basis
-        # Once the Krylov space is exhausted, what is left is rounding.
-        after = jnp.linalg.norm(v)
-        v = safe_divide(v, jnp.where(after > 16 * epsilon(v) * before, after, 0))
-        image = _bias_product(covariance, Q, C, v)
-        return (basis.at[index].set(v), image), image
-
-    start = jnp.zeros((count, d), Q.dtype), jax.random.normal(jax.random.key(0), (d,), Q.dtype)
-    (basis, _), images = lax.scan(extend, start, jnp.arange(count))
+    """Of B'ΣB: exact if the Lanczos steps span every direction, and an estimate otherwise."""
+    start = jax.random.normal(jax.random.key(0), Q.shape[:1], Q.dtype)
+    product = functools.partial(_bias_product, covariance, Q, C)
+    basis, images = lanczos(product, start, min(len(Q), _LANCZOS_STEPS))
     return jnp.linalg.eigh(basis @ images.T)[1][:, -1] @ basis

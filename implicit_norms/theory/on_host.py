@@ -19,7 +19,6 @@ import jax
 import numpy as np
 
 from implicit_norms.core.compiler import jit
-from implicit_norms.geometry.lp import LpNorm, SchattenNorm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.linalg.host import (
@@ -162,7 +161,7 @@ _WORKING_ROWS, _LARGEST_KERNEL = 512, 5000
 def nearest_solution(basis: np.ndarray, W: np.ndarray, norm: Norm | Potential) -> np.ndarray:
     """The least weights in `norm` that equal W (d, k) along the orthonormal `basis` (d, rank)."""
     d, rank = basis.shape
-    if not isinstance(norm, LpNorm):
+    if isinstance(norm, Potential) or norm.depends_on != "entries":
         equations = pad(basis.T, min(shared_size(rank), d), d)
         with float64_on_cpu():
             return np.array(min_norm_solution(equations, equations @ W, norm=norm))
@@ -198,7 +197,7 @@ def widest_separator(
     """For class numbers from 0, each of which occurs. None if the classes are inseparable."""
     n, d = X.shape
     rows = shared_size(n)
-    if norm is not None and not isinstance(norm, LpNorm | SchattenNorm):
+    if norm is not None and norm.depends_on is None:
         width = d  # a user's norm may have a size of its own
     elif (width := shared_size(d, 16)) == 16:
         rows = max(rows, _WORKING_ROWS)

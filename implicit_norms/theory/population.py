@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import as_float, epsilon, working_dtype
-from implicit_norms.core.checks import is_concrete, require_finite, require_nonnegative
+from implicit_norms.core.checks import is_concrete, require_nonnegative
 from implicit_norms.core.flatten import Columns, is_array_like, ravel
 from implicit_norms.core.types import ArrayLike, DType, Params, ScalarLike
 from implicit_norms.geometry.low_rank import LowRank, from_parts, split_spectrum
@@ -99,12 +99,8 @@ def as_operator(
         ) from None
     if columns is not None and operator.size not in (None, columns.size):
         raise ValueError(f"{name} has size {operator.size}, but there are {columns.size} features.")
-    leaves = operator.columns.leaves
-    if columns is not None and columns.leaves and leaves and leaves != columns.leaves:
-        raise ValueError(
-            f"{name} has the leaves {dict(leaves)}, but the features have {dict(columns.leaves)}. "
-            "They need the same names, shapes and order."
-        )
+    if columns is not None:
+        operator.columns.require_same_leaves(columns, name, "the data")
     if is_diagonal(operator) and not is_concrete(operator):
         # No check can raise here, so a negative entry gives NaN instead.
         return jax.tree.map(lambda values: jnp.where(values < 0, jnp.nan, values), operator)
@@ -133,11 +129,7 @@ def as_population(
             "Give exactly one of prior= (the second moment of w* - w0) and teacher= (w* - w0)."
         )
     if teacher is not None:
-        matrix, _ = columns.matrix(teacher, "The data", dtype)
-        if matrix.shape[1] != 1:
-            raise ValueError(f"teacher must have {columns.size} entries, not {matrix.shape}.")
-        require_finite(teacher, "teacher")
-        teacher = matrix[:, 0]
+        teacher = columns.vector(teacher, "teacher", dtype, "The data")
     return Population(
         as_operator(covariance, "covariance", columns),
         None if prior is None else as_operator(prior, "prior", columns),

@@ -129,10 +129,8 @@ def rkhs_regression(
     train, test = gram(X, X), gram(X_test, X)
     dtype = train.dtype
     if unlabeled is not None and damping is not None:
-        pool, alpha = (
-            as_float(gathered(unlabeled), "unlabeled"),
-            nonnegative(damping, "damping", dtype),
-        )
+        pool = as_float(gathered(unlabeled), "unlabeled")
+        alpha = nonnegative(damping, "damping", dtype)
         require(alpha > 0, "damping must be positive.")
         # By Woodbury's identity the update is plain GD with another kernel.
         shifted = gram(pool, pool) + len(pool) * alpha * jnp.eye(len(pool), dtype=dtype)

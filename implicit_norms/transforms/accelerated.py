@@ -1,6 +1,6 @@
 """Projected gradient descent with Nesterov's acceleration (FISTA)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +8,11 @@ import optax
 
 from implicit_norms.core.arrays import working_dtype
 from implicit_norms.core.checks import require
-from implicit_norms.core.types import Params, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, ScalarOrSchedule
 from implicit_norms.geometry.preconditioners import PreconditionerLike, as_preconditioner
 from implicit_norms.geometry.sets import Ball, Span
-from implicit_norms.transforms.base import (
-    Covariant,
-    ExtraArgument,
-    Step,
-    Transformation,
-    check_rate,
-    injectable,
-    objective,
-    rate_at,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Covariant, Step, Transformation
 from implicit_norms.transforms.preconditioned import require_same_size
 from implicit_norms.transforms.projections import Constraint
 
@@ -30,10 +20,10 @@ from implicit_norms.transforms.projections import Constraint
 class AcceleratedState(NamedTuple):
     step: jax.Array
     weight: jax.Array
-    lookahead: Updates
+    lookahead: Params
 
 
-@injectable
+@base.injectable
 def accelerated_pgd(
     learning_rate: ScalarOrSchedule, preconditioner: PreconditionerLike = None, *sets: Span | Ball
 ) -> Transformation:
@@ -57,7 +47,7 @@ def accelerated_pgd(
     >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
     [2.0]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     P, constraint = as_preconditioner(preconditioner), Constraint.of(sets)
     if constraint.ball is not None:
         require(
@@ -72,15 +62,13 @@ def accelerated_pgd(
         weight = jnp.ones((), working_dtype(params))
         return AcceleratedState(jnp.zeros((), jnp.int32), weight, optax.tree.zeros_like(params))
 
-    def update(
-        updates: Updates, state: AcceleratedState, params: Params, **extra: ExtraArgument
-    ) -> Step:
-        require_params(params, "accelerated_pgd")
-        gradient = jax.grad(objective(extra, params, "accelerated_pgd"))
+    def update(updates: Params, state: AcceleratedState, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "accelerated_pgd")
+        gradient = jax.grad(base.objective(extra, params, "accelerated_pgd"))
         ahead = optax.tree.add(params, state.lookahead)
         # Only the difference is added, so what earlier links contributed (weight decay) stays.
         moved = optax.tree.add(optax.tree.sub(updates, gradient(params)), gradient(ahead))
-        rate = rate_at(learning_rate, state.step, state.weight.dtype)
+        rate = base.rate_at(learning_rate, state.step, state.weight.dtype)
         target = constraint.project(optax.tree.add_scale(ahead, -rate, P.apply(moved)))
         step = optax.tree.sub(target, params)
         weight = 0.5 + jnp.sqrt(0.25 + state.weight**2)
@@ -91,4 +79,4 @@ def accelerated_pgd(
         return accelerated_pgd(learning_rate, None, *([] if ball is None else [ball]))
 
     description = Covariant(P, whitened, span=constraint.span, ball=constraint.ball)
-    return transformation(init, update, description if constraint.is_quadratic else None)
+    return base.transformation(init, update, description if constraint.is_quadratic else None)

@@ -12,7 +12,7 @@ import optax
 
 from implicit_norms.core.checks import require_finite, require_nonnegative
 from implicit_norms.core.flatten import cast_like, widen
-from implicit_norms.core.types import DType, OptState, Params, ScalarOrSchedule, Updates
+from implicit_norms.core.types import DType, Params, PyTree, ScalarOrSchedule
 from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.sets import Ball, Span
 from implicit_norms.linalg.leaves import require_real
@@ -20,9 +20,7 @@ from implicit_norms.losses.base import Objective
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
-# Whatever a caller passes to `update` by keyword: `value`, `value_fn`, a batch of data.
-ExtraArgument: TypeAlias = Any
-Step: TypeAlias = tuple[Updates, OptState]
+Step: TypeAlias = tuple[Params, PyTree]
 
 _P = ParamSpec("_P")
 # Optax's own extra arguments, which describe the loss and are not for it.
@@ -71,7 +69,7 @@ def description_of(optimizer: Optimizer) -> Covariant | InSpan | None:
 
 
 def transformation(
-    init: Callable[[Params], OptState],
+    init: Callable[[Params], PyTree],
     update: Callable[..., Step],
     description: Covariant | InSpan | None = None,
     *,
@@ -79,14 +77,12 @@ def transformation(
 ) -> Transformation:
     """Compute in at least float32, keep the types of updates and state, and alias nothing."""
 
-    def checked_init(params: Params) -> OptState:
+    def checked_init(params: Params) -> PyTree:
         require_real(params)
         # State that shares a buffer with the parameters cannot be donated beside them.
         return jax.tree.map(_copy, init(widen(params)))
 
-    def checked_update(
-        updates: Updates, state: OptState, params: Params = None, **extra: ExtraArgument
-    ) -> Step:
+    def checked_update(updates: Params, state: PyTree, params: Params = None, **extra: Any) -> Step:
         require_real((updates, params))
         params = widen(params) if widen_params else params
         new_updates, new_state = update(widen(updates), state, params, **extra)
@@ -168,14 +164,12 @@ def _completed(part: Params, whole: Params | None) -> Params:
     return jax.tree.map(lambda a, b: b if is_hidden(a) else a, part, whole, is_leaf=is_hidden)
 
 
-def _whole_params(value_fn: ExtraArgument, params: Params) -> Params | None:
+def _whole_params(value_fn: Any, params: Params) -> Params | None:
     """All the parameters, if `params` is a part and `value_fn` knows them, as `train`'s does."""
     return getattr(value_fn, "params", None) if is_a_part(params) else None
 
 
-def objective(
-    extra: dict[str, ExtraArgument], params: Params, name: str
-) -> Callable[[Params], jax.Array]:
+def objective(extra: dict[str, Any], params: Params, name: str) -> Callable[[Params], jax.Array]:
     """The loss as a function of `params`, with the extra arguments that it takes."""
     if "value_fn" not in extra:
         raise ValueError(
@@ -213,7 +207,7 @@ def require_accepts_part(function: Callable[[Params], object], params: Params, w
 
 
 def log_objective(
-    extra: dict[str, ExtraArgument], params: Params | None
+    extra: dict[str, Any], params: Params | None
 ) -> Callable[[Params], jax.Array] | None:
     """The logarithm of the loss, if it has an exponential tail and `value_fn` offers it."""
     value_fn = extra.get("value_fn")

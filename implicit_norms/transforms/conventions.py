@@ -26,19 +26,19 @@ from optax.contrib import ScheduleFreeState
 
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import Flag, OptState, Params, PyTree, Updates
+from implicit_norms.core.types import Flag, Params, PyTree
 from implicit_norms.losses.base import Objective
 from implicit_norms.transforms.switching import SwitchState
 
 _State = TypeVar("_State")
 
 
-def _parts(state: OptState, kind: type[_State]) -> list[_State]:
+def _parts(state: PyTree, kind: type[_State]) -> list[_State]:
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _averages(state: OptState) -> Iterator[tuple[ScheduleFreeState, Flag]]:
+def _averages(state: PyTree) -> Iterator[tuple[ScheduleFreeState, Flag]]:
     """Each schedule-free state, and whether its optimizer is the one that is training."""
     kinds = (ScheduleFreeState, SwitchState)
     for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds)):
@@ -52,19 +52,19 @@ def _averages(state: OptState) -> Iterator[tuple[ScheduleFreeState, Flag]]:
                 yield average, is_active & (average.step_count > 1)
 
 
-def needs_each_example(state: OptState) -> bool:
+def needs_each_example(state: PyTree) -> bool:
     return bool(_parts(state, optax.contrib.DifferentiallyPrivateAggregateState))
 
 
-def scores_other_weights(state: OptState) -> bool:
+def scores_other_weights(state: PyTree) -> bool:
     return bool(list(_averages(state)) or _parts(state, optax.LookaheadState))
 
 
-def has_monitor(state: OptState) -> bool:
+def has_monitor(state: PyTree) -> bool:
     return bool(_parts(state, optax.MonitorState))
 
 
-def with_blank_measurements(state: OptState, later: OptState) -> OptState:
+def with_blank_measurements(state: PyTree, later: PyTree) -> PyTree:
     """`state` with zeros for the measurements of a later one, whose leaves are shapes."""
 
     def is_monitor(node: object) -> bool:
@@ -78,7 +78,7 @@ def with_blank_measurements(state: OptState, later: OptState) -> OptState:
     return jax.tree.map(filled, state, later, is_leaf=is_monitor)
 
 
-def carried(state: OptState, params: Params) -> PyTree:
+def carried(state: PyTree, params: Params) -> PyTree:
     """What the optimizer takes and updates as its parameters."""
     is_lookahead = _parts(state, optax.LookaheadState)
     return optax.LookaheadParams.init_synced(params) if is_lookahead else params
@@ -88,7 +88,7 @@ def training_point(variables: PyTree) -> Params:
     return variables.fast if isinstance(variables, optax.LookaheadParams) else variables
 
 
-def evaluation_point(state: OptState, variables: PyTree) -> Params:
+def evaluation_point(state: PyTree, variables: PyTree) -> Params:
     """The parameters that Optax says to score and to keep."""
     params = variables.slow if isinstance(variables, optax.LookaheadParams) else variables
     for average, is_active in _averages(state):
@@ -115,7 +115,7 @@ def _averaged(state: ScheduleFreeState, params: Params) -> Params:
 
 
 def extra_arguments(
-    state: OptState, value: jax.Array, grad: Updates, objective: Objective
+    state: PyTree, value: jax.Array, grad: Params, objective: Objective
 ) -> dict[str, PyTree]:
     if _parts(state, optax.contrib.SAMState):
         return {"grad_fn": lambda params, _: jax.grad(objective)(params)}

@@ -1,6 +1,6 @@
 """Mirror descent."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,20 +8,12 @@ import optax
 
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.core.flatten import widen
-from implicit_norms.core.types import Params, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, ScalarOrSchedule
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.linalg.leaves import largest_entry
-from implicit_norms.transforms.base import (
-    ExtraArgument,
-    Step,
-    Transformation,
-    check_rate,
-    log_objective,
-    rate_at,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Step, Transformation
 from implicit_norms.transforms.preconditioned import usable_gradient
 
 
@@ -61,7 +53,7 @@ def mirror_descent(
     >>> (w + optimizer.update(jnp.array([1.0, -1.0]), optimizer.init(w), w)[0]).round(4).tolist()
     [0.5, 2.0]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     if not isinstance(potential, Potential):
         raise TypeError(
             "potential must come from inorm.potentials, such as inorm.potentials.power(1.5), not "
@@ -81,28 +73,26 @@ def mirror_descent(
         moved = jnp.abs(w - expected) > 4 * rounding * (jnp.abs(expected) + jnp.abs(previous))
         return jnp.where(moved, potential.to_dual(jnp.where(moved, w, 1)), z)
 
-    def update(
-        updates: Updates, state: MirrorState, params: Params, **extra: ExtraArgument
-    ) -> Step:
-        require_params(params, "mirror_descent")
+    def update(updates: Params, state: MirrorState, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "mirror_descent")
         wide = widen(params)
         if normalize:
             updates = Scalar(1.0).steepest_direction(usable_gradient(updates, wide, extra)[0])
-        elif "value" in extra and log_objective(extra, params) is not None:
+        elif "value" in extra and base.log_objective(extra, params) is not None:
             updates = _unless_capped(updates, extra["value"])
 
         def advance(z: jax.Array, previous: jax.Array, w: jax.Array, g: jax.Array) -> jax.Array:
-            rate = rate_at(learning_rate, state.step, z.dtype)
+            rate = base.rate_at(learning_rate, state.step, z.dtype)
             return current(z, previous, w) - rate * g.astype(z.dtype)
 
         dual = jax.tree.map(advance, state.dual, state.previous, params, updates)
         step = optax.tree.sub(jax.tree.map(potential.to_primal, dual), wide)
         return step, MirrorState(optax.safe_increment(state.step), dual, wide)
 
-    return transformation(init, update, widen_params=False)
+    return base.transformation(init, update, widen_params=False)
 
 
-def _unless_capped(gradient: Updates, loss: jax.Array) -> Updates:
+def _unless_capped(gradient: Params, loss: jax.Array) -> Params:
     """NaN for a run that has blown up.
 
     `train` caps the length of a huge exponential loss's gradient. Plain steps need the true length,

@@ -1,6 +1,6 @@
 """Natural gradient: descent preconditioned by a model's Fisher matrix."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +19,15 @@ from implicit_norms.core.checks import (
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered, ravel
 from implicit_norms.core.memory import memory_limit, require_memory
-from implicit_norms.core.types import Inputs, Params, PyTree, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Inputs, Params, PyTree, ScalarLike, ScalarOrSchedule
 from implicit_norms.geometry.low_rank import inverse_covariance
 from implicit_norms.linalg.iterative import krylov_power, warn_if_hidden
 from implicit_norms.losses.base import Loss
 from implicit_norms.models.jacobian import HESSIAN_ROOTS, Jacobian
 from implicit_norms.models.modes import with_training_statistics
 from implicit_norms.models.network import ApplyFn, Model, as_inputs, count_examples
-from implicit_norms.transforms.base import (
-    ExtraArgument,
-    Step,
-    Transformation,
-    check_rate,
-    is_placeholder,
-    rate_at,
-    require_accepts_part,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Step, Transformation
 from implicit_norms.transforms.stored_fisher import FisherPoint, FisherPower, as_stored
 
 # The exact solver's peak memory, in copies of the Jacobian.
@@ -126,7 +117,7 @@ def natural_gradient(
     >>> optimizer.update(jnp.ones(2), optimizer.init(w), w)[0].round(4).tolist()
     [-0.5, -0.125]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     require_finite(power, "power")
     require_finite(damping, "damping")
     require_nonnegative(damping, "damping")
@@ -195,9 +186,9 @@ def natural_gradient(
 
     def init(params: Params) -> NaturalGradientState:
         count = jnp.zeros((), jnp.int32)
-        if is_placeholder(params):  # no part of the state follows the parameters
+        if base.is_placeholder(params):  # no part of the state follows the parameters
             return NaturalGradientState(count, FisherPower(0, 0, 0) if solver == "exact" else 0)
-        require_accepts_part(
+        base.require_accepts_part(
             lambda part: apply_fn(part, inputs),
             params,
             "Inside optax.partition or optax.masked, natural_gradient sees only its own leaves, "
@@ -206,12 +197,10 @@ def natural_gradient(
         )
         return NaturalGradientState(count, fisher_at(params))
 
-    def update(
-        updates: Updates, state: NaturalGradientState, params: Params, **extra: ExtraArgument
-    ) -> Step:
+    def update(updates: Params, state: NaturalGradientState, params: Params, **extra: Any) -> Step:
         fisher = state.fisher
         if refresh is not None:
-            require_params(params, "natural_gradient with refresh")
+            base.require_params(params, "natural_gradient with refresh")
             due = (state.count > 0) & (state.count % refresh == 0)
             if is_concrete(due):  # an eager lax.cond would compile again in every step
                 fisher = fisher_at(params) if due else fisher
@@ -220,9 +209,9 @@ def natural_gradient(
         # Gradients are laid out like the parameters, so the same mask splits them.
         layout = Model(apply_fn, optax.tree.zeros_like(updates), trainable)
         gradient, restore = ravel(layout.select(updates))
-        rate = rate_at(learning_rate, state.count, gradient.dtype)
+        rate = base.rate_at(learning_rate, state.count, gradient.dtype)
         direction = precondition(fisher, gradient, updates if params is None else params)
         step = layout.parameters(restore(-rate * direction))
         return step, NaturalGradientState(optax.safe_increment(state.count), fisher)
 
-    return transformation(init, update)
+    return base.transformation(init, update)

@@ -5,7 +5,7 @@ Normalised steepest descent in any norm.
 Preconditioned gradient descent with a backtracking line search.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.lax import stop_gradient
 from implicit_norms.core.arrays import epsilon, safe_divide, working_dtype
 from implicit_norms.core.checks import as_limit, namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import OptState, Params, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, PyTree, ScalarLike, ScalarOrSchedule
 from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.preconditioners import (
     NormLike,
@@ -27,19 +27,8 @@ from implicit_norms.geometry.preconditioners import (
 from implicit_norms.geometry.sets import Ball
 from implicit_norms.linalg.leaves import direction_of, in_common_type, inner, largest_entry, scaled
 from implicit_norms.tracing.marks import owned_call
-from implicit_norms.transforms.base import (
-    Covariant,
-    ExtraArgument,
-    Step,
-    Transformation,
-    check_rate,
-    is_placeholder,
-    log_objective,
-    objective,
-    rate_at,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Covariant, Step, Transformation
 
 
 def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformation:
@@ -61,17 +50,17 @@ def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformatio
         require_same_size(P, params)
         return optax.EmptyState()
 
-    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
+    def update(updates: Params, state: PyTree, params: Params, **extra: Any) -> Step:
         if isinstance(P, Scalar):
             return P.apply(updates), state
         # A sweep can then run any linear chain around it in P's own basis.
         return owned_call("preconditioned_vector", P, P.apply, updates), state
 
-    return transformation(init, update)
+    return base.transformation(init, update)
 
 
 def require_same_size(P: Norm, params: Params) -> None:
-    if P.columns.size is not None and not is_placeholder(params):
+    if P.columns.size is not None and not base.is_placeholder(params):
         P.columns.select(params, "The preconditioner")
 
 
@@ -101,7 +90,7 @@ def pgd(
     >>> optimizer.update(jnp.ones(2), optimizer.init(jnp.zeros(2)))[0].tolist()
     [-1.0, -2.0]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     if nesterov and momentum is None:
         raise ValueError("nesterov=True needs a momentum, such as momentum=0.9.")
     P = as_preconditioner(preconditioner)
@@ -114,7 +103,7 @@ def pgd(
         lambda _: pgd(learning_rate, momentum=momentum, nesterov=nesterov),
         linear=not callable(learning_rate),
     )
-    return transformation(steps.init, steps.update, description)
+    return base.transformation(steps.init, steps.update, description)
 
 
 class NormalizedState(NamedTuple):
@@ -122,10 +111,10 @@ class NormalizedState(NamedTuple):
 
 
 def usable_gradient(
-    gradient: Updates, params: Params, extra: dict[str, ExtraArgument]
-) -> tuple[Updates, jax.Array]:
+    gradient: Params, params: Params, extra: dict[str, Any]
+) -> tuple[Params, jax.Array]:
     """g and c such that the gradient is exp(c) g. Once it underflows, g is that of the log loss."""
-    gradient, log_loss = in_common_type(gradient), log_objective(extra, params)
+    gradient, log_loss = in_common_type(gradient), base.log_objective(extra, params)
     if log_loss is None:
         return gradient, jnp.zeros((), working_dtype(gradient))
     squares = inner(gradient, gradient)
@@ -155,28 +144,26 @@ def normalized_pgd(
     >>> optimizer.update(tiny, optimizer.init(tiny))[0].round(4).tolist()
     [-3.0, -4.0]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     P = as_preconditioner(preconditioner)
 
     def init(params: Params) -> NormalizedState:
         require_same_size(P, params)
         return NormalizedState(jnp.zeros((), jnp.int32))
 
-    def update(
-        updates: Updates, state: NormalizedState, params: Params, **extra: ExtraArgument
-    ) -> Step:
+    def update(updates: Params, state: NormalizedState, params: Params, **extra: Any) -> Step:
         direction = P.steepest_direction(usable_gradient(updates, params, extra)[0])
-        rate = rate_at(learning_rate, state.step, working_dtype(direction))
+        rate = base.rate_at(learning_rate, state.step, working_dtype(direction))
         return scaled(-rate, direction), NormalizedState(optax.safe_increment(state.step))
 
-    return transformation(init, update, Covariant(P, lambda _: normalized_pgd(learning_rate)))
+    return base.transformation(init, update, Covariant(P, lambda _: normalized_pgd(learning_rate)))
 
 
 class SteepestState(NamedTuple):
     """With momentum, the sum of past gradients is exp(`log_length`) times the unit `trace`."""
 
     step: jax.Array
-    trace: Updates | None
+    trace: Params | None
     log_length: jax.Array | None
 
 
@@ -210,7 +197,7 @@ def steepest_descent(
     >>> optimizer.update(g, optimizer.init(g))[0].tolist()
     [-0.5, 0.5]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     chosen = as_norm(norm)
     if momentum is not None:
         decay = namespace(momentum).asarray(momentum)
@@ -226,15 +213,13 @@ def steepest_descent(
         nothing = jnp.full((), -jnp.inf, working_dtype(params))
         return SteepestState(step, optax.tree.zeros_like(params), nothing)
 
-    def update(
-        updates: Updates, state: SteepestState, params: Params, **extra: ExtraArgument
-    ) -> Step:
+    def update(updates: Params, state: SteepestState, params: Params, **extra: Any) -> Step:
         gradient, log_factor = usable_gradient(updates, params, extra)
         trace, log_length = state.trace, state.log_length
         if momentum is not None and log_length is not None:
             trace, log_length = _accumulate(trace, log_length, momentum, gradient, log_factor)
             gradient = trace
-        rate = rate_at(learning_rate, state.step, working_dtype(gradient))
+        rate = base.rate_at(learning_rate, state.step, working_dtype(gradient))
         step = scaled(-rate, chosen.steepest_direction(gradient))
         return step, SteepestState(optax.safe_increment(state.step), trace, log_length)
 
@@ -242,22 +227,22 @@ def steepest_descent(
         return steepest_descent(learning_rate, None, momentum=momentum)
 
     description = Covariant(chosen, whitened) if isinstance(chosen, Preconditioner) else None
-    return transformation(init, update, description)
+    return base.transformation(init, update, description)
 
 
-def _unit_and_log_length(tree: Updates) -> tuple[Updates, jax.Array]:
+def _unit_and_log_length(tree: Params) -> tuple[Params, jax.Array]:
     """The length counts as a constant: the unit carries all derivatives."""
     unit = direction_of(tree)
     return unit, jnp.log(inner(*jax.lax.stop_gradient((unit, tree))))
 
 
 def _accumulate(
-    trace: Updates,
+    trace: Params,
     log_length: jax.Array,
     momentum: ScalarLike,
-    gradient: Updates,
+    gradient: Params,
     log_factor: jax.Array,
-) -> tuple[Updates, jax.Array]:
+) -> tuple[Params, jax.Array]:
     """β exp(log_length) trace + exp(log_factor) gradient, as a unit and a log length."""
     unit, log_size = _unit_and_log_length(gradient)
     decay, log_size = jnp.asarray(momentum, log_size.dtype), log_size + log_factor
@@ -309,7 +294,7 @@ def armijo_pgd(
     >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
     [-1.0]
     """
-    check_rate(max_learning_rate, "max_learning_rate")
+    base.check_rate(max_learning_rate, "max_learning_rate")
     if isinstance(max_halvings, jax.Array):  # as optax.inject_hyperparams passes it
         count = namespace(max_halvings).asarray(max_halvings)
         require((count >= 0) & (count % 1 == 0), "max_halvings must be a whole number.")
@@ -323,12 +308,10 @@ def armijo_pgd(
         require_same_size(P, params)
         return ArmijoState(jnp.zeros((), jnp.int32), jnp.zeros((), working_dtype(params)))
 
-    def update(
-        updates: Updates, state: ArmijoState, params: Params, **extra: ExtraArgument
-    ) -> Step:
-        require_params(params, "armijo_pgd")
-        loss = objective(extra, params, "armijo_pgd")
-        log_loss = log_objective(extra, params)
+    def update(updates: Params, state: ArmijoState, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "armijo_pgd")
+        loss = base.objective(extra, params, "armijo_pgd")
+        log_loss = base.log_objective(extra, params)
         gradient = in_common_type(updates)
         direction = P.apply(gradient)
         value = extra["value"] if "value" in extra else loss(params)
@@ -336,7 +319,7 @@ def armijo_pgd(
         scale = largest_entry(gradient)
         unit = jax.tree.map(lambda leaf: safe_divide(leaf, scale), gradient)
         slope = sufficient_decrease * inner(unit, direction)
-        bound = rate_at(max_learning_rate, state.step, scale.dtype)
+        bound = base.rate_at(max_learning_rate, state.step, scale.dtype)
         first = jnp.where(state.step_size > 0, jnp.minimum(2 * state.step_size, bound), bound)
 
         def rate(halvings: jax.Array) -> jax.Array:
@@ -365,4 +348,4 @@ def armijo_pgd(
             max_learning_rate, sufficient_decrease=sufficient_decrease, max_halvings=max_halvings
         )
 
-    return transformation(init, update, Covariant(P, whitened))
+    return base.transformation(init, update, Covariant(P, whitened))

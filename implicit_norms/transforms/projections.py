@@ -6,7 +6,7 @@ The sets that an optimizer is kept in, checked against each other and the optimi
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import optax
 from implicit_norms.core.arrays import epsilon, precise, safe_divide
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.flatten import named_leaves, ravel, widen
-from implicit_norms.core.types import Flag, OptState, Params, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Flag, Params, PyTree, ScalarOrSchedule
 from implicit_norms.geometry.lp import LpNorm, lp_length
 from implicit_norms.geometry.norm import Norm, Preconditioner, is_smooth
 from implicit_norms.geometry.preconditioners import (
@@ -28,20 +28,14 @@ from implicit_norms.geometry.sets import Ball, ConvexSet, Span
 from implicit_norms.linalg.leaves import direction_of, largest_entry
 from implicit_norms.linalg.leaves import inner as inner_product
 from implicit_norms.tracing.staging import depends_on_first
+from implicit_norms.transforms import base
 from implicit_norms.transforms.base import (
     Covariant,
     Described,
-    ExtraArgument,
     InSpan,
     Optimizer,
     Step,
     Transformation,
-    as_transformation,
-    description_of,
-    injectable,
-    is_placeholder,
-    require_params,
-    transformation,
 )
 from implicit_norms.transforms.preconditioned import pgd
 
@@ -95,7 +89,7 @@ class Constraint(NamedTuple):
         return params
 
     def check_fits(self, params: Params) -> None:
-        if not is_placeholder(params):
+        if not base.is_placeholder(params):
             for item in self.sets:
                 item.check_fits(params)
 
@@ -123,7 +117,7 @@ def same_point(first: Params | None, second: Params | None) -> Flag:
 
 
 def refuse_frozen_leaves(
-    optimizer: Transformation, constraint: Constraint, params: Params, state: OptState
+    optimizer: Transformation, constraint: Constraint, params: Params, state: PyTree
 ) -> None:
     """Raise if the optimizer holds some leaves still that the projection would move."""
     if len(jax.tree.leaves(params)) < 2 or isinstance(optimizer, Described):
@@ -173,7 +167,7 @@ def project_to_span(span: Span) -> Transformation:
     return projected(optax.identity(), span)
 
 
-@injectable
+@base.injectable
 def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     """Wraps any optimizer, and projects each new point onto a span, a ball, or both in that order.
 
@@ -199,25 +193,25 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     >>> optimizer.update(jnp.array([3.0, 4.0]), optimizer.init(w), w)[0].tolist()
     [-1.5, -2.0]
     """
-    inner, constraint = as_transformation(optimizer), Constraint.of(sets)
+    inner, constraint = base.as_transformation(optimizer), Constraint.of(sets)
     if not sets:
         raise ValueError("projected needs a span, a ball or both after the optimizer.")
-    method = description_of(inner)
+    method = base.description_of(inner)
     exact: Flag = False
     if isinstance(method, Covariant) and not method.curvature and method.span is None:
         exact = constraint.shares_norm(method.preconditioner)
 
-    def init(params: Params) -> OptState:
+    def init(params: Params) -> PyTree:
         constraint.check_fits(params)
         state = inner.init(params)
         refuse_frozen_leaves(inner, constraint, params, state)
         return state
 
-    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
-        require_params(params, "A projection")
+    def update(updates: Params, state: PyTree, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "A projection")
         ball, stored, params = constraint.ball, params, widen(params)
 
-        def advance(gradient: Updates) -> Step:
+        def advance(gradient: Params) -> Step:
             return inner.update(gradient, state, params, **extra)
 
         if ball is None or exact is True:
@@ -232,10 +226,10 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
         target, state = _project_with_state(constraint, optax.tree.add(params, updates), state)
         return optax.tree.sub(target, params), state
 
-    return transformation(init, update, _describe(inner, constraint), widen_params=False)
+    return base.transformation(init, update, _describe(inner, constraint), widen_params=False)
 
 
-def _refused_unless(smooth: Flag, gradient: Updates, norm: Norm) -> Updates:
+def _refused_unless(smooth: Flag, gradient: Params, norm: Norm) -> Params:
     require(
         smooth,
         f"The {norm.name} ball has corners, where scaling back onto it stalls descent. Give the "
@@ -246,7 +240,7 @@ def _refused_unless(smooth: Flag, gradient: Updates, norm: Norm) -> Updates:
 
 
 def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSpan | None:
-    method, (span, ball) = description_of(inner), constraint
+    method, (span, ball) = base.description_of(inner), constraint
     if not constraint.is_quadratic:
         return None
     if isinstance(method, Covariant) and method.span is None and method.ball is None:
@@ -268,8 +262,8 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
 
 @precise
 def _without_outward_part(
-    gradient: Updates, params: Params, constraint: Constraint, skip: Flag
-) -> Updates:
+    gradient: Params, params: Params, constraint: Constraint, skip: Flag
+) -> Params:
     span, ball = constraint
     assert ball is not None
     offset = ball.offset(params)
@@ -293,7 +287,7 @@ def _without_outward_part(
 
 
 def _step_among_corners(
-    advance: Callable[[Updates], Step], gradient: Updates, params: Params, ball: Ball
+    advance: Callable[[Params], Step], gradient: Params, params: Params, ball: Ball
 ) -> Step:
     """The optimizer's step for the gradient mapping (w - project(w - τ g)) / τ, in place of g.
 
@@ -324,15 +318,15 @@ _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLin
 
 
 def _project_with_state(
-    constraint: Constraint, point: Params, state: OptState
-) -> tuple[Params, OptState]:
+    constraint: Constraint, point: Params, state: PyTree
+) -> tuple[Params, PyTree]:
     """Project the new point, and update the parts of Optax's states that describe it."""
     targets = []
 
-    def is_special(node: OptState) -> bool:
+    def is_special(node: PyTree) -> bool:
         return isinstance(node, (*_LINE_SEARCHES, optax.contrib.ScheduleFreeState))
 
-    def refresh(node: OptState) -> OptState:
+    def refresh(node: PyTree) -> PyTree:
         if isinstance(node, _LINE_SEARCHES):
             # optax.value_and_grad_from_state recomputes a value that is not finite.
             return node._replace(value=jnp.full_like(node.value, jnp.inf))
@@ -376,8 +370,8 @@ def projected_pgd(
     inner = projected(pgd(learning_rate, as_preconditioner(preconditioner)), span)
 
     @precise
-    def update(updates: Updates, state: OptState, params: Params, **extra: ExtraArgument) -> Step:
+    def update(updates: Params, state: PyTree, params: Params, **extra: Any) -> Step:
         matrix, restore = span.columns.matrix(updates, span.label)
         return inner.update(restore(span.project_displacement(matrix)), state, params, **extra)
 
-    return transformation(inner.init, update, description_of(inner))
+    return base.transformation(inner.init, update, base.description_of(inner))

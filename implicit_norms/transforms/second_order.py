@@ -1,7 +1,7 @@
 """Newton's method and full-matrix adaptive methods, which stay in the data span."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +11,14 @@ from jax.lax import stop_gradient
 from implicit_norms.core.arrays import precise, safe_power
 from implicit_norms.core.checks import namespace, require, require_nonnegative
 from implicit_norms.core.flatten import Restore, ravel
-from implicit_norms.core.types import Params, ScalarLike, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, ScalarLike, ScalarOrSchedule
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis, newton_direction
 from implicit_norms.linalg.rank import axis_floors
 from implicit_norms.linalg.secular import svd_with_row
-from implicit_norms.transforms.base import (
-    Covariant,
-    ExtraArgument,
-    Step,
-    Transformation,
-    check_rate,
-    is_placeholder,
-    objective,
-    rate_at,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Covariant, Step, Transformation
 
 _MOST_COORDINATES = 10_000
 
@@ -38,7 +28,7 @@ def _check_span(span: Span | None) -> None:
         raise ValueError("span must be inorm.data_span(X), built without a preconditioner.")
 
 
-def _coordinates(tree: Updates, span: Span | None) -> tuple[jax.Array, Restore]:
+def _coordinates(tree: Params, span: Span | None) -> tuple[jax.Array, Restore]:
     """A gradient as a vector in the span's basis, and the map from such vectors to updates."""
     if span is None:
         vector, lift = ravel(tree)
@@ -49,7 +39,7 @@ def _coordinates(tree: Updates, span: Span | None) -> tuple[jax.Array, Restore]:
         basis, _ = span.bases(matrix.dtype)
         vector = (basis.T @ matrix).ravel()
 
-        def lift(vector: jax.Array) -> Updates:
+        def lift(vector: jax.Array) -> Params:
             return restore(basis @ vector.reshape(basis.shape[1], -1))
 
     if vector.size > _MOST_COORDINATES:
@@ -91,32 +81,29 @@ def newton(
     >>> optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, value_fn=loss)[0].tolist()
     [1.5]
     """
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     require_nonnegative(damping, "damping")
     _check_span(span)
 
     def init(params: Params) -> NewtonState:
-        if not is_placeholder(params):
+        if not base.is_placeholder(params):
             _coordinates(params, span)
         return NewtonState(jnp.zeros((), jnp.int32))
 
     @precise
-    def update(
-        updates: Updates, state: NewtonState, params: Params, **extra: ExtraArgument
-    ) -> Step:
-        require_params(params, "newton")
-        loss = objective(extra, params, "newton")
+    def update(updates: Params, state: NewtonState, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "newton")
+        loss = base.objective(extra, params, "newton")
         gradient, lift = _coordinates(updates, span)
-        hessian = jax.hessian(lambda c: loss(optax.tree.add(params, lift(c))))(
-            jnp.zeros_like(gradient)
-        )
+        hessian_at = jax.hessian(lambda c: loss(optax.tree.add(params, lift(c))))
+        hessian = hessian_at(jnp.zeros_like(gradient))
         ridge = jnp.asarray(damping, gradient.dtype) * jnp.eye(gradient.size, dtype=gradient.dtype)
         direction = newton_direction(hessian.astype(gradient.dtype) + ridge, gradient)
-        step = lift(-rate_at(learning_rate, state.step, gradient.dtype) * direction)
+        step = lift(-base.rate_at(learning_rate, state.step, gradient.dtype) * direction)
         return step, NewtonState(optax.safe_increment(state.step))
 
     description = _describe(lambda _: newton(learning_rate, damping=damping), span)
-    return transformation(init, update, description)
+    return base.transformation(init, update, description)
 
 
 class FullMatrixState(NamedTuple):
@@ -140,25 +127,23 @@ def _full_matrix(
     eps: ScalarLike,
     span: Span | None,
 ) -> Transformation:
-    check_rate(learning_rate)
+    base.check_rate(learning_rate)
     require_nonnegative(eps, "eps")
     _check_span(span)
 
     @precise
     def init(params: Params) -> FullMatrixState:
-        vector = jnp.zeros(0) if is_placeholder(params) else _coordinates(params, span)[0]
+        vector = jnp.zeros(0) if base.is_placeholder(params) else _coordinates(params, span)[0]
         zero = jnp.zeros_like(vector)
         axes = jnp.eye(zero.size, dtype=zero.dtype)
         root, remainder = jnp.zeros_like(axes), jnp.zeros_like(axes)
         return FullMatrixState(jnp.zeros((), jnp.int32), root, zero, axes, remainder, zero)
 
     @precise
-    def update(
-        updates: Updates, state: FullMatrixState, params: Params, **extra: ExtraArgument
-    ) -> Step:
+    def update(updates: Params, state: FullMatrixState, params: Params, **extra: Any) -> Step:
         gradient, lift = _coordinates(updates, span)
         count, dtype = optax.safe_increment(state.step), gradient.dtype
-        rate = rate_at(learning_rate, state.step, dtype)
+        rate = base.rate_at(learning_rate, state.step, dtype)
         if decays is None:
             fading = correction = jnp.ones((), dtype)
             row = mean = direction = gradient
@@ -181,7 +166,7 @@ def _full_matrix(
         return lift(-rate * whitened), state
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)
-    return transformation(init, update, description)
+    return base.transformation(init, update, description)
 
 
 def _whiten(

@@ -1,7 +1,7 @@
 """Changing from one optimizer to another during training."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,19 @@ import optax
 from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.checks import LARGEST_COUNT, is_concrete, namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import OptState, Params, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, PyTree, ScalarOrSchedule
 from implicit_norms.geometry.preconditioners import PreconditionerLike
 from implicit_norms.geometry.sets import Ball, Span
-from implicit_norms.transforms.base import (
-    ExtraArgument,
-    Optimizer,
-    Step,
-    Transformation,
-    as_transformation,
-    require_params,
-    transformation,
-)
+from implicit_norms.transforms import base
+from implicit_norms.transforms.base import Optimizer, Step, Transformation
 from implicit_norms.transforms.preconditioned import pgd
 from implicit_norms.transforms.projections import Constraint, refuse_frozen_leaves
 
 
 class SwitchState(NamedTuple):
     step: jax.Array
-    first: OptState
-    second: OptState
+    first: PyTree
+    second: PyTree
 
 
 def switch(
@@ -62,7 +55,7 @@ def switch(
     >>> float(before), float(optimizer.update(jnp.ones(()), state, w)[0])
     (-1.0, -0.25)
     """
-    early, late = as_transformation(first, "first"), as_transformation(second, "second")
+    early, late = base.as_transformation(first, "first"), base.as_transformation(second, "second")
     count = namespace(at).asarray(at)
     if count.ndim or count.dtype.kind not in "iuf":
         raise ValueError(f"at must be a whole number of updates, not {at!r}.")
@@ -82,22 +75,20 @@ def switch(
             refuse_frozen_leaves(early, constraint, params, state.first)
         return state
 
-    def update(
-        updates: Updates, state: SwitchState, params: Params, **extra: ExtraArgument
-    ) -> Step:
-        require_params(params, "switch")
+    def update(updates: Params, state: SwitchState, params: Params, **extra: Any) -> Step:
+        base.require_params(params, "switch")
         switching = state.step == change
 
-        def handover() -> tuple[Params, OptState]:
+        def handover() -> tuple[Params, PyTree]:
             start = constraint.project(params)
             fresh = cast_like(late.init(start), state.second)
             return optax.tree.where(switching, (start, fresh), (params, state.second))
 
-        def first_phase() -> tuple[Updates, OptState, OptState]:
+        def first_phase() -> tuple[Params, PyTree, PyTree]:
             step, new = early.update(updates, state.first, params, **extra)
             return cast_like((step, new, state.second), (updates, state.first, state.second))
 
-        def second_phase() -> tuple[Updates, OptState, OptState]:
+        def second_phase() -> tuple[Params, PyTree, PyTree]:
             step, new = late.update(updates, second_state, start, **extra)
             if sets:
                 step = optax.tree.add(step, optax.tree.sub(start, params))
@@ -110,7 +101,7 @@ def switch(
         step, *states = jax.lax.cond(state.step < change, first_phase, second_phase)
         return step, SwitchState(optax.safe_increment(state.step), *states)
 
-    return transformation(init, update)
+    return base.transformation(init, update)
 
 
 def switch_to_gd(

@@ -3,8 +3,6 @@
 It is w = m(z0 + A'ν), for the mirror map m and the ν that minimises ψ*(z0 + A'ν) - b'ν.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,14 +14,6 @@ from implicit_norms.solutions.solvers.certificates import line_search
 from implicit_norms.solutions.solvers.rows import NewtonSolve, System, newton_solver
 
 _MOST_STEPS, _PATIENCE = 300, 30
-
-
-class Projection(NamedTuple):
-    """w, its divergence from the start, and the larger of its relative gap and residual."""
-
-    point: Array
-    value: Array
-    gap: Array
 
 
 def _linearised(system: System, potential: Potential, z: Array) -> NewtonSolve:
@@ -61,10 +51,8 @@ def _search(system: System, potential: Potential, start: Array) -> Array:
 
         z = z + line_search(slope, jnp.full_like(least, jnp.inf))[0] * turn
         misfit = _misfit(system, potential.to_primal(z))
-        best, idle = (
-            jnp.where(misfit < least, z, best),
-            jnp.where(misfit < 0.9 * least, 0, idle + 1),
-        )
+        best = jnp.where(misfit < least, z, best)
+        idle = jnp.where(misfit < 0.9 * least, 0, idle + 1)
         return z, best, jnp.fmin(misfit, least), count + 1, idle
 
     first = start, start, _misfit(system, potential.to_primal(start)), jnp.int32(0), jnp.int32(0)
@@ -72,7 +60,9 @@ def _search(system: System, potential: Potential, start: Array) -> Array:
 
 
 @precise
-def bregman_projection(system: System, potential: Potential, start: Array) -> Projection:
+def bregman_projection(
+    system: System, potential: Potential, start: Array
+) -> tuple[Array, Array, Array]:
     A, b, _ = system
     z0 = potential.to_dual(start)
     fixed, fixed_potential, fixed_z0 = lax.stop_gradient((system, potential, z0))
@@ -89,7 +79,7 @@ def bregman_projection(system: System, potential: Potential, start: Array) -> Pr
     value = jnp.sum(w * (z - z0) - potential.conjugate(z) + potential.conjugate(z0))
     gap = _gap(*lax.stop_gradient((system, potential, z, value)), solve)
     value = lax.stop_gradient(value) + first_tangent_only(dual_value)
-    return Projection(w + first_tangent_only(drift + move), value, gap)
+    return w + first_tangent_only(drift + move), value, gap
 
 
 def _gap(system: System, potential: Potential, z: Array, value: Array, solve: NewtonSolve) -> Array:

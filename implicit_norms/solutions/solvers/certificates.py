@@ -135,10 +135,8 @@ def line_search(slope: Callable[[Array], Array], longest: Array) -> tuple[Array,
         return jnp.where(falling, middle, low), jnp.where(falling, high, middle)
 
     def bisect() -> Array:
-        bracket = (
-            jnp.full_like(longest, jnp.finfo(longest.dtype).minexp),
-            jnp.minimum(jnp.log2(longest), 10),
-        )
+        low = jnp.full_like(longest, jnp.finfo(longest.dtype).minexp)
+        bracket = low, jnp.minimum(jnp.log2(longest), 10)
         return jnp.exp2(lax.fori_loop(0, 22, halve, bracket)[0])
 
     # A derivative that does not start negative is rounding, and then Newton's step knows better.

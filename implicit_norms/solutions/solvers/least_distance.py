@@ -18,7 +18,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm
 from implicit_norms.solutions.solvers import active_set
@@ -30,6 +29,7 @@ from implicit_norms.solutions.solvers.active_set import (
     cancels,
     rounding,
 )
+from implicit_norms.solutions.solvers.rows import cholesky_solve
 
 # With rows of more even lengths, rounding costs each about as much as a second pass would.
 _UNEVEN = 0.01
@@ -151,7 +151,7 @@ def by_pivoting(A: Array, b: Array) -> Outcome:
         block += jnp.diag(jnp.where(support, ridge, 1))
         # The block is symmetric, and its transpose is already in LAPACK's layout.
         factor = lax.linalg.cholesky(block.T, symmetrize_input=False)
-        duals = _cholesky_solve(factor, jnp.where(support, b, 0))
+        duals = cholesky_solve(factor, jnp.where(support, b, 0))
         violated = b - K @ duals > 2 * ridge * jnp.max(duals)
         wrong = jnp.where(support, duals < 0, violated)
 
@@ -167,7 +167,7 @@ def by_pivoting(A: Array, b: Array) -> Outcome:
 
         def refute() -> Outcome:
             # Inverse iteration leaves only the combination of rows that cancels.
-            proof = lax.fori_loop(0, 3, lambda _, v: _cholesky_solve(factor, ridge * v), duals)
+            proof = lax.fori_loop(0, 3, lambda _, v: cholesky_solve(factor, ridge * v), duals)
             proof = jnp.maximum(proof, 0)
             hopeless = cancels(jnp.linalg.norm(proof @ A), jnp.sum(proof))
             status = jnp.where(hopeless, INFEASIBLE, RUNNING).astype(jnp.int32)
@@ -223,11 +223,6 @@ def _guess_support(K: Array, b: Array) -> Array:
     return ~(duals <= 0)
 
 
-def _cholesky_solve(factor: Array, rhs: Array) -> Array:
-    half = solve_triangular(factor, rhs, lower=True)
-    return solve_triangular(factor, half, lower=True, trans="T")
-
-
 def _refine(
     A: Array, b: Array, factor: Array, support: Array, duals: Array
 ) -> tuple[Array, Array, Array]:
@@ -242,7 +237,7 @@ def _refine(
 
     def correct(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         point, duals, residual, _ = carry
-        change = _cholesky_solve(factor, jnp.where(support, residual, 0))
+        change = cholesky_solve(factor, jnp.where(support, residual, 0))
         point += change @ A
         return point, duals + change, b - A @ point, error(residual)
 

@@ -10,17 +10,16 @@ from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import ravel
 from implicit_norms.core.memory import require_memory
-from implicit_norms.core.types import ScalarLike
-from implicit_norms.geometry.lp import LpNorm
+from implicit_norms.core.types import PyTree, ScalarLike
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.linalg.eigen import first_tangent_only
 from implicit_norms.solutions.solvers import linear_programs, smooth_norms, splitting
 from implicit_norms.solutions.solvers.certificates import Certificate
-from implicit_norms.solutions.solvers.rows import NewtonSolve, System
+from implicit_norms.solutions.solvers.rows import System
 
-# Outside this range Newton's method stalls, as the powers of most entries fall below rounding.
-_SMOOTH_EXPONENTS = (1.01, 50.0)
-_Point = linear_programs.Point | smooth_norms.Point | None
+# By `Norm.solver_name`. Each has `solve(system, norm)`, which returns its last iterate and a
+# `Certificate`. The first two also have `sensitivity`, their Newton system at that iterate.
+SOLVERS = {"linear_program": linear_programs, "newton": smooth_norms, "splitting": splitting}
 
 
 class Flattened(Norm):
@@ -32,6 +31,9 @@ class Flattened(Norm):
     @property
     def smooth(self) -> bool:
         return self.of_tree.smooth
+
+    def solver_name(self) -> str:
+        return self.of_tree.solver_name()
 
     def _shaped(self, vector: Array) -> object:
         return ravel(self.like)[1](vector)
@@ -50,23 +52,10 @@ class Flattened(Norm):
 
 
 def solvable(norm: Norm, like: object) -> Norm:
-    """The norm on flattened weights that are shaped like `like`, if a solver can handle it."""
-    if isinstance(norm, LpNorm):
-        low, high = _SMOOTH_EXPONENTS
-        if norm.smooth and not low <= norm.p <= high:
-            raise ValueError(
-                f"The solvers handle lp_norm(p) for p = 1, p = inf and {low} <= p <= {high:g}, not "
-                f"p = {norm.p}. Use lp_norm({1 if norm.p < 2 else 'math.inf'}), which is close."
-            )
-        return norm
+    """The norm on flattened weights that are shaped like `like`. Raises if no solver handles it."""
     if isinstance(norm, Flattened):  # it knows its shapes already
         return solvable(norm.of_tree, norm.like)
-    if not norm.euclidean_projection:
-        raise ValueError(
-            f"No solver handles the {norm.name} norm. It needs a project_to_ball that gives the "
-            "nearest point in the Euclidean distance, and euclidean_projection = True."
-        )
-    return Flattened(norm, like)
+    return Flattened(norm, like) if norm.solver_name() == "splitting" else norm
 
 
 class LeastNorm(NamedTuple):
@@ -82,17 +71,8 @@ class LeastNorm(NamedTuple):
 
 # Lanes take different numbers of steps; batched, each would pay for all of them.
 @jax.custom_batching.sequential_vmap
-def _search(system: System, norm: Norm) -> tuple[_Point, Certificate]:
-    if not isinstance(norm, LpNorm):
-        return None, splitting.solve(system, norm)
-    return (smooth_norms if norm.smooth else linear_programs).solve(system, norm)
-
-
-def _sensitivity(system: System, norm: LpNorm, point: _Point) -> NewtonSolve:
-    if isinstance(point, smooth_norms.Point):
-        return smooth_norms.sensitivity(system, norm, point)
-    assert point is not None
-    return linear_programs.sensitivity(system, norm, point)
+def _search(system: System, norm: Norm) -> tuple[PyTree, Certificate]:
+    return SOLVERS[norm.solver_name()].solve(system, norm)
 
 
 @precise
@@ -112,9 +92,9 @@ def least_norm(system: System, norm: Norm) -> LeastNorm:
     w, duals = jnp.where(found, best.point, 0), jnp.where(found, best.duals, 0)
     pull, unmet = system.A.transposed(duals), system.b - system.A.times(w)
     growth = safe.duals @ unmet
-    if isinstance(fixed_norm, LpNorm):
-        move, change = _sensitivity(fixed, fixed_norm, state)(pull, unmet)
-    else:  # whose own arrays move the solution too
+    if (solver := SOLVERS[norm.solver_name()]) is not splitting:
+        move, change = solver.sensitivity(fixed, fixed_norm, state)(pull, unmet)
+    else:  # the norm's own arrays move the solution too
         move, change = splitting.response(fixed, norm, safe, pull, unmet)
         growth += norm.norm(safe.point)
     duals = best.duals + first_tangent_only(change)

@@ -14,13 +14,8 @@ from jax import Array
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.linalg.leaves import total
-from implicit_norms.solutions.solvers.certificates import (
-    Certificate,
-    Limits,
-    certify,
-    iterate,
-    step_to_boundary,
-)
+from implicit_norms.solutions.solvers import certificates
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits
 from implicit_norms.solutions.solvers.rows import (
     BorderedRows,
     NewtonSolve,
@@ -91,7 +86,9 @@ def _step(system: System, shared: bool, point: Point) -> Point:
 
     def moved(change: Point, fraction: float | Array) -> Point:
         def along(values: Triple, changes: Triple) -> Triple:
-            limits = jnp.stack(list(map(step_to_boundary, values[:paired], changes[:paired])))
+            limits = jnp.stack(
+                list(map(certificates.step_to_boundary, values[:paired], changes[:paired]))
+            )
             length = jnp.minimum(fraction * jnp.min(limits), 1)
             return jax.tree.map(lambda x, dx: x + length * dx, values, changes)
 
@@ -117,9 +114,9 @@ def solve(system: System, norm: LpNorm, gap: float = 1e-9) -> tuple[Point, Certi
     ones, paired = jnp.ones(columns, dtype), jnp.full(rows, system.has_slack, dtype)
     duals = system.A.admissible(price * paired)
     start = Point((ones, ones, paired), (price * ones, price * ones, duals))
-    return iterate(
+    return certificates.iterate(
         lambda point: _step(system.beyond_rounding(point.w), shared, point),
-        lambda point: certify(system, norm, point.w, point.prices[2]),
+        lambda point: certificates.certify(system, norm, point.w, point.prices[2]),
         start,
         Limits(gap=max(gap, 16 * epsilon(dtype)), steps=150),
     )
@@ -128,7 +125,7 @@ def solve(system: System, norm: LpNorm, gap: float = 1e-9) -> tuple[Point, Certi
 def rough_solution(system: System, norm: LpNorm) -> Certificate:
     """A feasible start for another norm's solver, or the proof that no w has a margin."""
     if not system.has_slack:
-        return certify(system, LpNorm(2), system.A.transposed(system.b), system.b)
+        return certificates.certify(system, LpNorm(2), system.A.transposed(system.b), system.b)
     return solve(system, norm, gap=0.5)[1]
 
 

@@ -7,6 +7,7 @@ The constraints A w = b or A w >= b of a least-norm problem, and their Newton sy
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -310,8 +311,9 @@ def _definite_solver(matrix: Array) -> Callable[[Array], Array]:
     start = jnp.full_like(matrix, jnp.nan), jnp.asarray(2 * epsilon(matrix), matrix.dtype)
     lower, _ = lax.while_loop(failed, factorise, start)
 
-    def solve(rhs: Array) -> Array:
-        half = solve_triangular(lower, rhs, lower=True)
-        return solve_triangular(lower, half, lower=True, trans="T")
+    return functools.partial(cholesky_solve, lower)
 
-    return solve
+
+def cholesky_solve(factor: Array, rhs: Array) -> Array:
+    half = solve_triangular(factor, rhs, lower=True)
+    return solve_triangular(factor, half, lower=True, trans="T")

@@ -10,14 +10,8 @@ from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm, conjugate_exponent, signed_power
-from implicit_norms.solutions.solvers.certificates import (
-    Certificate,
-    Limits,
-    certify,
-    iterate,
-    line_search,
-    step_to_boundary,
-)
+from implicit_norms.solutions.solvers import certificates
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits
 from implicit_norms.solutions.solvers.linear_programs import rough_solution
 from implicit_norms.solutions.solvers.rows import NewtonSolve, System, newton_solver
 
@@ -76,7 +70,9 @@ def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
         return _Step(move, change, jnp.zeros_like(slack), barrier)
     # As Mehrotra does, lower μ by how far a step without it would get; but not below the error.
     freed = -slack - slack * change / duals
-    reach = jnp.minimum(step_to_boundary(duals, change), step_to_boundary(slack, freed))
+    reach = jnp.minimum(
+        certificates.step_to_boundary(duals, change), certificates.step_to_boundary(slack, freed)
+    )
     wanted = jnp.mean(duals * slack) * jnp.clip((1 - jnp.minimum(reach, 1)) ** 2, 0.02, 0.3)
     barrier = jnp.minimum(jnp.maximum(wanted, 0.1 * error * norm.norm(w) / len(b)), barrier)
     inward, relief = solve(jnp.zeros_like(r), barrier / duals)
@@ -85,7 +81,10 @@ def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
 
 
 def _within(values: Array, changes: Array) -> Array:
-    return values + jnp.minimum(_FRACTION * step_to_boundary(values, changes), 1) * changes
+    return (
+        values
+        + jnp.minimum(_FRACTION * certificates.step_to_boundary(values, changes), 1) * changes
+    )
 
 
 def _with_weights(system: System, norm: LpNorm, point: Point) -> Point:
@@ -99,12 +98,8 @@ def _with_weights(system: System, norm: LpNorm, point: Point) -> Point:
 def _dual_step(system: System, norm: LpNorm, point: Point) -> Point:
     (A, b, _), (w, _, duals, slack, _, _) = system, point
     move, change, freed, barrier = _newton_step(system, norm, point, jnp.zeros_like(w))
-    pull, turn, unmet, length = (
-        A.transposed(duals),
-        A.transposed(change),
-        b - A.times(w),
-        norm.norm(w),
-    )
+    pull, turn = A.transposed(duals), A.transposed(change)
+    unmet, length = b - A.times(w), norm.norm(w)
 
     def slope(t: Array) -> Array:
         moved = length * signed_power(pull + t * turn, 1 / (norm.p - 1))
@@ -113,8 +108,11 @@ def _dual_step(system: System, norm: LpNorm, point: Point) -> Point:
 
     longest = jnp.full_like(length, jnp.inf)
     if system.has_slack:
-        longest, slack = _FRACTION * step_to_boundary(duals, change), _within(slack, freed)
-    t, decrement = line_search(slope, longest)
+        longest, slack = (
+            _FRACTION * certificates.step_to_boundary(duals, change),
+            _within(slack, freed),
+        )
+    t, decrement = certificates.line_search(slope, longest)
     moved = Point(w, w + move, duals + t * change, slack, barrier, decrement / length)
     return _with_weights(system, norm, moved)
 
@@ -135,12 +133,11 @@ def _primal_step(system: System, norm: LpNorm, point: Point) -> Point:
         return (gradient(w + t * move) - pull) @ move + (duals + change - push) @ freed
 
     if system.has_slack:
-        t, decrement = line_search(
-            slope, jnp.minimum(_FRACTION * step_to_boundary(slack, freed), 1)
-        )
+        longest = jnp.minimum(_FRACTION * certificates.step_to_boundary(slack, freed), 1)
+        t, decrement = certificates.line_search(slope, longest)
         w, duals = w + t * move, _within(duals, change)
     else:
-        t, decrement = line_search(slope, jnp.full_like(length, jnp.inf))
+        t, decrement = certificates.line_search(slope, jnp.full_like(length, jnp.inf))
         w, duals = w + t * move + A.transposed(b - A.times(w + t * move)), duals + change
     return Point(w, w, duals, slack + t * freed, barrier, decrement / length)
 
@@ -150,12 +147,12 @@ def solve(system: System, norm: LpNorm, gap: float = -1.0) -> tuple[Point, Certi
     (A, b, _), rough = system, rough_solution(system, LpNorm(1 if norm.p < 1.5 else jnp.inf))
     duals = rough.duals / norm.dual_norm(A.transposed(rough.duals))
     start = Point(
-        rough.point,
-        rough.point,
-        duals,
-        jnp.zeros_like(b),
-        jnp.zeros_like(b[0]),
-        jnp.ones_like(b[0]),
+        w=rough.point,
+        estimate=rough.point,
+        duals=duals,
+        slack=jnp.zeros_like(b),
+        barrier=jnp.zeros_like(b[0]),
+        error=jnp.ones_like(b[0]),
     )
     if system.has_slack:
         w = 1.2 * rough.point
@@ -165,9 +162,9 @@ def solve(system: System, norm: LpNorm, gap: float = -1.0) -> tuple[Point, Certi
     step = _dual_step if norm.p <= 2 else _primal_step
 
     def refine() -> tuple[Point, Certificate]:
-        return iterate(
+        return certificates.iterate(
             lambda point: step(system.beyond_rounding(point.w), norm, point),
-            lambda point: certify(system, norm, point.estimate, point.duals),
+            lambda point: certificates.certify(system, norm, point.estimate, point.duals),
             _with_weights(system, norm, start) if norm.p <= 2 else start,
             Limits(gap, steps=200, patience=30),
         )

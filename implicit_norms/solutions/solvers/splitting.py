@@ -15,8 +15,8 @@ from implicit_norms.core.types import PyTree
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm
 from implicit_norms.linalg.iterative import least_squares
-from implicit_norms.solutions.solvers import smooth_norms
-from implicit_norms.solutions.solvers.certificates import Certificate, Limits, certify, iterate
+from implicit_norms.solutions.solvers import certificates, smooth_norms
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits
 from implicit_norms.solutions.solvers.rows import System, newton_solver
 
 _STEPS_A_ROUND = 20
@@ -80,31 +80,25 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
     def check(point: Point) -> Certificate:
         w, b = point.inside, system.b
         if not system.has_slack:
-            return certify(system, norm, w * (b @ b) / (b @ point.image), point.duals)
+            return certificates.certify(system, norm, w * (b @ b) / (b @ point.image), point.duals)
         # Scaling w would make up for a long row's shortfall only at a great cost. The start is
         # well inside every constraint, so a little of it does.
         short = (point.duals @ point.image) * b + 3 * A.rounding(w) - A.image(w)
         w += jnp.max(short / A.image(rough.point), initial=0) * rough.point
-        return certify(system, norm, w, point.duals)
+        return certificates.certify(system, norm, w, point.duals)
 
     duals = rough.duals / (system.b @ rough.duals)
     pull = A.transposed(duals)
-    return iterate(
-        one_round,
-        check,
-        Point(w, A.image(w), pull, duals, jnp.linalg.norm(pull) / jnp.linalg.norm(w)),
-        Limits(
-            gap=max(1e-8 if norm.smooth else 1e-4, 100 * epsilon(dtype)),
-            steps=500,
-            patience=40,
-        ),
-    )
+    start = Point(w, A.image(w), pull, duals, jnp.linalg.norm(pull) / jnp.linalg.norm(w))
+    gap = max(1e-8 if norm.smooth else 1e-4, 100 * epsilon(dtype))
+    return certificates.iterate(one_round, check, start, Limits(gap, steps=500, patience=40))
 
 
-def solve(system: System, norm: Norm) -> Certificate:
+def solve(system: System, norm: Norm) -> tuple[None, Certificate]:
+    """Starts from a rough ℓ2 solution. No iterate is returned, since `response` needs none."""
     roomy = system._replace(b=jnp.maximum(system.b, _LEAST_ROOM)) if system.has_slack else system
     rough = smooth_norms.solve(roomy, LpNorm(2), gap=0.05)[1]
-    return lax.cond(
+    return None, lax.cond(
         jnp.isfinite(rough.upper), lambda: _descend(system, norm, rough)[1], lambda: rough
     )
 
