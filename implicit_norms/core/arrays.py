@@ -1,6 +1,14 @@
-"""Small array helpers: types, precision, and functions that are safe to differentiate at zero.
+"""Small array helpers: conversion, precision, safe arithmetic, and branches under `vmap`.
 
-Costly work that only some lanes of a `vmap` need. A lane is one entry of the mapped axis.
+Results keep the type of the input, so float32 must work. Two things would quietly spoil it. An
+accelerator multiplies matrices with fewer digits unless told otherwise, hence `precise`. And
+squares overflow long before the values do, hence `safe_norm`.
+
+The `safe_` functions mask their argument as well as their result. One `where` is not enough: its
+derivative multiplies the unused branch by zero, and zero times infinity is NaN.
+
+A lane is one entry of a `vmap`'s axis. If a condition differs between lanes, `lax.cond` runs both
+branches in all of them. `any_lane` and `where_needed` keep a rare, costly branch rare.
 """
 
 import functools
@@ -110,6 +118,7 @@ def as_float(value: ArrayLike, name: str) -> jax.Array:
 
 
 def epsilon(value: PyTree) -> float:
+    """The spacing of floats near 1, in the type of an array or in a given type."""
     return float(jnp.finfo(jnp.result_type(value)).eps)
 
 
@@ -120,6 +129,7 @@ def safe_power(x: jax.Array, exponent: ScalarLike) -> jax.Array:
 
 
 def safe_divide(numerator: ScalarLike, denominator: jax.Array) -> jax.Array:
+    """The quotient, and 0 where the denominator is 0, with finite derivatives."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
 

@@ -1,6 +1,15 @@
-"""Input checks that raise on concrete values and stay silent, or are collected, under a trace.
+"""Input checks that work on concrete and on traced values alike.
 
-Counts of steps and iterations, which compiled loops hold in 32 bits.
+A check is written once, as `require(ok, message)`. What it does depends on `ok`:
+
+- Concrete: it raises, or warns, at once.
+- Traced inside `with_verdicts`: it is collected. The compiled program returns all such flags as
+  `Verdicts`, and the caller raises afterwards. Sweeps and the solvers work this way.
+- Traced anywhere else, as under a user's own `jit`: it does nothing. So the code after a check must
+  also mark a bad result, usually with NaN.
+
+Inside a trace, `jax.numpy` turns even a concrete array into a traced one, which would put off a
+check that could raise now. `namespace` chooses NumPy for such values, and avoids that.
 """
 
 import contextlib
@@ -68,6 +77,7 @@ def collecting() -> Iterator[Collected]:
 
 
 def is_collecting() -> bool:
+    """Whether a check on a traced value, made here, would reach the user."""
     collected = _collector.get()
     # A value from a nested trace (a user's own vmap, say) could not be returned.
     return collected is not None and collected.trace == jax.extend.core.get_opaque_trace_state()
@@ -158,6 +168,7 @@ def _all_finite(array: jax.Array) -> jax.Array:
 
 
 def require_finite(tree: PyTree, name: str) -> None:
+    """Refuse NaN and infinity. A traced array costs one test, however often it is checked."""
     if not (is_concrete(tree) or is_collecting()):
         return
     for leaf in jax.tree.leaves(tree):
@@ -190,6 +201,7 @@ def require_count(value: object, name: str, minimum: int = 0) -> int:
 
 
 def require_choice(value: object, choices: Iterable[str], name: str) -> None:
+    """Refuse an unknown name, and suggest the nearest."""
     options = list(choices)
     if value not in options:
         nearest = difflib.get_close_matches(str(value), options, n=1)

@@ -1,6 +1,15 @@
 """How the columns of a matrix line up with the leaves of a parameter pytree.
 
-Lining the columns of one data frame up with those of another.
+The mathematics has a matrix X of shape (n, d), and weights of shape (d,) or (d, k). A user has a
+pytree of parameters, some of them frozen or sharded, and perhaps a data frame. The way between the
+two is:
+
+1. `as_rows` makes X a matrix, and records in `Columns` where each column came from.
+2. `Columns.matrix` makes any weights a (d, k) matrix in that order, and returns the way back.
+3. The result goes back that way, so the caller gets the structure that they gave.
+
+Leaves are matched by path, and a frame's columns by name. Equal sizes alone would let two layouts
+be paired wrongly without any error.
 """
 
 import dataclasses
@@ -35,6 +44,7 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 
 def named_leaves(tree: PyTree) -> dict[str, PyTree]:
+    """The leaves by their paths, in the form that messages show."""
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -63,6 +73,7 @@ def gathered(tree: PyTree) -> PyTree:
 
 
 def sharded_like(array: jax.Array, like: jax.Array) -> jax.Array:
+    """`array` split over the devices as `like` is, or whole if that is not split."""
     sharding = _explicit_sharding(like)
     return gathered(array) if sharding is None else jax.sharding.reshard(array, sharding)
 
@@ -127,7 +138,15 @@ def widen(tree: PyTree) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The columns of an operator: their number and, if it came as a pytree, their leaves."""
+    """The columns of an operator: their number and, if it came as a pytree, their leaves.
+
+    It holds no arrays, so it is part of the structure of a span, a preconditioner or a problem.
+
+    Attributes:
+        size: d, or None for an operator that fits any size.
+        leaves: each leaf's path and shape, in the order of the columns. Empty for a plain matrix.
+        frozen: the paths that were given as None, which the operator leaves alone.
+    """
 
     size: int | None
     leaves: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -135,6 +154,7 @@ class Columns:
 
     @classmethod
     def of_tree(cls, tree: PyTree, skip_axes: int = 0) -> "Columns":
+        """The columns of a pytree whose leaves have `skip_axes` leading axes of examples."""
         entries = jax.tree.leaves_with_path(tree, lambda node: node is None or is_sparse(node))
         named = [(_name(path), leaf) for path, leaf in entries]
         leaves = tuple((n, np.shape(leaf)[skip_axes:]) for n, leaf in named if leaf is not None)

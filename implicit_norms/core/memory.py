@@ -1,10 +1,12 @@
-"""Refuses arrays that cannot fit, and sizes batches that do.
+"""Limits on memory: for arrays, for batches, and for the programs that JAX has compiled.
 
-A bound on the compiled programs that JAX keeps.
+On a CPU, an allocation that is too large gets the process killed without a message. So whatever
+builds a Jacobian or a kernel first calls `require_memory`, which also names an alternative.
 
 JAX keeps a program for every shape that a function, or a single eager operation, has met. On a CPU
 a solver's takes megabytes and hundreds of memory maps, and a process that runs out of maps crashes.
-JAX can only drop all of them at once, so that is done, rarely, before there are too many.
+JAX can only drop all of them at once, so `make_room` does that, rarely, before there are too many.
+`as_float` calls it, and nearly every public function calls `as_float`.
 """
 
 import contextlib

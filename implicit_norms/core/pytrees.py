@@ -1,6 +1,10 @@
-"""A base class that makes an object a pytree of its attributes.
+"""The one way to make a class a pytree, `Node`, and the one to extend a result tuple, `Extended`.
 
-Result tuples that keep their length as they gain fields.
+Norms, sets and problems are pytrees so that their arrays enter a compiled program as arguments. One
+program then serves any values, a sweep can stack them over seeds, and `grad` reaches them.
+
+Children are ordered by their names. Stored checkpoints depend on that order, and pickles on the
+names, so an attribute of a released class cannot be renamed freely.
 """
 
 import copy
@@ -12,9 +16,11 @@ from implicit_norms.core.types import PyTree
 
 
 class Node:
-    """Attributes named in `_static` are structure; the rest are children.
+    """Attributes named in `_static` are structure, and must be hashable; the rest are children.
 
-    Unflattening skips `__init__`, so constructors may validate and factorise.
+    Every subclass is registered with JAX. Unflattening skips `__init__`, so constructors may
+    validate and factorise. A subclass that keeps its contents elsewhere, as a tuple or a dictionary
+    does, overrides `_flatten` and `_unflatten`.
     """
 
     _static: ClassVar[tuple[str, ...]] = ()
@@ -55,7 +61,8 @@ class Node:
 class Extended(Node):
     """The first base of a `NamedTuple`'s subclass. `_replace` then also sets further attributes.
 
-    Those that are set pass through jit and vmap with the tuple's own.
+    Programs unpack a released result, so its length can never change. A later field is an attribute
+    beside the tuple's own. Those that are set pass through jit and vmap too.
     """
 
     _fields: ClassVar[tuple[str, ...]]

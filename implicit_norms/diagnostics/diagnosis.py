@@ -1,6 +1,11 @@
 """The norm that given weights minimise, and how the alternatives fare.
 
-The `norm_profile` of a diagnosis.
+The geometry needs only the training rows: whether w fits them, how much of it lies outside their
+span, and its angle to the ℓ2 solution. From that angle comes the quadratic norm in which w is
+optimal. The profile over other norms takes a solver for each, so it waits until it is read.
+
+With validation data, each alternative is tuned within the training rows and scored once. Its errors
+are paired with w's row by row, which shows a smaller difference than two means could.
 """
 
 import functools
@@ -32,6 +37,7 @@ _INTERPOLATES, _RIGHT_ANGLE, _FOLDS = 1e-3, 1e-5, 5
 
 
 def _angle(u: np.ndarray, v: np.ndarray) -> float:
+    """In degrees, between two arrays as flat vectors. NaN if either is zero."""
     if not (u.any() and v.any()):
         return np.nan
     u, v = u.ravel() / np.linalg.norm(u), v.ravel() / np.linalg.norm(v)
@@ -79,6 +85,7 @@ def _tuned(whole: Families, classify: bool) -> dict[str, Linear]:
 
 
 def _score(own: np.ndarray, reference: np.ndarray, rounding: float, classify: bool) -> Score:
+    """From each row's error, and w's. A mean difference up to `rounding` counts as none."""
     difference = own - reference
     if np.mean(np.abs(difference)) <= rounding:
         return Score(float(own.mean()), 0.0, 0.0)

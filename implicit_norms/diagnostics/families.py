@@ -1,4 +1,11 @@
-"""The linear methods that `diagnose` and `compare` weigh against each other, on one set of rows."""
+"""The linear methods that `diagnose` and `compare` weigh against each other, on one set of rows.
+
+A family is a method at each of its settings: ridge at every strength, or descent at every stop. All
+come from one SVD of the rows, in `Paths`. A covariance norm only rescales its singular values,
+unless unlabeled rows bring other eigenvectors.
+
+Classes are fitted as targets of ±1, so the same families serve regression and classification.
+"""
 
 import functools
 import itertools
@@ -55,6 +62,7 @@ class Families:
         return s**2 * len(s) / max(np.sum(s**2), np.finfo(float).tiny), V
 
     def _whitened(self, power: float, damping: float) -> Paths:
+        """The paths for P = (covariance + damping) ** -power."""
         values, vectors = self._covariance
         return self.paths.in_norm(vectors, (values + damping) ** (-power / 2))
 

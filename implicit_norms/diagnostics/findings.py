@@ -1,6 +1,7 @@
-"""What `diagnose` found, and how it prints.
+"""What `diagnose` found, how sure each comparison is, and how it prints.
 
-How far the difference between two methods' errors on the same rows could be chance.
+The text and the HTML are made from the same tables. A method is called better than w only if the
+whole interval of their paired difference lies below zero.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""A user's weights or fitted model, rows and labels, as checked float64 arrays."""
+"""A user's weights or fitted model, rows and labels, as checked float64 arrays.
+
+Weights come from scikit-learn, PyTorch, pandas or JAX, each with its own layout and its own order
+of classes. A wrong guess would give a confident diagnosis of another model. So names are matched
+wherever there are any, and a fitted model's coefficients are checked against its own predictions.
+"""
 
 from typing import NamedTuple
 
@@ -62,6 +67,7 @@ def _plain(value: PyTree) -> PyTree:
 
 
 def _matrix(X: Inputs, name: str, like: Columns, names: Names) -> np.ndarray:
+    """Further rows, with the columns of the training X."""
     rows, columns = as_rows(_plain(in_order_of(names, X, name)), name)
     if columns.size != like.size:
         raise ValueError(f"{name} has {columns.size} columns, but X has {like.size}.")
@@ -163,6 +169,7 @@ def _require_linear(w: Params, columns: Columns) -> None:
 
 
 def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Linear, np.dtype]:
+    """The weights (d, k) and intercepts (k,) in float64, and the type that the weights came in."""
     w = _plain(w)
     _require_linear(w, columns)
     if is_array_like(w) and np.ndim(w) == 2 and np.shape(w)[0] != np.shape(w)[1] == columns.size:
@@ -179,6 +186,7 @@ def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Li
 def _targets(
     labels: list[np.ndarray], classify: bool, outputs: int, classes: np.ndarray | None
 ) -> list[np.ndarray]:
+    """Each split's targets. Classes become ±1, in one column if there are two."""
     if not classify:
         if outputs != 1:
             raise ValueError(

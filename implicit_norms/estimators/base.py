@@ -1,4 +1,9 @@
-"""What the estimators share: checks of their input, prediction, and pickling."""
+"""What the estimators share: checks of their input, prediction, and pickling.
+
+scikit-learn requires that a constructor only stores its arguments. So all checking happens in
+`fit`, through these helpers. X keeps float32 through the checks, since its type says how coarsely
+it was rounded, and so which of its directions are real.
+"""
 
 import numbers
 from collections.abc import Hashable
@@ -70,6 +75,7 @@ def times_root(P: Norm | Potential | None, matrix: np.ndarray) -> np.ndarray:
 
 
 def checked_weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarray:
+    """A weight for each row, shape (n,), from None, a number or an array."""
     if sample_weight is None or isinstance(sample_weight, numbers.Real):
         sample_weight = np.full(len(X), 1.0 if sample_weight is None else sample_weight)
     weight = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")

@@ -1,4 +1,9 @@
-"""The hard-margin classifier in a chosen norm."""
+"""The hard-margin classifier in a chosen norm.
+
+Inseparable data has no hard margin, but an estimator inside a search or a pipeline must still
+return a model. The rows that any linear classifier gets right are separable by definition. So a
+logistic regression chooses such rows, and the margin is maximised on them, with a warning.
+"""
 
 import warnings
 from typing import Self
@@ -82,6 +87,7 @@ class MaxMarginClassifier(LinearClassifier):
         return self
 
     def _separate(self, X: np.ndarray, labels: np.ndarray, norm: Norm | None) -> Separator | None:
+        """The maximum margin of these rows, or None if they are inseparable."""
         # Copies of a row are one constraint, and in sorted order the result is the same to the bit.
         distinct = np.unique(np.column_stack([X, labels]), axis=0)
         X, labels, classes = distinct[:, :-1], distinct[:, -1].astype(int), len(self.classes_)

@@ -1,4 +1,9 @@
-"""Least squares in a chosen norm, with ridge or early stopping chosen by leave-one-out."""
+"""Least squares in a chosen norm, with ridge or early stopping chosen by leave-one-out.
+
+A quadratic norm becomes the Euclidean one once the rows are multiplied by P's root. One SVD of
+those rows, in `Paths`, then gives every candidate and its leave-one-out error. For any other norm,
+the Euclidean solution fixes the fit, and a solver finds the least weights with that fit.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, Self, TypeAlias
@@ -148,6 +153,7 @@ class MinNormRegressor(LinearRegressor):
     def _choose(
         self, name: str, values: np.ndarray, residuals: np.ndarray, shares: np.ndarray
     ) -> np.ndarray:
+        """The value with the least weighted error, as an array of one. Sets `loo_results_`."""
         if (n := len(shares)) < 2:
             raise ValueError(f"Choosing {name} by leave-one-out needs 2 rows, not 1 sample.")
         errors = np.sum(residuals**2, axis=-1)

@@ -1,4 +1,8 @@
-"""Features whose inner products are a neural tangent kernel."""
+"""Features whose inner products are a neural tangent kernel.
+
+This is `ntk.analytic_features` for a pipeline. It keeps NumPy arrays, which pickle, and computes
+the kernel in blocks of one size, so that a new number of rows compiles nothing.
+"""
 
 import functools
 from typing import Self

@@ -1,6 +1,10 @@
 """Linear models that any Optax optimizer trains.
 
-Training an intercept beside the weights, out of the optimizer's sight.
+`fit` builds a `LinearProblem` and calls `train`. The care goes into the intercept. As one more
+weight it would count in the optimizer's norm, and so change the solution that the optimizer
+chooses. The rows are therefore centred, which for the squared loss settles it. For any other loss
+the intercept is a last row of the parameters with an optimizer of its own, out of the sight of the
+user's: see `with_intercept`.
 """
 
 import inspect
@@ -42,6 +46,8 @@ _CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
 
 
 class _Trained(PicklesFunctions):
+    """What both estimators share. The constructor has the regressor's defaults."""
+
     def __init__(
         self,
         optimizer: OptimizerChoice = "sgd",
@@ -59,6 +65,7 @@ class _Trained(PicklesFunctions):
         self.fit_intercept, self.random_state = fit_intercept, random_state
 
     def _optimizer(self, curvature: Callable[[], float]) -> Optimizer:
+        """The built optimizer. `curvature` is costly, and called only for SGD's default rate."""
         choice, rate = self.optimizer, self.learning_rate
         if hasattr(choice, "update"):
             if rate is not None:

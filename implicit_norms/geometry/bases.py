@@ -1,4 +1,12 @@
-"""Rank-revealing bases of the span of P X'."""
+"""Rank-revealing bases of the span of P X'.
+
+The gradient of a linear model's loss lies in the span of X's rows, so PGD moves only within the
+span of P X'. In a basis of it that is orthonormal in the P⁻¹ norm, PGD is plain gradient descent on
+at most n coordinates. Spans, closed forms, risks and a sweep's shortcuts all start from here.
+
+The basis comes from an SVD of the rows themselves, each scaled to length 1. Factorising X P X'
+would be quicker, but squares the condition number, which float32 cannot afford.
+"""
 
 from typing import NamedTuple
 
@@ -109,6 +117,11 @@ def _in_equal_units(features: jax.Array, plain: _Rows) -> _Rows:
 
 
 def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, jax.Array]:
+    """The bases, a W with dual = X'W, and the condition number. None has derivatives.
+
+    A factor of P lets the SVD see the whitened rows. Without one, X's rows are made orthonormal
+    first, so that only P's own condition number enters a Gram matrix.
+    """
     factor = P.factor()
     if factor is not None:
         Q, W, kept, condition = _orthonormal_rows(factor.transposed(X.T).T)

@@ -1,4 +1,10 @@
-"""The row space of a network's Jacobian, without storing the Jacobian."""
+"""The row space of a network's Jacobian, without storing the Jacobian.
+
+Only a square matrix W is kept, for which W'J has nearly orthonormal rows. Then J'W W'J is nearly
+the projector, and costs one forward and one reverse pass. W comes from the kernel J J', which has
+lost half the digits. So each projection is repeated on what the last one left over, and those
+passes, through J itself, win the digits back.
+"""
 
 from typing import ClassVar
 

@@ -1,6 +1,13 @@
-"""Preconditioners that are low rank beside a scalar or a diagonal.
+"""Preconditioners that are low rank beside a scalar or a diagonal, such as a covariance's powers.
 
-Powers of a damped sample covariance.
+With n rows and d >> n features, most preconditioners of interest differ from a diagonal in about n
+directions. They are stored as a `Spectrum`: an orthonormal basis of those directions, the
+eigenvalues along it, and one eigenvalue for all the rest. A product costs O(d r), and a power only
+raises the eigenvalues.
+
+Woodbury's identity would be simpler. But it subtracts two large terms wherever the damping is
+small, and in float32 leaves nothing of the directions that matter. Much of the care below serves
+the same end: rounding inside the basis must never be multiplied by a large `rest`.
 """
 
 from typing import NamedTuple
@@ -185,6 +192,7 @@ class LowRank(Preconditioner):
 
 
 def _unscaled_product(spectrum: Spectrum, matrix: jax.Array) -> jax.Array:
+    """(Q C Q' + rest (I - Q Q')) times a (d, k) matrix."""
     Q, core, rest = (x.astype(matrix.dtype) for x in (spectrum.basis, spectrum.core, spectrum.rest))
     inside = Q.T @ matrix
     outside = matrix - Q @ inside
@@ -231,6 +239,7 @@ def _as_tall(value: ArrayLike, name: str) -> jax.Array:
 @jit
 @precise
 def _diagonalised(basis: jax.Array, core: jax.Array) -> tuple[jax.Array, ...]:
+    """The basis turned so that the core is diagonal, that core, and the condition to warn of."""
     values, turn, condition = graded_eigh(core)
     core = jnp.diag(values) + tangent_only(turn.T @ core @ turn)
     return reorthonormalised(basis @ turn), core, condition
@@ -384,6 +393,10 @@ def inverse_covariance(
 @jit
 @precise
 def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple[jax.Array, ...]:
+    """The basis, core and rest of the power, then the rows' rank and two numbers to warn of.
+
+    Those are the rows' condition number, and how far `rest` exceeds the core's first value.
+    """
     n, d = rows.shape
     power, damping = jnp.asarray(power, rows.dtype), jnp.asarray(damping, rows.dtype)
     bases, condition = conditioned_bases(rows, Scalar(1.0))

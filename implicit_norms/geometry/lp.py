@@ -1,6 +1,11 @@
-"""The ℓp norms, over all entries of a pytree.
+"""The ℓp norms of a pytree's entries, and the Schatten norms: those of its singular values.
 
-The Schatten norms: ℓp norms of the singular values.
+Every power is taken of entries that were first divided by the largest, so nothing overflows for a
+large p, and a vanishing gradient keeps its direction. The ends, p = 1 and inf, have corners and
+formulas of their own, which is why p is structure and cannot be traced.
+
+A Schatten norm holds an `LpNorm`, applies each of its methods to the singular values, and keeps the
+singular vectors.
 """
 
 import math
@@ -129,6 +134,7 @@ class LpNorm(Norm):
 
 @jit(static_argnums=3)
 def _project(tree: PyTree, length: Array, radius: Array, p: float) -> PyTree:
+    """The nearest point of the ℓp ball, for p other than 2 and inf. `length` is the tree's norm."""
     # The idle case gets a point outside the unit ball too, so that its derivatives stay finite.
     active = (length > radius) & (radius > 0)
     outside = jax.tree.map(lambda x: jnp.where(active, safe_divide(x, radius), 2), tree)
@@ -194,11 +200,13 @@ def lp_norm(p: float) -> Norm:
 
 
 def _matrices(tree: PyTree) -> list[Array]:
+    """Each leaf as a matrix whose columns are its last axis. A vector is one column."""
     leaves = gathered(jax.tree.leaves(in_common_type(tree)))
     return [leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) for leaf in leaves]
 
 
 def _mapped(function: SingularMap, tree: PyTree, extra: ScalarLike) -> PyTree:
+    """`tree` with `function(values, extra)` for the singular values of all its leaves."""
     (leaves, structure), matrices = jax.tree.flatten(tree), _matrices(tree)
     results = map_singular_values(function, matrices, jnp.asarray(extra, matrices[0].dtype))
     pairs = zip(results, leaves, strict=True)

@@ -1,6 +1,13 @@
-"""The `Norm` interface.
+"""The `Norm` interface, and `Preconditioner`, the norm that is quadratic.
 
-The `Preconditioner` interface: a quadratic norm, known by its products.
+Each asks little of a subclass, and derives the rest. A `Norm` needs its value and its steepest
+direction, from which the dual norm follows. A `Preconditioner` needs only its product with a
+matrix, from which Krylov methods give its inverse and roots. A form that knows better overrides
+those.
+
+Later layers ask a norm what it allows, and do not test its class. `quadratic_form` opens the closed
+forms, `solver_name` chooses among the iterative solvers, and `smooth` and `euclidean_projection`
+say how descent can be kept in its ball.
 """
 
 import abc
@@ -310,6 +317,7 @@ class KrylovPower(Preconditioner):
 @jit
 @precise
 def _krylov_apply(power: KrylovPower, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The power times each column, NaN if it has not converged; and whether rounding hid a part."""
     tolerance = 3 * max(epsilon(matrix), power.rounding) ** 0.5
 
     def product(vector: jax.Array) -> jax.Array:

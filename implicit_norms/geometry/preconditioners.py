@@ -1,6 +1,10 @@
-"""The scalar, diagonal and dense preconditioners.
+"""The scalar, diagonal, dense and matrix-free preconditioners, and the conversion of arguments.
 
-A preconditioner that is known only by its products.
+A public function takes None, a number, a vector or a matrix wherever it takes a preconditioner, and
+first calls `as_preconditioner` or `as_norm`. After that it sees only the interface.
+
+Constructors check that P is positive semi-definite, since any other defines no norm and makes
+descent diverge. Powers are built by `_replace`, which skips those checks.
 """
 
 import dataclasses
@@ -111,6 +115,7 @@ class Diagonal(Preconditioner):
 
 
 def checked_diagonal(values: jax.Array) -> jax.Array:
+    """The values, once they are known to be finite and not negative."""
     require_finite(values, OWNER)
     require(
         namespace(values).asarray(values) >= 0,
@@ -227,6 +232,7 @@ def as_norm(norm: NormLike, preconditioner: PreconditionerLike = None) -> Norm:
 
 
 def require_fits(preconditioner: Preconditioner, features: int | Columns, name: str = "X") -> None:
+    """Raise unless P has a row for each of the features, in the same layout."""
     columns = Columns(features) if isinstance(features, int) else features
     if preconditioner.size not in (None, columns.size):
         raise ValueError(
@@ -245,6 +251,8 @@ def same_norm(first: Preconditioner, second: Preconditioner | None) -> Flag:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
+    """A traced `matvec`. It is compared by identity, as part of a pytree's structure."""
+
     jaxpr: jax.extend.core.Jaxpr
     dtype: DType
 

@@ -1,4 +1,12 @@
-"""Sets that parameters are projected onto: data spans and norm balls."""
+"""Sets that parameters are projected onto: data spans and norm balls.
+
+The part of the weights outside the rows' span does not change the training predictions, and
+gradient descent never alters it. Adaptive methods do, and projecting onto a `Span` takes that away
+again. A `Ball` bounds the norm, which leads the squared hinge loss to the maximum margin.
+
+Both lie around an origin, usually the starting weights. Each remembers the `Columns` that it was
+built for, so it finds its own leaves in any pytree and leaves frozen ones alone.
+"""
 
 import abc
 import math

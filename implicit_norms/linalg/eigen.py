@@ -1,9 +1,17 @@
-"""Derivatives of factorisations that stay finite at repeated eigenvalues.
+"""Functions of a matrix, with derivatives that stay finite at repeated eigenvalues.
 
-JAX differentiates `svd` and `eigh` through 1 / (gap between eigenvalues). Here the value of a
-result comes from a factorisation that is held constant, and its derivative from a smooth formula.
+JAX differentiates `svd` and `eigh` through 1 / (gap between eigenvalues). A function such as a
+matrix root is smooth where that gap closes, but the chain rule through the factors gives NaN. So
+here, and throughout the library, a result is put together from two parts:
 
-Functions of the singular values of matrices, with derivatives that hold where some are equal.
+    value + tangent_only(formula)
+
+The value comes from a factorisation that is held constant. The formula is any smooth expression
+with the right derivative. `tangent_only` is zero, so the formula may be inaccurate or costly: the
+compiler drops it unless a derivative is asked for.
+
+`in_eigenbasis` supplies that formula for any function of a symmetric matrix, and
+`map_singular_values` for one of a rectangular matrix.
 """
 
 import functools
@@ -98,6 +106,7 @@ def in_eigenbasis(function: Elementwise, eigenvalues: jax.Array, matrix: jax.Arr
 
 
 def _cut_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rising eigenvalues and their vectors, with 0 for each value that is only rounding."""
     values, vectors = jnp.linalg.eigh(matrix)
     real = real_eigenvalues(matrix, values, vectors, eigen_floor(jnp.max(jnp.abs(values))))
     # The entries of a diagonal matrix are exact, however small.
@@ -287,6 +296,7 @@ def map_singular_values(function: SingularMap, matrices: list[Array], extra: Arr
 def _map_jvp(
     function: SingularMap, primals: tuple[list[Array], Array], tangents: tuple[list[Array], Array]
 ) -> tuple[list[Array], list[Array]]:
+    """Splits a change into its part within U and V, and the parts beside them."""
     (matrices, extra), (changes, extra_change) = primals, tangents
     lefts, values, rights = _factors(matrices)
     turned = [U.T @ change @ Vt.T for U, change, Vt in zip(lefts, changes, rights, strict=True)]

@@ -1,10 +1,16 @@
-"""Float64 work on the CPU, in shapes that many data sets share.
+"""Float64 work on the CPU, for tables whose shapes are too many to compile.
 
-The rule of `rank.py` for NumPy tables, whose shapes are too many to compile.
+The estimators, `diagnose` and `compare` promise float64 accuracy whatever JAX's settings. They also
+meet a new shape with every fold of a cross-validation, and compiling for each would take far longer
+than the arithmetic. So they work in two ways:
 
-A direction is real if rounding cannot explain it: neither that of the entries, which may have come
-in float32, nor that of the factorisation. Each entry is rounded relative to its own size, so where
-rows or columns differ much in size, the rank is that of the matrix with both scaled alike.
+- A factorisation goes straight to LAPACK, by `factorise`, which compiles nothing.
+- All else is the library's compiled code, under `float64_on_cpu`, on arrays that are padded to a
+  `shared_size`.
+
+`factorise` decides ranks by the rule of `rank.py`, with one more floor: the entries may have been
+rounded to float32 before they came. Each is rounded relative to its own size, so where rows or
+columns differ much in size, the rank is that of the matrix with both scaled alike.
 """
 
 import contextlib
@@ -131,7 +137,10 @@ def _balance(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _in_own_units(
     A: np.ndarray, sizes: np.ndarray, eps: float, full: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """A as (n, rank) times (rank, d), where no row or column has lost its own digits.
 
+    The columns are tidied only if the rank is below `full`.
+    """
     rows, columns = _balance(sizes)
     noise = eps * _noise(sizes / rows / columns)
     U, s, V, _ = _truncated(A / rows / columns, noise)

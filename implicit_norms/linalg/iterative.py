@@ -1,8 +1,11 @@
-"""Solves and powers of a symmetric positive operator that is known only by its products.
+"""Iterative methods: for an operator that is known only by its products, and in one variable.
 
-The root of a function of one variable, with implicit derivatives.
+Conjugate gradients solve with such an operator, and Lanczos gives its other powers. They serve
+`MatrixFree`, a user's own `Preconditioner`, and natural gradient on a large network. One that has
+not converged returns NaN, since it may run where nothing can raise.
 
-Minima in one variable, with implicit derivatives.
+Solves, roots and minima are differentiated at their answer, by the implicit function theorem, and
+not through their iterations. So a derivative costs the same however long the search took.
 """
 
 from collections.abc import Callable
@@ -121,6 +124,7 @@ def _lanczos_power(
 
 
 def warn_if_hidden(hidden: jax.Array, subject: str) -> None:
+    """For the second result of `krylov_power`."""
     require(
         ~hidden,
         f"Some eigenvalues of {subject} are within rounding of zero, so a negative power left "

@@ -1,11 +1,16 @@
-"""Which directions of a matrix are real, and which are rounding. Every rank is decided here.
+"""The SVD, and which of its directions are real and which are rounding.
 
-A factorisation's own rounding grows with the size of the matrix, and fastest where rows repeat:
-it reaches 100 eps at 20,000 rows, so no fixed cut tells it from a small real value. Each value is
+A factorisation's own rounding grows with the size of the matrix, and fastest where rows repeat: it
+reaches 100 eps at 20,000 rows, so no fixed cut tells it from a small real value. Each value is
 therefore measured again, as u'Av. That is second order in the errors of u and v, so it confirms a
-real value and exposes a spurious one.
+real value and exposes a spurious one. `is_real` is that rule, for JAX and for NumPy alike, and the
+functions named `_floor` say how small a value the entries' own rounding can make.
 
-The singular value decomposition, by an accurate method on every device.
+A compiled program cannot have a shape that depends on a rank. So factors keep their full size, with
+a mask `kept` of the leading, real directions.
+
+Where the rank is in doubt, a function returns a condition number beside its result. Its caller,
+outside the compiled program, passes that to `warn_if_ill_conditioned`.
 """
 
 import functools
@@ -132,6 +137,7 @@ def is_resolved(condition: Array) -> Array:
 
 
 def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
+    """For a result that depends on the rank of some rows. `subject` names them."""
     advice = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
     if condition.dtype != jnp.float64:
         advice = (
@@ -146,6 +152,7 @@ def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
 
 
 def warn_if_unresolved(condition: Array, subject: str) -> None:
+    """For a result that depends on the small eigenvalues of `subject`."""
     ending = "." if condition.dtype == jnp.float64 else ", or use float64."
     require(
         is_resolved(condition),

@@ -1,10 +1,14 @@
 """The SVD of a matrix that gains a row, from the SVD that it had.
 
+Full-matrix Adagrad and Adam add one gradient to their history in each step. Factorising that
+history afresh would take a LAPACK call in every step of every run.
+
 The new squared singular values are the roots x of 1 + Σ z² / (s² - x), with z the row in the old
 basis (Gu and Eisenstat, 1994). That takes O(n²) elementwise work and matrix products, which batch
 well on any device, and small singular values keep their relative accuracy.
 
-Positive floats as integers in the same order, for bisections that end at the last place.
+Each root is found by bisection on the bits of a float, which as integers have the same order. So a
+fixed number of halvings ends at the last place, whatever the root's size.
 """
 
 import functools
@@ -53,6 +57,7 @@ def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _sum_and_remainder(large: jax.Array, small: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rounded sum, and what the rounding lost."""
     total = large + small
     return total, small - (total - large)
 
@@ -110,6 +115,7 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def ordered_by_arithmetic(x: jax.Array) -> jax.Array:
+    """The bits that a positive float would have, for a device that cannot show them."""
     info, integer = jnp.finfo(x.dtype), jnp.dtype(f"int{8 * x.dtype.itemsize}")
     exponent = jnp.floor(jnp.log2(x))
     fraction = x / _power_of_two(exponent.astype(integer), x.dtype)
@@ -123,6 +129,7 @@ def ordered_by_arithmetic(x: jax.Array) -> jax.Array:
 
 
 def float_by_arithmetic(bits: jax.Array, dtype: DType) -> jax.Array:
+    """The inverse of `ordered_by_arithmetic`."""
     info = jnp.finfo(dtype)
     fraction = 1 + (bits & (2**info.nmant - 1)).astype(dtype) * 2.0**-info.nmant
     power = _power_of_two((bits >> info.nmant) - (info.maxexp - 1), dtype)

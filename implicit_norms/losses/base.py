@@ -1,6 +1,11 @@
-"""The `Loss` interface, and means of a loss over a batch.
+"""The `Loss` interface, its means over a batch, and a user's own loss in that form.
 
-A user's own loss, as a function or a `Loss`, in a form that passes through jit.
+A `Loss` sees only predictions and targets, and gives a value for each example. Weights and the mean
+are applied here, so that no loss has to know of them.
+
+A problem stores a built-in loss by its name. Any other becomes an `OwnLoss`, a pytree whose
+functions a sweep can replace by snapshots: arrays that a loss closes over then move with the
+problem, and may differ from seed to seed.
 """
 
 import abc
@@ -105,10 +110,12 @@ def mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None)
 
 
 def mean_gradient(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """The derivative of `mean_value` in the predictions f, shaped like them."""
     return (_weighted(loss.gradient(f, y), weight) / len(y)).astype(f.dtype)
 
 
 def log_mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """The logarithm of `mean_value`, which stays finite after that has underflowed."""
     terms = loss.log_value(f, y)
     if weight is None:
         return jax.nn.logsumexp(terms) - math.log(len(y))
@@ -128,6 +135,7 @@ _Batch: TypeAlias = tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]
 
 
 def _per_example(function: LossFunction, weighted: bool, f: jax.Array, y: jax.Array) -> jax.Array:
+    """A user's loss with a leading example axis, even if it returns the batch's mean."""
     values = function(f, y)
     if not hasattr(values, "shape") or not jnp.issubdtype(values.dtype, jnp.floating):
         shown = getattr(values, "dtype", type(values).__name__)

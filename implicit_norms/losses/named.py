@@ -1,10 +1,8 @@
-"""The built-in losses by name, in problems and configs alike.
+"""The built-in losses, and `LOSSES`, the one list of their names for problems and configs.
 
-The squared loss.
-
-Losses of the margin y f, for labels y of -1 and +1.
-
-Softmax cross-entropy, in a form that does not cancel at large margins.
+Each writes its gradient out, in a form that keeps its direction at very large margins. There the
+loss is near zero, and the implicit bias is decided by terms that the usual formulas round away. The
+margin of an example is y f, for a label y of -1 or +1.
 """
 
 import math

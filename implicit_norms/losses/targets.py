@@ -1,6 +1,9 @@
-"""Two-valued labels as -1 and +1.
+"""The targets of every split, in the form that a loss takes them.
 
-The targets of every split, in the form that a loss takes them.
+All splits are encoded together, since a small validation set may lack a class. Read alone, its
+labels could get other signs or fewer columns than the training set's.
+
+Concrete labels stay concrete, even inside a trace, so that a bad one raises at once.
 """
 
 from collections.abc import Mapping
@@ -50,6 +53,7 @@ _MOST_CLASSES = 10**6
 
 
 def leaves_targets_alone(loss: Loss) -> bool:
+    """True for a user's own loss that asks for nothing: its targets keep their type and shape."""
     return loss.targets == "any" and not loss.quadratic
 
 
@@ -100,6 +104,7 @@ def encoded(loss: Loss, targets: Mapping[str, jax.Array], outputs: int) -> dict[
 
 
 def _refuse_smoothed(y: jax.Array) -> None:
+    """Two values such as 0.1 and 0.9 would otherwise pass silently for two hard classes."""
     xp = namespace(y)
     values = xp.asarray(y)
     require(
@@ -111,6 +116,7 @@ def _refuse_smoothed(y: jax.Array) -> None:
 
 
 def _probabilities(y: jax.Array, classes: int, name: str) -> jax.Array:
+    """Class numbers (n,) as one-hot rows, or checked rows (n, classes) as they are."""
     if classes < 2:
         raise ValueError('loss="softmax" needs two or more outputs; for one, use "logistic".')
     require_finite(y, name)

@@ -1,6 +1,13 @@
-"""Products with a model's Jacobian and Fisher matrix, in bounded memory.
+"""Snapshots of a model, and products with its Jacobian in bounded memory.
 
-A snapshot of a model, which is safe in a cache and can leave the trace that made it.
+JAX knows a function by its identity. One that reads a variable which later changes would be served
+stale from a cache, and a fresh closure would compile again. A `DetachedModel` holds the traced
+computation instead, with whatever it closed over as leaves. So the jitted functions that take it
+are shared by all models that compute the same.
+
+The Jacobian J has a row for each output of each example, and a column for each parameter, which is
+often too much to store. `Jacobian` gives J v and J'u by forward and reverse mode, over a block of
+examples at a time. That needs examples that do not interact, which `ExampleWise` tests.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,6 +33,7 @@ _PROBE_EXAMPLES = 8
 
 
 def batch_shaped(x: Inputs, examples: int) -> Inputs:
+    """The shapes and types of a batch of this many examples like x."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((examples, *a.shape[1:]), a.dtype), x)
 
 
@@ -63,6 +71,8 @@ class DetachedModel(Node):
         return jax.tree.unflatten(structure, typed)
 
     def one_at_a_time(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
+        """The outputs for a batch of any size, from the trace of a single example."""
+
         def one(example: Inputs) -> jax.Array:
             return self._evaluate(leaves, state, _as_batch(example))[0]
 

@@ -1,4 +1,12 @@
-"""Training and evaluation modes: refusing the wrong one, and switching a Flax NNX module's."""
+"""Training and evaluation modes: refusing the wrong one, and switching a Flax NNX module's.
+
+A model in the wrong mode gives no error of its own. It trains with one dropout mask for ever, or is
+scored with the running statistics of its start. The checks here find that by reading the model's
+jaxpr: whether it draws a mask, and which of its inputs reach its outputs.
+
+A Fisher matrix needs each example's own Jacobian, and so evaluation mode. Running statistics then
+stand in for a batch's, and `settled_state` finds those that training would arrive at.
+"""
 
 import contextvars
 from collections.abc import Callable

@@ -1,9 +1,14 @@
 """A user's `apply_fn(params, x)`, seen as a map from its trainable leaves to its outputs.
 
-The leaves of an Equinox module that are not arrays, such as its activation or dropout rate.
+A framework's parameters hold more than weights: frozen layers, running statistics, integers and, in
+Equinox, settings such as an activation function. `Model` sorts them once. Trainable leaves are its
+argument, other arrays travel with it as data, and the rest is structure.
 
-No compiled program can take or return them, so a run holds None in their place. They are put back
-into the parameters that a user gets, which can then be called.
+No compiled program can take or return a setting, so a run holds None in its place. Settings are put
+back into the parameters that a user gets, which can then be called.
+
+Frameworks are looked up in `sys.modules` and never imported: whoever has such a model has done that
+already.
 """
 
 import math
@@ -193,6 +198,7 @@ class StatefulModel(Model):
 
 
 def checked_outputs(outputs: jax.Array, x: Inputs) -> jax.Array:
+    """A model's result as one array with a leading example axis, or an error that says why not."""
     examples = count_examples(x)
     if not hasattr(outputs, "shape"):
         raise TypeError(
@@ -240,6 +246,7 @@ Settings: TypeAlias = tuple[tuple[jax.tree_util.KeyPath, PyTree], ...]
 
 
 def settings_of(params: Params) -> Settings:
+    """The leaves inside Equinox modules that are not arrays."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
     nodes = jax.tree.leaves_with_path(params, lambda node: isinstance(node, module))
     return tuple(

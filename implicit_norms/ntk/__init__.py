@@ -2,6 +2,11 @@
 
 `stax` is `neural_tangents.stax`. The package is loaded on first use, and from then on a plain
 `import neural_tangents` works too.
+
+Near its starting parameters a network is a linear model, whose features are its Jacobian. Those are
+the empirical features, and their inner products the empirical kernel. For an infinitely wide
+network the kernel has a formula, from which `analytic_features` makes finite features. With either,
+all that the library says of linear models applies to the network.
 """
 
 from types import ModuleType

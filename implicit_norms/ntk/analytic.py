@@ -1,4 +1,9 @@
-"""Finite features for the NTK of an infinitely wide network."""
+"""Finite features for the NTK of an infinitely wide network.
+
+Such a network has a kernel but no finite Jacobian. Training only ever combines the kernel's columns
+at the n training inputs, though, so n features are enough. The kernel is decomposed once, and each
+later call computes its rows for the new inputs, a block at a time.
+"""
 
 import functools
 from collections.abc import Callable

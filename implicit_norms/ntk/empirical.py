@@ -1,6 +1,8 @@
-"""Features and kernel of a finite network at given parameters.
+"""Features and kernel of a finite network, and measures of a task and of how far training went.
 
-How hard a task is for a kernel, and how far training has moved a model.
+neural-tangents does the differentiation. This module gives it a snapshot of the model, reduced to
+its trainable leaves, and feeds it blocks of examples so that the working memory stays bounded.
+Sizes are checked before anything is allocated.
 """
 
 import jax

@@ -1,4 +1,15 @@
-"""What the training loop needs from a problem."""
+"""What the training loop needs from a problem.
+
+A subclass supplies the data and `predict`. From those, `Problem` builds the objective in two modes.
+`train_loss` is for users: all examples, in evaluation mode. `value_and_grad` is for a step: one
+`Batch`, in training mode, with the model's state and a random key.
+
+The gradient is not taken of the mean loss as a whole. The `Loss` gives its own derivative in the
+predictions, which stays accurate at large margins, and only the model is differentiated.
+
+A subclass may override `train_loss` or `predict`. That is detected, and the shortcuts that assume
+the usual form are then not taken.
+"""
 
 import abc
 import types

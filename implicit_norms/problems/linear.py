@@ -1,6 +1,10 @@
-"""Linear models.
+"""Linear models, and a network's first-order expansion as one.
 
-A model's first-order expansion, as a linear problem in its NTK features.
+X is always stored as an (n, d) matrix, and `columns` remembers the layout that it came in. The
+parameters keep the user's own structure, which matters to optimizers that treat leaves apart.
+
+A step is two matrix products, and a sweep runs millions of them. So both are written by hand, in
+the order that needs no transposes once `vmap` has stacked the weights of many runs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -123,6 +127,7 @@ class LinearProblem(Problem):
         self._check_own_loss("For several outputs an example, pass w0 of shape (d, outputs).")
 
     def _rows(self, X: Inputs, name: str) -> jax.Array:
+        """Another split's inputs as a matrix with the training X's columns and type."""
         if X is self.X:
             return X
         rows, columns = as_rows(in_order_of(self._column_names, X, name), name)
@@ -159,6 +164,7 @@ class LinearProblem(Problem):
     def _shape_of_outputs(
         self, targets: dict[str, jax.Array], w0: Params | None
     ) -> tuple[int, ...]:
+        """The shape of one example's predictions: the targets' or, if they are free, w0's."""
         loss, y, features = self.criterion, targets["y"], self.X.shape[1]
         leaves: list[Params] = [w0] if is_array_like(w0) else jax.tree.leaves(w0)
         shapes = [np.shape(leaf) for leaf in leaves]
@@ -309,6 +315,7 @@ def linear_problem(
 
 
 def _penalty_of_step(model: Problem, divisor: int) -> Penalty | None:
+    """The model's penalty as a function of the flat step θ - θ0, over `divisor`."""
     if (penalty := model.penalty_fn) is None:
         return None
     start, restore = ravel(model.w0)

@@ -1,4 +1,12 @@
-"""Nonlinear models."""
+"""Any network as a problem.
+
+The optimizer sees only `w0`: the user's pytree with None for all that is not trained. The rest
+stays inside a `models.network.Model`, which joins the two for each call.
+
+A stateful model also has a state, such as running statistics, which the loop carries beside the
+optimizer's. The problem holds only the first one. Scoring trained parameters with that would be
+quietly wrong, so `predict` refuses to, if the outputs depend on it.
+"""
 
 import math
 from collections.abc import Callable, Sequence

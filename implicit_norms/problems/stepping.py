@@ -1,4 +1,9 @@
-"""One step of an optimizer on a problem, as Optax's documentation writes it."""
+"""One step of an optimizer on a problem, as Optax's documentation writes it.
+
+Training loops take their steps here, so that the unusual optimizers in `transforms.conventions` are
+handled in one place. A step returns the types that it was given, as the carry of a compiled loop
+must.
+"""
 
 from typing import NamedTuple
 
@@ -23,6 +28,7 @@ class Progress(NamedTuple):
 
 
 def first_progress(problem: Problem, optimizer: Transformation, state: PyTree) -> Progress:
+    """The start of a run, with the structure that every later step keeps."""
     opt_state = optimizer.init(problem.w0)
     first = Progress(conventions.carried(opt_state, problem.w0), opt_state, state)
     if not conventions.has_monitor(opt_state):

@@ -29,6 +29,8 @@ __all__ = [
 
 
 class _Sizes(NamedTuple):
+    """The number of rows in each split. All are drawn as one matrix, and cut in this order."""
+
     n: int
     validation: int
     unlabeled: int
@@ -42,6 +44,7 @@ class _Sizes(NamedTuple):
     def problem(
         self, X: Array, y: Array, clean: Array, loss: str, **known: PyTree
     ) -> LinearProblem:
+        """`clean` is y without noise, for the test split. `known` describes the population."""
         first = self.n + self.validation
         second = first + self.unlabeled
         return LinearProblem(

@@ -1,9 +1,11 @@
-"""X w = y as orthonormal equations, whose solutions are its least-squares solutions.
+"""X w = y in the form that the solvers want: without an intercept, and with orthonormal rows.
 
-Least squares with an unpenalised intercept, as least squares without one on n - 1 rows.
+Orthonormal equations always have a solution, and theirs are the least-squares solutions of the
+given ones. So no solver has to cope with repeated rows, inconsistent targets or poor scaling.
 
-Centred rows sum to zero only up to rounding, which a rank decision can mistake for a direction. A
-reflection that takes the constant vector to the first axis removes that direction exactly.
+Least squares with an unpenalised intercept is least squares without one on n - 1 rows. Centred rows
+sum to zero only up to rounding, which a rank decision can mistake for a direction. A reflection
+that takes the constant vector to the first axis removes that direction exactly.
 """
 
 from collections.abc import Callable
@@ -114,6 +116,7 @@ class Centred(NamedTuple):
 @jit
 @precise
 def _reflected(array: jax.Array) -> jax.Array:
+    """The n - 1 rows that are left without the constant, scaled to keep the mean of squares."""
     n, matrix = len(array), array.reshape(len(array), -1)
     if n == 1:
         return 0 * array

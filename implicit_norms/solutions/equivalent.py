@@ -1,4 +1,10 @@
-"""The norm in which a given solution is optimal (Vaswani et al., Lemmas 1 and 2)."""
+"""The norm in which a given solution is optimal (Vaswani et al., Lemmas 1 and 2).
+
+Weights w are optimal for P just when P⁻¹w is a combination ν of the rows: of any rows for an
+interpolant, and a non-negative one of the support vectors for a margin. So it is enough that P
+turns the direction of some such ν into that of w. Both functions find the ν nearest to w, and
+`_turning` builds a P that differs from the identity only in the plane of the two.
+"""
 
 from typing import Literal, overload
 

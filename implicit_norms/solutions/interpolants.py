@@ -1,6 +1,10 @@
-"""What `min_norm_solution` says about its result.
+"""The interpolant nearest the start in a norm that is not quadratic, or in a divergence.
 
-The interpolant nearest the start in a norm that is not quadratic, or in a divergence.
+This is the part of `min_norm_solution` that needs an iterative solver. The equations are made
+orthonormal and the targets scaled to length 1, so that the solver's tolerances hold in any units.
+
+With k outputs, a norm of the entries splits into k problems, and a norm of the singular values has
+a closed form. Only a user's own norm needs all d k unknowns at once.
 """
 
 from typing import NamedTuple
@@ -61,6 +65,7 @@ def fits(rows: jax.Array, weights: jax.Array, targets: jax.Array) -> jax.Array:
 def general_interpolant(
     X: Inputs, y: ArrayLike, geometry: Norm | Potential, w0: Params | None
 ) -> tuple[Params, SolutionStatus]:
+    """The weights, shaped like w0 or a row of X, and their status."""
     rows, targets, columns = gathered_data(X, y)
     rows = rows.astype(working_dtype(rows, y))
     origin = starting_point(X, rows, targets, w0)
@@ -98,6 +103,7 @@ def general_interpolant(
 def _solve(
     rows: Array, targets: Array, start: Array, geometry: Norm | Potential
 ) -> tuple[Array, SolutionStatus, Array]:
+    """For rows (n, d), targets (n, k) and a start (d, k). The condition number comes last."""
     residual = targets - rows @ start
     if isinstance(geometry, Potential):
         # From the targets themselves, since a solution may be far smaller than the start.
@@ -123,6 +129,8 @@ def _system(equations: Equations, b: Array) -> System:
 def _nearest_in_divergence(
     equations: Equations, start: Array, potential: Potential
 ) -> tuple[Array, Array, Array]:
+    """The weights (d, k), their divergence from the start, and the largest gap of any output."""
+
     def column(pair: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         b, start = pair
         return bregman_projection(_system(equations, b), potential, start)
@@ -153,6 +161,7 @@ def least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
 
 
 def _scaled_solve(system: System, norm: Norm) -> tuple[Array, Array, Array]:
+    """The point, its norm and the gap, from the same problem with |b| = 1."""
     size = lax.stop_gradient(safe_norm(system.b))
     # For b = 0 the answer is 0, and any other b keeps the solver's arithmetic finite.
     b = jnp.where(

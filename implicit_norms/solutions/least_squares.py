@@ -1,6 +1,17 @@
 """Where descent on the squared loss is, and where it ends.
 
-Ridge regression in the norm of a preconditioner, along a whole path.
+In the basis of `geometry.bases`, PGD is plain gradient descent on features F with at most n
+columns: `reduce_problem` makes that change. Along each eigenvector of F'F/n, every method here then
+multiplies the first gradient by a function of the eigenvalue λ, which is called its filter:
+
+| Method | Filter |
+|---|---|
+| k steps of size η | (1 - (1 - ηλ)ᵏ) / λ |
+| the flow at time t | (1 - exp(-tλ)) / λ |
+| ridge | 1 / (λ + ridge) |
+
+So one decomposition gives a whole curve. The limit 1/λ needs none, and is solved by QR.
+`min_norm_solution` passes a norm that is not quadratic on to `interpolants`.
 """
 
 from collections.abc import Callable
@@ -54,6 +65,7 @@ class Reduced(NamedTuple):
 def reduce_problem(
     X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None, intercept: bool
 ) -> Reduced:
+    """Checks the arguments that the closed forms share, and changes the coordinates."""
     X, y, result = centred(X, y, intercept)
     rows, targets, columns = gathered_data(X, y)
     rows = rows.astype(working_dtype(rows, y))

@@ -1,6 +1,15 @@
-"""The hard-margin classifier of two classes in the norm of a preconditioner.
+"""The maximum margin as a problem for the solvers, and their answer as a `MaxMargin`.
 
-The maximum margin in a norm that is not quadratic, and among three or more classes.
+Write Z for the matrix with rows yᵢxᵢ. The task is the least |w| with Z w >= 1, in three forms:
+
+- `solve_max_margin`: two classes and a preconditioner. A factor of P makes the norm Euclidean, and
+  `least_distance` finds the exact support vectors.
+- `binary_margin`: two classes and any other norm, by `least_norm`.
+- `multiclass_margin`: a constraint for each example and each rival class, by `least_norm` too.
+
+Inseparable data is an answer, not an error: the duals are then a mixture of rows that cancels,
+which proves it. Such a lane of a `vmap` computes with zeros, and gets its NaN only at the end, so
+that it cannot spoil the derivatives.
 """
 
 import functools
@@ -76,6 +85,7 @@ def labelled_rows(X: Inputs, y: ArrayLike) -> tuple[Array, Array, Columns]:
 def solve_max_margin(
     rows: Array, signs: Array, P: Preconditioner, intercept: bool = False
 ) -> MaxMargin:
+    """For rows (n, d) and signs (n,)."""
     centre = jnp.mean(rows, axis=0)
     Z = (rows - centre[None, :] if intercept else rows) * signs[:, None]
     A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
@@ -217,6 +227,7 @@ def _unit_rows(rows: Array, intercept: bool) -> tuple[Array, Array, Array]:
 @functools.partial(jit_with_checks, static_argnums=3)
 @precise
 def binary_margin(rows: Array, signs: Array, norm: Norm, intercept: bool = False) -> MaxMargin:
+    """For rows (n, d), signs (n,) and a `solvable` norm."""
     unit, lengths, centre = _unit_rows(rows, intercept)
     own = (signs > 0).astype(jnp.int32)
     pairs = (own, 1 - own, 2) if intercept else None
@@ -249,6 +260,7 @@ def multiclass_margin(
 
 
 def _solved(found: MaxMargin) -> Array:
+    """The weights, with zeros in place of an inseparable problem's NaN."""
     return jnp.where(found.separable, found.weights, 0)
 
 

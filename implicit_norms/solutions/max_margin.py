@@ -1,4 +1,11 @@
-"""The hard-margin classifier, in any norm and for any number of classes."""
+"""The hard-margin classifier, in any norm and for any number of classes.
+
+This module reads the labels, and chooses among the three formulations in `margins`.
+
+A margin can be real and yet too thin for float32, as when a column in small units separates the
+classes. So the solver's checks are collected, not raised. If any fails and the data is concrete,
+the problem is solved again in float64, and only that solve's complaints reach the user.
+"""
 
 import jax
 import jax.numpy as jnp

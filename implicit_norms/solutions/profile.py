@@ -1,4 +1,11 @@
-"""How near given weights come to the optimum in each of several norms."""
+"""How near given weights come to the optimum in each of several norms.
+
+A norm's share is a ratio of at most 1: the least norm over the weights' own, or their margin over
+the largest. It compares values, not weights, since an ℓ1 or ℓ∞ optimum need not be unique.
+
+Finding the optimum is the costly part. A `Share` does that once and keeps only what scoring needs,
+so a metric can call it at every recorded step of a run.
+"""
 
 import abc
 import math
@@ -52,6 +59,8 @@ class Share(Node, abc.ABC):
 
 
 class _MarginShare(Share):
+    """For a classifier. `best` bounds the largest margin from above."""
+
     def __init__(
         self,
         X: Inputs,
@@ -92,6 +101,8 @@ class _MarginShare(Share):
 
 
 class _NormShare(Share):
+    """For regression. `best` bounds the least norm from below."""
+
     def __init__(self, X: Inputs, y: ArrayLike, norm: Norm, w0: Params | None) -> None:
         self.rows, targets, self.columns = gathered_data(X, y)
         targets = targets.astype(self.rows.dtype)
@@ -185,6 +196,7 @@ class Profile(dict[str, float | Array], Node):
 
 
 def default_norms(matrix: bool) -> dict[str, Norm]:
+    """The named norms for a vector, or for a matrix. Estimators take the same names."""
     if not matrix:
         return {norm.name: norm for norm in map(lp_norm, (1, 1.5, 2, 3, math.inf))}
     norms = {norm.name: norm for norm in map(schatten_norm, (1, 2, math.inf))}

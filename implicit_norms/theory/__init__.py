@@ -1,4 +1,19 @@
-"""Predict how a preconditioner will generalize, and choose or learn the best one."""
+"""Predict how a preconditioner will generalize, and choose or learn the best one.
+
+On the squared loss, PGD's weights are linear in the targets. So its test error splits into a bias,
+from the part of the true weights that it misses, and a variance, from the noise that it fits. Both
+have formulas, and which applies depends on what is known:
+
+| Known | Function |
+|---|---|
+| the rows, and the population | `excess_risk`, which is exact |
+| the population, and the number of rows | `asymptotic_risk` |
+| only the rows and their targets | `leave_one_out` |
+
+The population is the covariance Σ of the rows, the true weights or a prior T on them, and the
+variance of the noise. The risks are differentiable, which `learn_preconditioner` relies on. For
+classifiers there are bounds on the error and on the margin.
+"""
 
 from implicit_norms.theory.asymptotic import asymptotic_risk
 from implicit_norms.theory.bounds import (

@@ -1,4 +1,14 @@
-"""The risk of the interpolant and of ridge as n and d grow in proportion (Amari et al., 2021)."""
+"""The risk of the interpolant and of ridge as n and d grow in proportion (Amari et al., 2021).
+
+In that limit the random rows matter only through one number m, the root of a scalar equation. The
+risk follows from traces of the resolvent R = (I + m Σ P)⁻¹, found in one of three ways:
+
+- Σ and P are diagonal: `spectral_limit` sums over the eigenvalues of ΣP.
+- Both are diagonal plus low rank, and large: `_structured_limit` uses Woodbury's identity.
+- Otherwise `_dense_limit` decomposes a d x d matrix.
+
+m ranges over many decades, so the root is sought in its logarithm.
+"""
 
 import functools
 from collections.abc import Callable
@@ -234,6 +244,7 @@ def spectral_limit(n: Array, h: Array, signal: Array, ridge: ScalarLike = 0.0) -
 @jit
 @precise
 def _dense_limit(n: Array, P: Array, population: Population, ridge: Array) -> tuple[Limit, Array]:
+    """The limit for a (d, d) matrix P, and the condition number to warn of."""
     d, dtype = len(P), P.dtype
     root = _root(dense(population.covariance, d, dtype))
     # The singular values of a product of roots resolve twice the decades that ΣP itself would.
@@ -263,6 +274,7 @@ def _root(matrix: Array) -> Array:
 def _structured_limit(
     n: Array, P: Preconditioner, population: Population, ridge: Array
 ) -> tuple[Limit, Array]:
+    """The limit without any d x d matrix, and whether m was found. If not, the limit is NaN."""
     covariance, dtype = population.covariance, n.dtype
     d = covariance.size or P.size or 0
     S: Parts

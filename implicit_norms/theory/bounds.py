@@ -1,4 +1,9 @@
-"""Complexity, generalization and margin bounds for linear classifiers (Vaswani et al., 2020)."""
+"""Complexity, generalization and margin bounds for linear classifiers (Vaswani et al., 2020).
+
+The first three bound the test error of a classifier by its norm, and show how the choice of P
+enters: only through tr(P X'X). The two rates bound how quickly PGD approaches the maximum margin,
+for which they solve first.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -108,6 +113,7 @@ def margin_bound(
 def _separable(
     X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None
 ) -> tuple[Array, Preconditioner, Array, Array, Array]:
+    """The rows times their labels, P, the start, and the best weights with their margin."""
     rows, signs, columns = labelled_rows(X, y)
     P = as_operator(preconditioner, "preconditioner", columns)
     solution = solve_max_margin(rows, signs, P)

@@ -1,4 +1,10 @@
-"""Preconditioners that are best for the variance, for the bias, or for their sum."""
+"""Preconditioners that are best for the variance, for the bias, or for their sum.
+
+The two parts of the risk pull apart. The variance is least for P = Σ⁻¹, natural gradient, and the
+bias for P = T, the prior. `optimal_preconditioner` has the best P of all for given rows. The other
+functions stay on a path from gradient descent to natural gradient, where P shares Σ's eigenvectors:
+one decomposition of Σ then makes each asymptotic risk a sum over d numbers.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +156,8 @@ def best_interpolation(
 @jit(static_argnames="kind")
 @precise
 def _best_alpha(problem: tuple[Array, ...], kind: str) -> Optimum:
+    """`problem` is n, Σ's eigenvalues, T's diagonal in their basis, σ² and c²."""
+
     def risk(alpha: Array, problem: tuple[Array, ...]) -> Risk:
         n, s, t, noise_variance, residual = problem
         if kind == "additive":
@@ -215,6 +223,7 @@ def transition_exponent(n: ScalarLike, *, covariance: PreconditionerLike) -> Arr
 @jit
 @precise
 def _crossing(n: Array, s: Array) -> Array:
+    """The r at which the two biases are equal, for the eigenvalues s of Σ."""
     s = s / jnp.max(s)
     amplification, unfitted = solve_spectrum(n, s)
     by_gd = (1 + amplification) * unfitted(s) ** 2

@@ -1,4 +1,12 @@
-"""The exact bias and variance of PGD on the squared loss, given the training rows."""
+"""The exact bias and variance of PGD on the squared loss, given the training rows.
+
+Along each eigenvector of X P X'/n, called a mode, an estimator has fitted some share of the target.
+That share is its progress: 1 - (1 - ηλ)ᵏ after k steps, λ / (λ + ridge) for ridge, and 1 at
+convergence. The risk is a quadratic function of the progress.
+
+`_modes` computes that function's coefficients once, as matrices of side min(n, d). Each point of a
+curve then costs only a few small products, which also makes the search for the best stop cheap.
+"""
 
 import functools
 from typing import NamedTuple
@@ -148,6 +156,7 @@ def _estimator(
     time: ArrayLike | None,
     ridge: ArrayLike | None,
 ) -> tuple[str, tuple[Array, ...]]:
+    """Which estimator is asked for, and its checked settings as arrays of one shape."""
     options = {"steps": steps, "time": time, "ridge": ridge}
     given = {name: value for name, value in options.items() if value is not None}
     if len(given) > 1:
@@ -185,6 +194,7 @@ def _progress(kind: str, when: tuple[Array, ...], eigenvalues: Array) -> Array:
 def _modes(
     rows: Array, P: Preconditioner, bases: Bases, population: Population, rotate: bool
 ) -> _Modes:
+    """Without `rotate` the basis is not turned to the eigenvectors, which the limit can spare."""
     (n, d), (basis, _, kept) = rows.shape, bases
     features = rows @ basis
     inverse = pseudo_inverse(features, kept)
@@ -234,6 +244,7 @@ def _risk(modes: _Modes, population: Population, progress: Array) -> Risk:
 
 
 def _risk_at(modes: _Modes, population: Population, kind: str, when: tuple[Array, ...]) -> Risk:
+    """The risk at one setting, or infinity if descent has diverged by then."""
     progress = functools.partial(_progress, kind, when)
     fitted = progress(modes.eigenvalues)
     value = lax.stop_gradient(_risk(modes, population, fitted))
@@ -268,6 +279,7 @@ def _curve(
 def _best_stop(
     rows: Array, P: Preconditioner, bases: Bases, population: Population, rate: Array | None
 ) -> Optimum:
+    """Searches a grid in log time, since the risk can have a minimum for each scale of mode."""
     modes = _modes(rows, P, bases, population, rotate=True)
     fixed, known, fixed_rate = lax.stop_gradient((modes, population, rate))
     kind, settings = ("time", ()) if rate is None else ("steps", (rate,))

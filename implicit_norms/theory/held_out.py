@@ -1,9 +1,12 @@
 """The risk of ridge, early stopping and the interpolant, estimated from the rows alone.
 
-The held-out residuals of all n leave-one-out folds, from the eigenvectors of K = X P X'/n.
+Leaving each row out in turn would take n fits. Here all n residuals come from one decomposition of
+K = X P X'/n, held as `Modes`.
 
-Ridge has a closed form. A fold's ridge residual over λ is the resolvent of that fold's own
-Hessian, so a contour integral over complex λ gives any function of it, such as k steps of descent.
+Ridge has a closed form, `ridge_residuals`. Early stopping has none, since each fold has
+eigenvectors of its own. But a fold's ridge residual over λ is the resolvent of that fold's Hessian,
+so a contour integral over complex λ gives any function of it, such as k steps of descent.
+`descent_residuals` is therefore a weighted sum of a few dozen ridge residuals at most.
 """
 
 from typing import NamedTuple
@@ -65,6 +68,7 @@ class Modes(NamedTuple):
 
 
 def modes_of(U: Array, eigenvalues: Array, constant: Array) -> Modes:
+    """From U (n, m), its eigenvalues (m,) and the intercept's vector (n,)."""
     spare = 1 - constant**2 - jnp.sum(U**2, axis=1)
     complete = jnp.sum(eigenvalues > 0) + jnp.any(constant != 0) >= len(U)
     spanned = ~complete & (spare > epsilon(U) ** 0.75)
@@ -254,6 +258,7 @@ def _settings(
 def _curve(
     rows: Array, targets: Array, P: Preconditioner, settings: tuple[Array, ...], intercept: bool
 ) -> tuple[LeaveOneOut, Array]:
+    """The result for every setting, and the condition number to warn of."""
     n, Y = len(rows), targets.reshape(len(rows), -1)
     modes, condition = _modes(rows, P, intercept)
     shape = jnp.broadcast_shapes(*(setting.shape for setting in settings))

@@ -1,4 +1,12 @@
-"""Learning a preconditioner by gradient descent on the risk of its solution."""
+"""Learning a preconditioner by gradient descent on the risk of its solution.
+
+The solution for P is E F⁺ y, where X = F Q' for an orthonormal Q, and E = P Q (Q'P Q)⁻¹. Only E
+depends on P. So the rows are factorised once, and a step costs one Cholesky factorisation of side
+min(n, d). The leave-one-out objective is the exception: it decomposes afresh in each step.
+
+P is built from free parameters, a log diagonal and factors, so that any optimizer's step leaves it
+positive definite. The whole search is one compiled loop, which remembers its best point.
+"""
 
 import functools
 from collections.abc import Callable
@@ -170,6 +178,7 @@ def learn_preconditioner(
 def _set_aside(
     rows: Array, y: Array, key: Array | None
 ) -> tuple[Array, Array, tuple[Array, Array]]:
+    """The rows and targets to learn from, and a random fifth as a validation pair."""
     if len(rows) < 5:
         raise ValueError("Setting a fifth of the rows aside needs 5 or more. Pass validation.")
     order = jax.random.permutation(jax.random.key(0) if key is None else key, len(rows))
@@ -274,11 +283,13 @@ def _objectives(name: str, known: _Rows, data: _Data) -> tuple[_Score, _Score | 
 
 
 def _validation(known: _Rows, y: Array, inputs: Array, targets: Array) -> Objective:
+    """The mean squared loss on held-out inputs and targets, as a function of E."""
     coordinates = known.inverse @ y
     return lambda E: jnp.sum((inputs @ (E @ coordinates) - targets) ** 2) / (2 * len(inputs))
 
 
 def _risk(known: _Rows, population: Population, name: str) -> Objective:
+    """The risk, or its bound in the norm that `name` gives, as a function of E."""
     Q, covariance = known.Q, population.covariance
     d, dtype = len(Q), Q.dtype
     noise = population.noise_variance * known.inverse @ known.inverse.T
@@ -308,6 +319,7 @@ def _risk(known: _Rows, population: Population, name: str) -> Objective:
 
 
 def _bias_product(covariance: Preconditioner, Q: Array, C: Array, v: Array) -> Array:
+    """B'ΣB v, without forming that d x d matrix."""
     return covariance.matmul(v[:, None])[:, 0] - Q @ (v @ C) - C @ (v @ Q)
 
 

@@ -1,12 +1,14 @@
-"""Ridge, early stopping and their leave-one-out errors for one table, in float64 on the CPU.
+"""The library's solutions for NumPy tables, in float64, without compiling for each shape.
 
-Every fold has a shape of its own. So LAPACK decomposes it, which needs no compilation, and only
-the padded factors reach the compiled formulas that `pgd_iterate` and `leave_one_out` use.
+The estimators, `diagnose` and `compare` all fit through this module. It holds no method of its own,
+but brings each table to a shape that is compiled already, as `linalg.host` explains.
 
-Least norms and maximum margins of NumPy tables, in float64 on the CPU.
+`Paths` gives ridge, early stopping and their leave-one-out errors. LAPACK decomposes the rows, and
+only the padded factors reach the formulas that `pgd_iterate` and `leave_one_out` use.
 
-A solver takes seconds to compile. So each problem is padded to a shape that others share, in a way
-that leaves its answer as it was: with repeated rows, and with columns or equations of zeros.
+`nearest_solution` and `widest_separator` call the solvers, which take seconds to compile. Each
+problem is padded in a way that leaves its answer as it was: with repeated rows, and with columns or
+equations of zeros.
 """
 
 import copy
@@ -44,6 +46,7 @@ _descent_filter, _modes_of = jit(descent_filter), jit(modes_of)
 
 
 def _centred_factors(X: np.ndarray, roots: np.ndarray, eps: float) -> Factors:
+    """The SVD of the centred rows, each times the root of its share of the loss."""
     # Differences from the least row span what the centred rows do. Unlike those, they keep each
     # row's own size, and leave a constant column exactly zero.
     sizes = np.abs(X)
@@ -116,9 +119,11 @@ class Paths:
         return 0.5 / self.curvature
 
     def intercepts(self, W: np.ndarray) -> np.ndarray:
+        """The best intercepts (..., k) for weights (..., d, k)."""
         return self.level - self.centre @ W
 
     def _filtered(self, gains: np.ndarray) -> np.ndarray:
+        """The weights for a filter's values, of shape (settings, rank)."""
         coordinates = (gains * self.s)[:, :, None] * (self.U.T @ self._targets)
         return np.tensordot(self.basis, coordinates, (1, 1)).transpose(1, 0, 2)
 
@@ -130,6 +135,7 @@ class Paths:
         return self.ridge(np.zeros(1))[0]
 
     def descent(self, rate: float, steps: np.ndarray) -> np.ndarray:
+        """The weights after each number of steps from zero."""
         eigenvalues = pad(self.s**2, shared_size(len(self.s), 1024))
         with float64_on_cpu():
             gains = _descent_filter(eigenvalues, float(rate), steps[:, None])
@@ -220,6 +226,7 @@ def _solve(
     intercept: bool,
     shape: tuple[int, int],
 ) -> Separator | None:
+    """Solves with the rows repeated, and columns of zeros added, up to `shape`."""
     again = np.arange(shape[0]) % len(X)
     with float64_on_cpu():
         found = max_margin_solution(

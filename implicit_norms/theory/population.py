@@ -1,6 +1,9 @@
-"""The checked description of a data distribution, and the results that refer to one.
+"""The checked description of a data distribution, and algebra on the matrices that describe it.
 
-Diagonals, traces and sums of symmetric operators, without making structured ones dense.
+Σ, T and P are all `Preconditioner`s, so each may be a scalar, a diagonal, low rank, dense or
+matrix-free. The formulas need traces and diagonals of their products, and sums of them. `parts`
+shows the structure of those that have one, so that a large d never costs a d x d matrix unless the
+user gave one.
 """
 
 from typing import NamedTuple
@@ -124,6 +127,7 @@ def as_population(
     teacher: Params | None,
     noise_variance: ScalarLike,
 ) -> Population:
+    """The arguments that every risk takes, checked against the features."""
     if (prior is None) == (teacher is None):
         raise ValueError(
             "Give exactly one of prior= (the second moment of w* - w0) and teacher= (w* - w0)."
@@ -192,6 +196,7 @@ def parts(operator: Preconditioner, d: int, dtype: DType) -> Parts | None:
 
 
 def dense(operator: Preconditioner, d: int, dtype: DType) -> Array:
+    """The operator as a (d, d) array."""
     if isinstance(operator, Dense):
         return operator.matrix.astype(dtype)
     return operator.matmul(jnp.eye(d, dtype=dtype))
@@ -251,6 +256,7 @@ def combined(
 
 
 def low_rank(known: Parts, columns: Columns) -> LowRank:
+    """A `LowRank` that equals these parts, whose factors need not be orthogonal."""
     base, factors, core = known
     scale, rest = None, base
     if base.ndim:

@@ -1,4 +1,9 @@
-"""Kernel regression with a damped natural gradient (Amari et al., 2021)."""
+"""Kernel regression with a damped natural gradient (Amari et al., 2021).
+
+Preconditioning by (Σ + α)⁻¹ in a kernel's function space is plain gradient descent with another
+kernel, which the unlabeled inputs determine. So both have the closed form of `pgd_iterate`, and any
+number of steps costs one decomposition of an n x n matrix.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -161,6 +166,7 @@ def rkhs_regression(
 @jit
 @precise
 def _descend(train: Array, test: Array, y: Array, rate: Array, steps: Array) -> tuple[Array, Array]:
+    """The test predictions after each number of steps, and the largest curvature."""
     n = len(train)
     eigenvalues, U = jnp.linalg.eigh(lax.stop_gradient(train) / n)
     eigenvalues = jnp.maximum(eigenvalues, 0)

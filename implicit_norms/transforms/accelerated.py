@@ -1,4 +1,9 @@
-"""Projected gradient descent with Nesterov's acceleration (FISTA)."""
+"""Projected gradient descent with Nesterov's acceleration (FISTA).
+
+The method has two points: the iterate w, and a point v ahead of it where the gradient is taken.
+Only w lies in the sets, so w is what the user holds and scores. The state keeps v - w, and `update`
+uses `value_fn` to move the caller's gradient from one to the other.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,15 @@
-"""What all transformations share: their contract, and how they describe themselves to sweeps."""
+"""What all transformations share: their contract, and how they describe themselves to sweeps.
+
+`transformation` wraps an `init` and an `update` so that each can assume real arrays of at least
+float32, while the caller gets back the types that it gave.
+
+It can also attach a description. `Covariant` says that a method takes the same steps in the n
+coordinates of the data's span as in all d, and how to build it there. A sweep uses that as a
+shortcut. Chaining or wrapping drops the description, so nothing is claimed of a changed method.
+
+Methods that need the loss itself get it as Optax's line searches do, from `value_fn=`. `objective`
+turns that into a function of the parameters alone, also inside `optax.partition`.
+"""
 
 import dataclasses
 import functools
@@ -120,6 +131,7 @@ def _copy(leaf: object) -> object:
 
 
 def as_transformation(optimizer: Optimizer, name: str = "optimizer") -> Transformation:
+    """Any Optax optimizer as one whose `update` accepts extra arguments."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         hint = " Call it first, as in optax.adam(1e-3)." if callable(optimizer) else ""
         raise TypeError(
@@ -141,6 +153,7 @@ def check_rate(learning_rate: ScalarOrSchedule, name: str = "learning_rate") -> 
 
 
 def rate_at(learning_rate: ScalarOrSchedule, count: jax.Array, dtype: DType) -> jax.Array:
+    """The step size after `count` updates, from a number or a schedule."""
     return jnp.asarray(learning_rate(count) if callable(learning_rate) else learning_rate, dtype)
 
 
@@ -159,6 +172,7 @@ def is_a_part(params: Params) -> bool:
 
 
 def _completed(part: Params, whole: Params | None) -> Params:
+    """`part`, with its hidden leaves taken from `whole`."""
     if whole is None:
         return part
     return jax.tree.map(lambda a, b: b if is_hidden(a) else a, part, whole, is_leaf=is_hidden)

@@ -34,6 +34,7 @@ _State = TypeVar("_State")
 
 
 def _parts(state: PyTree, kind: type[_State]) -> list[_State]:
+    """The states of this type, however deep in chains and wrappers."""
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
@@ -85,6 +86,7 @@ def carried(state: PyTree, params: Params) -> PyTree:
 
 
 def training_point(variables: PyTree) -> Params:
+    """The parameters at which the gradient is taken."""
     return variables.fast if isinstance(variables, optax.LookaheadParams) else variables
 
 
@@ -117,6 +119,7 @@ def _averaged(state: ScheduleFreeState, params: Params) -> Params:
 def extra_arguments(
     state: PyTree, value: jax.Array, grad: Params, objective: Objective
 ) -> dict[str, PyTree]:
+    """The keywords to pass to `update`, for the optimizer that has this state."""
     if _parts(state, optax.contrib.SAMState):
         return {"grad_fn": lambda params, _: jax.grad(objective)(params)}
     extra = {"value": value, "grad": grad, "value_fn": objective}

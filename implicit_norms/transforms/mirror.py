@@ -1,4 +1,9 @@
-"""Mirror descent."""
+"""Mirror descent: gradient descent on the dual point z = ∇ψ(w).
+
+The state carries z, since w can underflow to a value from which z cannot be recovered. But Optax
+lets other links move the parameters too. So each step compares them with the image of z, entry by
+entry, and starts afresh from those that differ by more than rounding.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,15 @@
-"""Natural gradient: descent preconditioned by a model's Fisher matrix."""
+"""Natural gradient: descent preconditioned by a model's Fisher matrix.
+
+The Fisher matrix is J'J / n, for the `Jacobian` J of the model's outputs weighted by the loss's
+curvature. That is a covariance of J's rows, and there are two ways to apply its inverse:
+
+- Exact: J is formed, and `inverse_covariance` factorises it. The state holds that preconditioner,
+  and a step costs a few products with its basis.
+- Iterative: the state holds only the parameters at which J is taken. Each step solves by Krylov
+  iterations, with a forward and a reverse pass in each.
+
+The choice depends on shapes alone, so it is made in `init`, and the state's type records it.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -60,6 +71,8 @@ def _solve(
     n: int,
     steps: int,
 ) -> tuple[jax.Array, jax.Array]:
+    """(J'J / n + damping I) ** exponent times the gradient, as from `krylov_power`."""
+
     def product(vector: jax.Array) -> jax.Array:
         image = J.transposed(J.times(vector)) / n + jnp.asarray(damping, J.dtype) * vector
         return image.astype(vector.dtype)

@@ -1,8 +1,15 @@
-"""Gradient descent with a fixed preconditioner.
+"""Descent in a fixed norm. The methods differ in how long a step is.
 
-Normalised steepest descent in any norm.
+| Method | Step |
+|---|---|
+| `pgd` | η P g, which shrinks with the gradient |
+| `normalized_pgd` | of length η in P's norm |
+| `steepest_descent` | of length η in any norm |
+| `armijo_pgd` | P g times a size that is halved until the loss falls enough |
 
-Preconditioned gradient descent with a backtracking line search.
+On separable data the gradient falls exponentially with the margin, and soon underflows. A step of
+fixed length needs only its direction, which is also that of the gradient of the loss's logarithm.
+`usable_gradient` changes over to that, so these methods keep moving.
 """
 
 from typing import Any, NamedTuple
@@ -60,6 +67,7 @@ def scale_by_preconditioner(preconditioner: PreconditionerLike) -> Transformatio
 
 
 def require_same_size(P: Norm, params: Params) -> None:
+    """Raise in `init`, and not in the first step, if the norm does not fit the parameters."""
     if P.columns.size is not None and not base.is_placeholder(params):
         P.columns.select(params, "The preconditioner")
 

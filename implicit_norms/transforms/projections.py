@@ -1,6 +1,17 @@
 """Keeping an optimizer's parameters in a span, a ball or both.
 
-The sets that an optimizer is kept in, checked against each other and the optimizer.
+An Optax update is a difference, so `projected` returns project(w + u) - w for the inner optimizer's
+update u. For a span, that is all.
+
+A ball needs more. Projected descent finds the constrained optimum only if the step and the
+projection use the same norm. Otherwise, as for Adam, it can stall on the boundary, where the step
+points straight out and the projection undoes it. So there are three cases:
+
+- The norms agree: the step is projected as it is.
+- The ball is smooth: on its boundary, the gradient first loses its outward part.
+- It has corners: the optimizer is given the gradient mapping in place of the gradient.
+
+`Constraint` holds the sets, checked against each other, for `switch` and `accelerated_pgd` too.
 """
 
 import dataclasses
@@ -103,6 +114,7 @@ class Constraint(NamedTuple):
         return self.span_agrees(P) and same_norm(P, ball.preconditioner)
 
     def span_agrees(self, P: Preconditioner) -> bool:
+        """Whether the span is orthogonal for a scalar P, and oblique for any other."""
         return self.span is None or self.span.oblique != isinstance(P, Scalar)
 
 
@@ -230,6 +242,7 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
 
 
 def _refused_unless(smooth: Flag, gradient: Params, norm: Norm) -> Params:
+    """Raise if the ball has corners, or under a trace give a gradient of NaN."""
     require(
         smooth,
         f"The {norm.name} ball has corners, where scaling back onto it stalls descent. Give the "
@@ -240,6 +253,7 @@ def _refused_unless(smooth: Flag, gradient: Params, norm: Norm) -> Params:
 
 
 def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSpan | None:
+    """What a sweep may assume of the projected optimizer, or None if nothing."""
     method, (span, ball) = base.description_of(inner), constraint
     if not constraint.is_quadratic:
         return None
@@ -264,6 +278,7 @@ def _describe(inner: Transformation, constraint: Constraint) -> Covariant | InSp
 def _without_outward_part(
     gradient: Params, params: Params, constraint: Constraint, skip: Flag
 ) -> Params:
+    """The gradient, less what would push through the boundary, if the parameters are on it."""
     span, ball = constraint
     assert ball is not None
     offset = ball.offset(params)

@@ -1,4 +1,13 @@
-"""Newton's method and full-matrix adaptive methods, which stay in the data span."""
+"""Newton's method and full-matrix adaptive methods, which stay in the data span.
+
+Each multiplies the gradient by a matrix that is built from the rows, so unlike a diagonal method it
+ends where gradient descent does. That is fragile: with little damping, the matrix amplifies
+whatever rounding falls outside the span. Given a `span`, they work in its coordinates, where there
+is no outside, and the matrix has side n and not d.
+
+The adaptive methods keep the SVD of their history of gradients, and `linalg.secular` adds one row
+to it in each step.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -127,6 +136,7 @@ def _full_matrix(
     eps: ScalarLike,
     span: Span | None,
 ) -> Transformation:
+    """Adagrad if `decays` is None, and otherwise Adam with that (b1, b2)."""
     base.check_rate(learning_rate)
     require_nonnegative(eps, "eps")
     _check_span(span)

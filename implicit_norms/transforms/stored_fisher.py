@@ -1,4 +1,9 @@
-"""The Fisher matrix as plain tuples of arrays, which any checkpointing library can store."""
+"""The Fisher matrix as plain tuples of arrays, which any checkpointing library can store.
+
+This module only keeps stored states readable. Release 0.1 put a `LowRank` or a `Model` in the
+optimizer's state, so checkpoints hold the names of their private attributes as key paths. These
+tuples have the same paths.
+"""
 
 from typing import ClassVar, Self
 

@@ -1,4 +1,9 @@
-"""Changing from one optimizer to another during training."""
+"""Changing from one optimizer to another during training.
+
+A state cannot change its structure in a compiled loop. So it holds both optimizers' states from the
+start, and `lax.cond` chooses which one steps. The step of the change is an array like any other, so
+a sweep can vary it without compiling again.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

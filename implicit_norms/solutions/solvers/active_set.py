@@ -2,6 +2,12 @@
 
 One constraint enters or leaves a step, and the factors change by one reflection. No Gram matrix
 is formed, so the error grows with the condition number and not with its square.
+
+It starts at u = 0, which is optimal with no constraints, and takes in the most violated one at a
+time. So u is always the optimum of the active constraints, and |u| only grows. A row that depends
+on the active ones, and can replace none of them, proves that there is no solution.
+
+Shapes are fixed: there are m = min(n, d) slots, and a mask says which hold a constraint.
 """
 
 from typing import NamedTuple
@@ -123,6 +129,7 @@ def _mirror(x: Array, slot: Array) -> tuple[Array, Array, Array]:
 
 
 def _add(state: _State, outside: Array, direction: Array, exchange: Array) -> _State:
+    """Gives the entering constraint a free slot, whose basis row turns to its new direction."""
     slot = jnp.argmin(state.used)
     here = jnp.arange(outside.size) == slot
     v, c, signed = _mirror(outside, slot)

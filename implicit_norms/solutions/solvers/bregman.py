@@ -1,6 +1,9 @@
 """The Bregman projection onto A w = b, by Newton's method on the dual.
 
 It is w = m(z0 + A'ν), for the mirror map m and the ν that minimises ψ*(z0 + A'ν) - b'ν.
+
+That is the form of mirror descent's iterates too, whose dual point moves only along the rows. So
+this finds where it ends, in tens of steps and not millions.
 """
 
 import jax
@@ -17,6 +20,7 @@ _MOST_STEPS, _PATIENCE = 300, 30
 
 
 def _linearised(system: System, potential: Potential, z: Array) -> NewtonSolve:
+    """The Newton system at the dual point z. A floor on the slopes keeps it definite."""
     slopes = jax.jvp(potential.to_primal, (z,), (jnp.ones_like(z),))[1]
     largest = jnp.max(slopes)
     floor = jnp.where(largest > 0, epsilon(z) * largest, 1)
@@ -63,6 +67,7 @@ def _search(system: System, potential: Potential, start: Array) -> Array:
 def bregman_projection(
     system: System, potential: Potential, start: Array
 ) -> tuple[Array, Array, Array]:
+    """w, its divergence from the start, and the larger of its relative gap and residual."""
     A, b, _ = system
     z0 = potential.to_dual(start)
     fixed, fixed_potential, fixed_z0 = lax.stop_gradient((system, potential, z0))

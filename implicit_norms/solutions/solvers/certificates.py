@@ -2,6 +2,10 @@
 
 Any w that meets the constraints bounds the least norm from above. Any duals ν (not negative, for
 margins) bound it from below, by b'ν over the dual norm of A'ν.
+
+So an answer's accuracy is proved from the answer itself, whatever the method did to reach it.
+`iterate` keeps the best of each bound, which may come from different steps, and stops when their
+gap is small or has stopped shrinking. The user sees that same gap.
 """
 
 from collections.abc import Callable
@@ -37,6 +41,10 @@ class Certificate(NamedTuple):
 
 
 def certify(system: System, norm: Norm, w: Array, duals: Array) -> Certificate:
+    """The bounds from any w and duals, once each has been made feasible.
+
+    For margins w is scaled until its worst constraint holds. For equations it is projected.
+    """
     A, b, _ = system
     duals = A.admissible(duals)
     image, pull = A.image(w), A.transposed(duals)

@@ -1,16 +1,15 @@
-"""The shortest u with A u >= 1: scaling, and the choice between the two solvers.
+"""The shortest u with A u >= 1, which is the hard-margin classifier in the Euclidean norm.
 
-The shortest w that has the margin 1 with some intercept, from the solver that has none.
+The answer is exact once the support, the set of constraints that hold with equality, is known. With
+no more rows than columns, `by_pivoting` tries first. Each round factors the Gram matrix of the
+guessed support and exchanges every wrong guess at once. That can cycle, and it squares the
+condition number, so an answer counts only once it has been refined and checked against A itself.
+Otherwise the status stays RUNNING, and the slower but safe `active_set` takes over.
 
-A constant column gives a penalised intercept. But if the origin is a mixture of the support
-vectors that weighs both classes alike, the intercept is 0, and its penalty changes nothing. So the
-origin moves to such a mixture until the support stays the same, which takes two or three solves.
-
-The quick solver for min |u| subject to A u >= b with n <= d: block principal pivoting.
-
-Each round factors the Gram matrix of the guessed support and exchanges every wrong guess at once.
-That can cycle, and it squares the condition number, so an answer counts only once it has been
-refined and checked against A itself. Otherwise the status stays RUNNING.
+A free intercept needs no other solver. A constant column gives a penalised intercept. But if the
+origin is a mixture of the support vectors that weighs both classes alike, the intercept is 0, and
+its penalty changes nothing. So the origin moves to such a mixture until the support stays the same,
+which takes two or three solves.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,12 @@
-"""The least norm under linear constraints: the choice of solver, and derivatives."""
+"""The least norm under linear constraints: the norm's own solver, and then derivatives.
+
+The search runs on constants. At its answer, A'ν and b - A w are formed again from the arrays that
+carry derivatives. Their changes are what disturbs the conditions of optimality, and one solve with
+the solver's linearised system turns those into the changes of w and ν.
+
+To add a solver, write a module with `solve` and `sensitivity`, list it in `SOLVERS`, and return its
+name from a norm's `solver_name`.
+"""
 
 from typing import NamedTuple
 

@@ -2,6 +2,10 @@
 
 Both minimise the sum of the bounds τ in -τ <= w <= τ: one for each entry in ℓ1, and one for all in
 ℓ∞. The room below and above w, and a margin's slack, each pair with a price.
+
+At the optimum each such product is zero. A step first aims straight at that, to see how far it
+would get. It then aims at products that are as much smaller as that trial allows, and stops just
+short of the boundary. Both solves share one factorisation.
 """
 
 from collections.abc import Callable
@@ -44,6 +48,10 @@ _Direction = Callable[[Array, Array, Array, Triple], Point]
 
 
 def _linearise(system: System, shared: bool, point: Point, refine: bool = False) -> _Direction:
+    """Factorises the Newton system, after eliminating τ, the room and the prices.
+
+    `shared` is true for ℓ∞, whose entries all have the same bound.
+    """
     (above, below, slack), (upper, lower, duals) = point
     a, c = upper / above, lower / below
     tilt, stiffness = (c - a) / (a + c), 4 / (1 / a + 1 / c)
@@ -74,6 +82,7 @@ def _linearise(system: System, shared: bool, point: Point, refine: bool = False)
 
 
 def _step(system: System, shared: bool, point: Point) -> Point:
+    """One predictor and corrector. The room and the prices take step lengths of their own."""
     (A, b, _), (room, prices) = system, point
     paired = 3 if system.has_slack else 2
     count = sum(part.size for part in room[:paired])

@@ -1,9 +1,12 @@
-"""A free intercept for each class, which the solvers for margins need not carry along.
+"""The constraints A w = b or A w >= b of a least-norm problem, and their Newton systems.
 
-Given the weights, the best intercepts have a closed form. In the dual they ask only that each class
-is pushed as much as it pushes, which Newton's steps preserve.
+With k classes, A has n (k - 1) rows and d k columns, but is made of X and a few signs. So solvers
+know it only as `Rows`: its products, and its two weighted Gram matrices. Every step of every solver
+comes down to one linear system, which `newton_solver` factorises on A's smaller side.
 
-The constraints A w = b or A w >= b of a least-norm problem, and their Newton systems.
+A free intercept for each class is not among the unknowns. Given the weights, the best intercepts
+have a closed form. In the dual they ask only that each class is pushed as much as it pushes, which
+Newton's steps preserve.
 """
 
 import abc
@@ -126,6 +129,8 @@ def symmetric_product(left: Array, right: Array) -> Array:
 
 
 class DenseRows(Rows):
+    """A stored matrix."""
+
     def __init__(self, matrix: Array) -> None:
         self.matrix = matrix
 
@@ -315,5 +320,6 @@ def _definite_solver(matrix: Array) -> Callable[[Array], Array]:
 
 
 def cholesky_solve(factor: Array, rhs: Array) -> Array:
+    """(L L')⁻¹ rhs, for the lower triangular `factor` L."""
     half = solve_triangular(factor, rhs, lower=True)
     return solve_triangular(factor, half, lower=True, trans="T")

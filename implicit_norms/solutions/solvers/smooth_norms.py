@@ -1,6 +1,10 @@
 """The least ℓp norm for 1 < p < inf, by Newton's method on whichever side is smooth.
 
 Up to p = 2 that is the dual, and beyond it the primal. Margins add a primal-dual barrier.
+
+The curvature of |x|^p at 0 is infinite for p < 2, where Newton's method fails. But the dual has the
+conjugate exponent, which is then above 2. Either way the start is a rough solution of the nearer
+linear program, which also finds out whether any w is feasible.
 """
 
 from typing import NamedTuple
@@ -81,6 +85,7 @@ def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
 
 
 def _within(values: Array, changes: Array) -> Array:
+    """The full change, or as much of it as keeps the values positive."""
     return (
         values
         + jnp.minimum(_FRACTION * certificates.step_to_boundary(values, changes), 1) * changes
@@ -96,6 +101,7 @@ def _with_weights(system: System, norm: LpNorm, point: Point) -> Point:
 
 
 def _dual_step(system: System, norm: LpNorm, point: Point) -> Point:
+    """For p <= 2: a line search in the duals, which then determine w."""
     (A, b, _), (w, _, duals, slack, _, _) = system, point
     move, change, freed, barrier = _newton_step(system, norm, point, jnp.zeros_like(w))
     pull, turn = A.transposed(duals), A.transposed(change)
@@ -118,6 +124,7 @@ def _dual_step(system: System, norm: LpNorm, point: Point) -> Point:
 
 
 def _primal_step(system: System, norm: LpNorm, point: Point) -> Point:
+    """For p > 2: a line search in w, which stays feasible."""
     (A, b, _), (w, _, duals, slack, _, _) = system, point
 
     def gradient(w: Array) -> Array:

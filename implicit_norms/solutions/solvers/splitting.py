@@ -2,6 +2,10 @@
 
 It maximises t subject to |v| <= 1, v = w, and A w >= t b or A w = t b. One factorisation serves
 every step and every penalty ρ.
+
+The copy v lets each step treat the two difficulties apart: a linear solve for the constraints, and
+a projection for the norm. It takes many more steps than Newton's method and reaches fewer digits,
+but it asks nothing else of the norm. So it serves the Schatten norms and a user's own.
 """
 
 from typing import NamedTuple
@@ -49,6 +53,7 @@ def _onto_duals(system: System, target: Array) -> Array:
 
 
 def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Certificate]:
+    """Rounds of ADMM steps from a feasible start. Each ends by tuning ρ and certifying."""
     A, (rows, columns), dtype = system.A, system.A.shape, system.b.dtype
     w = rough.point / norm.norm(rough.point)
     # The two penalties are in the ratio of each multiplier's length to its copy's, at the start.
