@@ -27,7 +27,7 @@ import numpy as np
 import xarray as xr
 
 from implicit_norms.experiments.building.sources import Points
-from implicit_norms.experiments.schema.config import Config, is_predicted
+from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.keys import ConfigError, Keys
 from implicit_norms.reports.folders import ResultFolder, is_marked
 from implicit_norms.sweeps.folders import AnotherSweep
@@ -93,11 +93,7 @@ def settings_key(config: Config) -> str:
         )
         for name, case in config.cases.items() or [(None, config)]
     ]
-    extras = [
-        any(figure.kind == "boundaries" for figure in config.figures),
-        any(map(is_predicted, config.figures)),
-    ]
-    return _hashed((parts, extras))
+    return _hashed((parts, [config.draws_weights, config.draws_predictions]))
 
 
 FOLDER = ".checkpoint"
@@ -117,8 +113,8 @@ class Checkpoints:
         self._released = out / f"{FOLDER}-{settings_key(config)}"
         self._used: set[Path] = set()
 
-    def sweep(self, run: Callable[[Path], xr.Dataset], key: str, place: str) -> xr.Dataset:
-        """Returns `run` of the newest folder of this key that accepts it, or else of a new one.
+    def sweep(self, run: Callable[..., xr.Dataset], key: str, place: str) -> xr.Dataset:
+        """Calls `run` with the newest checkpoint of this key that accepts it, or else a new one.
 
         Release 0.1.0 kept the same sweep at `place`, within a folder named after all the settings.
         """
@@ -136,8 +132,8 @@ class Checkpoints:
                 return self._run_in(folder, run)
         return self._run_in(next(unused), run)
 
-    def _run_in(self, folder: Path, run: Callable[[Path], xr.Dataset]) -> xr.Dataset:
-        result = run(folder)
+    def _run_in(self, folder: Path, run: Callable[..., xr.Dataset]) -> xr.Dataset:
+        result = run(checkpoint=folder)
         self._used.add(folder)
         return result
 

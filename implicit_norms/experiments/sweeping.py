@@ -1,4 +1,15 @@
-"""Turns a config into sweeps, and their results into one dataset."""
+"""Turns a config into sweeps, and their results into one dataset.
+
+Most configs are a single call of `sweep`. Two things split one into several:
+
+- Each case has other data, and so is swept on its own, in its own precision.
+- Within a case, optimizers go in *stages*. An `equivalent` preconditioner needs the tuned weights
+  of an earlier stage. A metric such as `solution_distance` differs between optimizers, while a
+  sweep has one set of metrics, so each optimizer is then a stage of its own.
+
+Each call has its own checkpoint. The parts are joined into what one sweep would have given, with a
+dimension `case` in front, so nothing after this module knows of stages.
+"""
 
 import dataclasses
 import functools
@@ -12,7 +23,7 @@ from implicit_norms.experiments.building.assembly import optimizer_factory
 from implicit_norms.experiments.building.geometry import Equivalent
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import Checkpoints, growth_key
-from implicit_norms.experiments.schema.config import CASE, Config, is_predicted
+from implicit_norms.experiments.schema.config import CASE, Config, Training
 from implicit_norms.sweeps.progress import Progress
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
@@ -21,12 +32,12 @@ _Devices = Sequence[jax.Device] | None
 _PASSED = ("steps", "seeds", "batch_size", "record", "spacing", "route")
 
 
-# Runs a sweep in its checkpoint, given its stage's number and the optimizer that has it alone.
-_Keeper = Callable[[Callable[..., xr.Dataset], int, str | None], xr.Dataset]
+def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
+    """Returns results side by side. As within one sweep, a run fills the axes that it lacks.
 
-
-def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
-    """Returns results side by side. As within one sweep, a run fills the axes that it lacks."""
+    Where the parts have different values of an axis, the cells that one lacks are marked as not
+    run.
+    """
     flags = {"ran": False, "diverged": False}
     parts = list(xr.align(*parts, join="outer", exclude=[dim], fill_value=flags))
     axes = {axis: part[axis].values for part in parts for axis in part["diverged"].dims}
@@ -38,11 +49,15 @@ def joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
     return whole.transpose(*dict.fromkeys([dim, "optimizer", "seed", *axes]), ...)
 
 
+def _has_own_metrics(config: Config) -> bool:
+    return not set(metrics.OWN).isdisjoint(config.training.metrics)
+
+
 def _stages(config: Config) -> list[list[str]]:
     """The optimizers that can share a sweep. One that follows another's solution comes later."""
     later = [name for name, table in config.optimizers.items() if isinstance(table, Equivalent)]
     first = [name for name in config.optimizers if name not in later]
-    if set(metrics.OWN) & set(config.training.metrics):
+    if _has_own_metrics(config):
         return [[name] for name in first + later]
     return [first, *([name] for name in later)]
 
@@ -56,51 +71,54 @@ def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
     return best["params"].transpose("seed", "parameter")
 
 
-def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Devices) -> xr.Dataset:
-    stages, training = _stages(config), config.training
-    draws_weights = any(figure.kind == "boundaries" for figure in config.figures)
+def _stage_sweep(
+    config: Config, names: list[str], done: list[xr.Dataset]
+) -> Callable[..., xr.Dataset]:
+    """The call of `sweep` for these optimizers, which lacks only where and how it is to run."""
+    training, tables = config.training, {name: config.optimizers[name] for name in names}
+    stage, leader = dataclasses.replace(config, optimizers=tables), tables[names[0]]
+    weights = None
+    if isinstance(leader, Equivalent):
+        weights = _weights(config, leader.equivalent_to, done)
     followed = any(isinstance(table, Equivalent) for table in config.optimizers.values())
-    done: list[xr.Dataset] = []
-    for index, names in enumerate(stages):
-        stage = dataclasses.replace(config, optimizers={n: config.optimizers[n] for n in names})
-        leader = config.optimizers[names[0]]
-        weights = None
-        if isinstance(leader, Equivalent):
-            weights = _weights(config, leader.equivalent_to, done)
-        schedule_free = any("schedule_free" in table.kind for table in stage.optimizers.values())
-        run = functools.partial(
-            sweep,
-            problem_factory(config, weights),
-            {
-                name: optimizer_factory(table, config.network, training.stop_at_loss)
-                for name, table in stage.optimizers.items()
-            },
-            grid=stage.grid or None,
-            metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
-            keep_params=draws_weights or followed,
-            # This is the default, but stored checkpoints are known by it.
-            evaluate="schedule_free" if schedule_free else None,
-            **{name: getattr(training, name) for name in _PASSED},
-            progress=progress,
-            devices=devices,
-        )
-        alone = index > 0 or not set(metrics.OWN).isdisjoint(training.metrics)
-        part = keep(run, index, names[0] if alone else None)
-        if training.diverges_above:
-            ceiling = training.diverges_above * part["train_loss"].sel(step=0, drop=True)
-            part["diverged"] |= part["train_loss"].max("step") > ceiling
-        if training.stop_at_loss:
-            # The step and the metric each compute the loss, and may round it differently.
-            last = part["train_loss"].isel(step=-1, drop=True)
-            part["diverged"] |= last > 1.001 * training.stop_at_loss
-        done.append(part)
+    schedule_free = any("schedule_free" in table.kind for table in tables.values())
+    factories = {
+        name: optimizer_factory(table, config.network, training.stop_at_loss)
+        for name, table in tables.items()
+    }
+    return functools.partial(
+        sweep,
+        problem_factory(config, weights),
+        factories,
+        grid=stage.grid or None,
+        metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
+        keep_params=config.draws_weights or followed,
+        # This is the default, but stored checkpoints are known by it.
+        evaluate="schedule_free" if schedule_free else None,
+        **{name: getattr(training, name) for name in _PASSED},
+    )
+
+
+def _flag_divergence(result: xr.Dataset, training: Training) -> None:
+    """Applies the config's stricter rules. They read only records, so an edit reruns nothing."""
+    if training.diverges_above:
+        ceiling = training.diverges_above * result["train_loss"].sel(step=0, drop=True)
+        result["diverged"] |= result["train_loss"].max("step") > ceiling
+    if training.stop_at_loss:
+        # The step and the metric each compute the loss, and may round it differently.
+        last = result["train_loss"].isel(step=-1, drop=True)
+        result["diverged"] |= last > 1.001 * training.stop_at_loss
+
+
+def _completed(config: Config, done: list[xr.Dataset], devices: _Devices) -> xr.Dataset:
+    """The stages as one result, with the predictions, and with weights only if they are drawn."""
     result = done[0]
     if len(done) > 1:
-        result = joined(done, "optimizer").sel(optimizer=list(config.optimizers))
-    if not draws_weights:
+        result = _joined(done, "optimizer").sel(optimizer=list(config.optimizers))
+    if not config.draws_weights:
         result = result.drop_vars(["params", "leaf"], errors="ignore")
-    wanted = [name for name in training.metrics if name in predictions.NAMES]
-    if any(map(is_predicted, config.figures)):
+    wanted = [name for name in config.training.metrics if name in predictions.NAMES]
+    if config.draws_predictions:
         wanted.append(predictions.PREDICTED)
     make_problem, tables = problem_factory(config), config.optimizers
     risks = predictions.predictions(wanted, make_problem, config.data, tables, result, devices)
@@ -108,13 +126,14 @@ def _sweep_case(config: Config, keep: _Keeper, progress: Progress, devices: _Dev
 
 
 def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.Dataset:
+    """Returns `make` of each case and its number, joined; or of the config, if it has none."""
     if not config.cases:
         return make(0, config)
     parts = [
         make(index, case).expand_dims({CASE: [name]})
         for index, (name, case) in enumerate(config.cases.items())
     ]
-    return joined(parts, CASE)
+    return _joined(parts, CASE)
 
 
 def sweep_config(
@@ -123,19 +142,28 @@ def sweep_config(
     checkpoints: Checkpoints | None = None,
     devices: _Devices = None,
 ) -> xr.Dataset:
-    """Returns the sweep that a config describes, with a dimension `case` if it has cases."""
+    """Returns the sweep that a config describes, with a dimension `case` if it has cases.
 
-    def run(index: int, case: Config) -> xr.Dataset:
-        def keep(call: Callable[..., xr.Dataset], stage: int, owner: str | None) -> xr.Dataset:
-            if checkpoints is None:
-                return call()
-            return checkpoints.sweep(
-                lambda folder: call(checkpoint=folder, keep_state=case.training.keep_state),
-                growth_key(case, [*config.cases, None][index], owner),
-                f"case-{index}/stage-{stage}",
-            )
+    `progress` and `devices` go to each call of `sweep` as they are, so progress starts anew with
+    each case and stage. Without `checkpoints`, nothing is stored.
+    """
 
+    def sweep_case(index: int, case: Config) -> xr.Dataset:
+        label = list(config.cases)[index] if config.cases else None
+        done: list[xr.Dataset] = []
         with precision(case):
-            return _sweep_case(case, keep, progress, devices)
+            for stage, names in enumerate(_stages(case)):
+                run = _stage_sweep(case, names, done)
+                run = functools.partial(run, progress=progress, devices=devices)
+                if checkpoints is None:
+                    done.append(run())
+                else:
+                    # A shared sweep is not named after its optimizers, so that more may join it.
+                    owner = names[0] if stage or _has_own_metrics(case) else None
+                    key, place = growth_key(case, label, owner), f"case-{index}/stage-{stage}"
+                    run = functools.partial(run, keep_state=case.training.keep_state)
+                    done.append(checkpoints.sweep(run, key, place))
+                _flag_divergence(done[-1], case.training)
+            return _completed(case, done, devices)
 
-    return over_cases(config, run)
+    return over_cases(config, sweep_case)

@@ -248,7 +248,7 @@ def _keys_of(
     if "span" in arguments and arguments["span"].default is None:
         fields["dense"] = (Boolean, False)
     base = Rated if arguments else Descent
-    keys = create_model(factory.__name__, __base__=(_FromFactory, base), **fields)
+    keys: Any = create_model(factory.__name__, __base__=(_FromFactory, base), **fields)
     keys.factory = factory
     keys.needs_linear_problem = "dense" in fields
     keys.projects_itself = "sets" in arguments

@@ -296,6 +296,14 @@ class Config:
         return self.has_teacher and not self.has_classes and self.training.loss == "squared"
 
     @property
+    def draws_weights(self) -> bool:
+        return any(figure.kind == "boundaries" for figure in self.figures)
+
+    @property
+    def draws_predictions(self) -> bool:
+        return any(map(is_predicted, self.figures))
+
+    @property
     def untuned(self) -> list[str]:
         """The axes whose values are reported side by side."""
         cases = [CASE] if self.cases else []

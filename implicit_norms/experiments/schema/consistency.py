@@ -81,9 +81,9 @@ def _check_start(config: Config) -> None:
     if config.features.kind == "network":
         fail("training.start", _NONLINEAR)
     tables = config.optimizers.values()
+    predicts = set(predictions.NAMES) & set(config.training.metrics) or config.draws_predictions
     from_zero = {
-        "predicted risks": set(predictions.NAMES) & set(config.training.metrics)
-        or any(map(is_predicted, config.figures)),
+        "predicted risks": predicts,
         '"equivalent"': any(isinstance(table, Equivalent) for table in tables),
         '"max_margin"': any(getattr(table, "radius", None) == "max_margin" for table in tables),
     }
