@@ -42,8 +42,9 @@ from implicit_norms.solutions.least_squares import (
 )
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.solutions.profile import norm_profile
-from implicit_norms.sweeps.selection import select_best
-from implicit_norms.sweeps.storage import load_results, save_results
+from implicit_norms.sweeps.search import halving, sample_trials
+from implicit_norms.sweeps.selection import restore, select_best
+from implicit_norms.sweeps.store.netcdf import load_results, save_results
 from implicit_norms.sweeps.sweep import sweep
 from implicit_norms.training import metrics
 from implicit_norms.training.schedule import batch_indices
@@ -84,6 +85,7 @@ __all__ = [
     "equivalent_preconditioner",
     "full_matrix_adagrad",
     "full_matrix_adam",
+    "halving",
     "inverse_covariance",
     "jacobian_span",
     "load_results",
@@ -107,7 +109,9 @@ __all__ = [
     "projected",
     "projected_pgd",
     "read_table",
+    "restore",
     "ridge_solution",
+    "sample_trials",
     "save_results",
     "scale_by_preconditioner",
     "schatten_norm",

@@ -6,6 +6,8 @@ the same steps itself, to print between them, and so does `reproduce_all`, which
 before it computes any, and computes the next while it publishes one.
 """
 
+import functools
+import hashlib
 import os
 import sys
 import threading
@@ -35,10 +37,16 @@ from implicit_norms.experiments.schema.config import CASE, Config
 from implicit_norms.experiments.schema.keys import ConfigError, fail, show, suggest
 from implicit_norms.experiments.sweeping import sweep_config
 from implicit_norms.reports.pages import REPORT, Image
-from implicit_norms.sweeps.checkpoints import source_code
 from implicit_norms.sweeps.placement import choose_devices, one_blas_thread
 from implicit_norms.sweeps.progress import Progress
-from implicit_norms.sweeps.storage import load_results, provenance, save_results
+from implicit_norms.sweeps.store.netcdf import load_results, provenance, save_results
+
+
+@functools.cache
+def source_code() -> str:
+    """A hash of the library, since a report that other code made is drawn again."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _devices(config: Config, device: str | None) -> tuple[Device, ...]:

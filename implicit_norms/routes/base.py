@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 
-from implicit_norms.core.types import Flag
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.traits import Reduction, reduction_of
@@ -49,8 +48,7 @@ class Request:
         runs: how many runs one decomposition would serve.
         needs_state: something reads the optimizer's own state.
         differentiable: the caller may take derivatives in the data.
-        careful: a quick decomposition was not accurate on these data.
-        independent: that quick decomposition showed that the rows of X are independent.
+        answer: what the data said to the last try of the same route.
     """
 
     problem: Problem
@@ -61,8 +59,7 @@ class Request:
     speeds: Speeds = CPU
     needs_state: bool = False
     differentiable: bool = False
-    careful: bool = False
-    independent: bool = False
+    answer: int = 0
 
     @functools.cached_property
     def reduction(self) -> Reduction | str:
@@ -111,21 +108,17 @@ class Plan(NamedTuple):
     Attributes:
         problem, optimizer: what the loop steps.
         view: the way back to the user's problem.
-        valid: whether the route's premise holds on the data.
-        accurate: if not, ask again with `careful`.
+        refusal: the data's answer, a `Refusal`, or None if the route is exact on any data.
         closed_form: the variables after any number of steps, if no loop is needed.
         anchor: numbers that tell one choice of coordinates from another.
-        independent: the value of `Request.independent` for that second request.
     """
 
     problem: Problem
     optimizer: Transformation
     view: View
-    valid: Flag = True
-    accurate: Flag = True
+    refusal: jax.Array | None = None
     closed_form: Callable[[jax.Array], jax.Array] | None = None
     anchor: jax.Array | None = None
-    independent: Flag = False
 
 
 class Route(abc.ABC):

@@ -7,6 +7,7 @@ from implicit_norms.core.checks import require_choice
 from implicit_norms.routes.base import Request, Route
 from implicit_norms.routes.compressed import CompressedRoute
 from implicit_norms.routes.deferred import DeferredRoute
+from implicit_norms.routes.eigenbasis import Refusal
 from implicit_norms.routes.general import GeneralRoute
 from implicit_norms.routes.reduced import ReducedRoute
 from implicit_norms.routes.spectral import SpectralRoute
@@ -24,26 +25,27 @@ ROUTES: dict[str, Route] = {
 
 
 class Attempt(NamedTuple):
-    """The routes that are still open to a run, and how to decompose its data, as in `Request`."""
+    """The routes that are still open to a run, and what its data said to the first of them.
+
+    This is the retry policy of `train` and `sweep`: try, and if the data refuse, try `after`.
+    """
 
     allowed: tuple[str, ...]
-    careful: bool = False
-    independent: bool = False
+    answer: int = Refusal.NONE
 
     @classmethod
     def of(cls, route: str) -> "Attempt":
         require_choice(route, ("auto", *ROUTES), "route")
         return cls(tuple(ROUTES) if route == "auto" else (route,))
 
-    def more_careful(self, independent: bool) -> "Attempt":
-        return Attempt(self.allowed, True, independent)
-
-    def without(self, name: str, subject: str) -> "Attempt":
-        """What is left once the data have shown that a route is not exact."""
-        failed = ROUTES[name]
-        fallen = {name} | {n for n, r in ROUTES.items() if r.basis and r.basis == failed.basis}
+    def after(self, route: str, subject: str, refusal: int = Refusal.PREMISE) -> "Attempt":
+        """What to try once `route` has been refused. It raises if nothing is left."""
+        if refusal != Refusal.PREMISE:
+            return Attempt(self.allowed, refusal)
+        failed = ROUTES[route]
+        fallen = {route} | {n for n, r in ROUTES.items() if r.basis and r.basis == failed.basis}
         if not (left := tuple(other for other in self.allowed if other not in fallen)):
-            raise _refusal(subject, name, f"it needs {failed.premise}")
+            raise _refusal(subject, route, f"it needs {failed.premise}")
         return Attempt(left)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from implicit_norms.core.types import OptState, Params, PyTree, Updates
 from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
+from implicit_norms.routes.eigenbasis import refusal_unless
 from implicit_norms.routes.traits import acts_on_columns, holds_rows
 from implicit_norms.routes.views import ProjectedView, View
 from implicit_norms.tracing.staging import depends_on_first
@@ -44,7 +45,8 @@ class DeferredRoute(Route):
         method, problem = description_of(request.optimizer), request.problem
         assert method is not None and method.span is not None and method.unprojected is not None
         view = ProjectedView(View(problem), method.span)
-        return Plan(problem, method.unprojected, view, holds_rows(method.span, problem.X))
+        refusal = refusal_unless(holds_rows(method.span, problem.X))
+        return Plan(problem, method.unprojected, view, refusal)
 
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:

@@ -1,5 +1,6 @@
 """A basis of the span of the data in which the features are orthogonal."""
 
+import enum
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.compiler import jit
+from implicit_norms.core.types import Flag
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar
 from implicit_norms.linalg.rank import is_resolved, ranked_svd, svd
@@ -17,34 +19,47 @@ _NEARLY_SQUARE = 0.88
 _DIGITS_LOST = 0.45
 
 
-class Eigenbasis(NamedTuple):
-    """`basis` is P⁻¹-orthonormal and spans P X', and X basis = modes diag(singular).
+class Refusal(enum.IntEnum):
+    """What the data answer to a route. Among several runs, the largest answer stands for all.
 
-    It counts only if `complete`, and is worth a careful try only if not `accurate`. That try
-    is cheaper if the rows of X were seen to be `independent`.
+    Only `routes/` reads it. Elsewhere it is a number: 0 accepts, and `Attempt.after` takes the rest.
     """
+
+    NONE = 0
+    PREMISE = 1  # the route is not exact on these data, so take the next one
+    NEEDS_TRIANGLE = 2  # the quickest decomposition lost too many digits, but rows are independent
+    NEEDS_ROWS = 3  # only a decomposition of X itself will do
+
+
+def refusal_unless(holds: Flag, refusal: Refusal | jax.Array = Refusal.PREMISE) -> jax.Array:
+    return jnp.where(holds, 0, jnp.asarray(refusal, jnp.int32))
+
+
+class Eigenbasis(NamedTuple):
+    """`basis` is P⁻¹-orthonormal and spans P X', and X basis = modes diag(singular)."""
 
     basis: jax.Array
     modes: jax.Array
     singular: jax.Array
-    complete: jax.Array | bool
-    accurate: jax.Array | bool
-    independent: jax.Array | bool = False
+    refusal: jax.Array
 
 
-def eigenbasis(
-    X: jax.Array, P: Preconditioner, careful: bool, independent: bool, ranked: bool
-) -> Eigenbasis:
-    """With `ranked`, every direction in it is above rounding, as curvature methods need."""
+def eigenbasis(X: jax.Array, P: Preconditioner, answer: int, ranked: bool) -> Eigenbasis:
+    """By the cheapest method that the data's `answer` to the last try leaves open.
+
+    With `ranked`, every direction in it is above rounding, as curvature methods need.
+    """
     (n, d), scalar = X.shape, isinstance(P, Scalar)
-    if not careful and min(n, d) <= _NEARLY_SQUARE * max(n, d) and (n < d or scalar):
+    if not answer and min(n, d) <= _NEARLY_SQUARE * max(n, d) and (n < d or scalar):
         basis, modes, singular, accurate, clear = _from_gram(X, P)
-        return Eigenbasis(basis, modes, singular, True, accurate, n < d and scalar and clear)
-    if independent:
+        independent = clear if n < d and scalar else False
+        needed = jnp.where(independent, int(Refusal.NEEDS_TRIANGLE), int(Refusal.NEEDS_ROWS))
+        return Eigenbasis(basis, modes, singular, refusal_unless(accurate, needed))
+    if answer == Refusal.NEEDS_TRIANGLE:
         basis, modes, singular, accurate = _from_triangle(X, P)
-        return Eigenbasis(basis, modes, singular, True, accurate)
+        return Eigenbasis(basis, modes, singular, refusal_unless(accurate, Refusal.NEEDS_ROWS))
     basis, modes, singular, complete = _from_rows(X, P, ranked)
-    return Eigenbasis(basis, modes, singular, complete, True)
+    return Eigenbasis(basis, modes, singular, refusal_unless(complete))
 
 
 @jit

@@ -13,7 +13,7 @@ from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route
 from implicit_norms.routes.coordinates import ModeView, ReducedView, weighted_rows
-from implicit_norms.routes.eigenbasis import eigenbasis
+from implicit_norms.routes.eigenbasis import eigenbasis, refusal_unless
 from implicit_norms.routes.traits import Reduction, holds_rows, is_fixed
 from implicit_norms.routes.views import ProjectedView, View
 from implicit_norms.transforms.projections import same_point
@@ -56,7 +56,7 @@ class ReducedRoute(Route):
         diagonal = request.least_squares_obstacle is None
         rows = weighted_rows(problem, problem.X) if diagonal else problem.X
         P = reduction.preconditioner
-        found = eigenbasis(rows, P, request.careful, request.independent, reduction.curvature)
+        found = eigenbasis(rows, P, request.answer, reduction.curvature)
         view: View
         solved: Problem
         if diagonal:
@@ -74,15 +74,17 @@ class ReducedRoute(Route):
             view = ProjectedView(view, reduction.span)
         optimizer = reduction.whitened(_small_ball(reduction))
         anchor = found.modes[0] + found.modes[-1] / 3
-        valid &= found.complete
-        return Plan(solved, optimizer, view, valid, found.accurate, None, anchor, found.independent)
+        refusal = found.refusal
+        if valid is not True:
+            refusal = jnp.maximum(refusal, refusal_unless(valid))
+        return Plan(solved, optimizer, view, refusal, anchor=anchor)
 
 
 def _differentiable_plan(problem: LinearProblem, reduction: Reduction) -> Plan:
     (basis, _, _), condition = conditioned_bases(problem.X, reduction.preconditioner)
     view = ReducedView(problem, basis, problem.X @ basis, holds_start=False)
-    valid = is_resolved(condition)
-    return Plan(view.reduced_problem(), reduction.whitened(None), view, valid)
+    refusal = refusal_unless(is_resolved(condition))
+    return Plan(view.reduced_problem(), reduction.whitened(None), view, refusal)
 
 
 def _feeds_back(reduction: Reduction) -> bool:

@@ -1,68 +1,118 @@
-"""What a batch of finished runs gave."""
+"""What a rectangle of runs has given so far. It is the same in memory and in a checkpoint."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
-# Two computations of a run agree within this share of its largest value, plus so many times what a
-# change of the data in their last bits does to it.
-_AGREEMENT, _ROUNDINGS = 1e-5, 30
+from implicit_norms.routes.choice import Attempt
 
 
-class Outcome(NamedTuple):
-    """Arrays whose first two axes are instances and lanes. Metrics then have the steps.
+class Varies(NamedTuple):
+    """Whether an array differs between instances, and between lanes."""
 
-    `fell_back` says that the data refused a faster route. Runs that are only begun have `so_far`:
-    the places, among the recorded steps, of those that their metrics cover.
+    instances: bool = False
+    lanes: bool = False
+
+
+# A loop's state by leaf path. Each array starts with an axis of instances and one of lanes, either
+# of length 1 if the leaf does not vary along it. So it fits a batch of any width.
+Leaves: TypeAlias = dict[str, np.ndarray]
+# What a batch expects of those leaves: one run's type, and what it varies along.
+Layout: TypeAlias = Mapping[str, tuple[jax.ShapeDtypeStruct, Varies]]
+
+
+class Values(NamedTuple):
+    """Arrays over instances and lanes. The first three then have the steps recorded so far.
+
+    Attributes:
+        diverged: whether a run that ended at that step would count as diverged.
+        losses: the training loss, which decides that. Only a run that can go on needs it.
+        params, model_state: the leaves of a finished run, if they are kept.
     """
 
     metrics: list[np.ndarray]
-    params: list[np.ndarray]
     diverged: np.ndarray
-    route: str
+    losses: np.ndarray | None = None
+    params: Sequence[np.ndarray] = ()
+    model_state: Sequence[np.ndarray] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outcome:
+    """Some `rows` of a portion at some `lanes` of a job, both ascending, after `step` steps.
+
+    Attributes:
+        attempt: the one route that computed them.
+        fell_back: the data refused a faster route.
+        state: reads the state from which they can go on, or gives None if it does not fit.
+        doubts: for stored runs, names for what only recomputing them can vouch for.
+    """
+
+    rows: np.ndarray
+    lanes: np.ndarray
+    step: int
+    values: Values
+    attempt: Attempt
     fell_back: bool
-    so_far: np.ndarray | None = None
+    finished: bool
+    state: Callable[[Layout], Leaves | None] | None = None
+    doubts: frozenset[str] = frozenset()
 
-    def take(self, rows: np.ndarray, lanes: np.ndarray) -> "Outcome":
-        cells = np.ix_(rows, lanes)
-        metrics, params = ([x[cells] for x in group] for group in (self.metrics, self.params))
-        return self._replace(metrics=metrics, params=params, diverged=self.diverged[cells])
+    @property
+    def route(self) -> str:
+        return self.attempt.allowed[0]
 
-    def agrees_with(self, fresh: "Outcome", nudged: "Outcome") -> bool:
-        """Up to the rounding of other software or hardware.
+    @property
+    def records(self) -> int:
+        return self.values.diverged.shape[2]
 
-        `nudged` is `fresh` again, on data that differ in their last bits. It shows how far each run
-        amplifies rounding, as a long one of Adam does without bound.
-        """
-        if self.so_far is not None:
-            fresh, nudged = (
-                other._replace(metrics=[x[:, :, self.so_far] for x in other.metrics], params=[])
-                for other in (fresh, nudged)
-            )
-        elif np.any((self.diverged != fresh.diverged) & (fresh.diverged == nudged.diverged)):
-            return False
-        arrays = [[*each.metrics, *each.params] for each in (self, fresh, nudged)]
-        if [x.shape for x in arrays[0]] != [x.shape for x in arrays[1]]:
-            return False
-        calm = ~(self.diverged | fresh.diverged | nudged.diverged)
-        return all(
-            _agree(old[calm], new[calm], other[calm], has_steps=index < len(self.metrics))
-            for index, (old, new, other) in enumerate(zip(*arrays, strict=True))
+    def picking(self, rows: np.ndarray, lanes: np.ndarray) -> "Outcome":
+        """Its runs at these indices."""
+        read = self.state
+
+        def state(layout: Layout) -> Leaves | None:
+            leaves = read(layout) if read else None
+            return jax.tree.map(lambda x: x[_cells(x, rows, lanes)], leaves)
+
+        return dataclasses.replace(
+            self,
+            rows=self.rows[rows],
+            lanes=self.lanes[lanes],
+            values=jax.tree.map(lambda x: x[np.ix_(rows, lanes)], self.values),
+            state=state if read else None,
         )
 
+    def within(self, rows: np.ndarray, lanes: np.ndarray) -> "Outcome":
+        """Those of its runs that lie in another rectangle."""
+        mine = np.flatnonzero(np.isin(self.rows, rows)), np.flatnonzero(np.isin(self.lanes, lanes))
+        return self.picking(*mine)
 
-def _agree(old: np.ndarray, new: np.ndarray, nudged: np.ndarray, has_steps: bool) -> bool:
-    """For arrays with a row for each run."""
 
-    def largest(values: np.ndarray) -> np.ndarray:
-        axes = tuple(range(1, values.ndim))
-        return np.max(values, axes, keepdims=True, where=np.isfinite(values), initial=0)
+def _cells(array: np.ndarray, rows: np.ndarray, lanes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """An index of these runs, in an array that may have one entry for all along either axis."""
+    return np.ix_(rows * (array.shape[0] > 1), lanes * (array.shape[1] > 1))
 
-    old, new, nudged = (x.astype(float) for x in (old, new, nudged))
-    with np.errstate(invalid="ignore"):
-        floor, noise = _AGREEMENT * largest(np.abs(new)), np.abs(nudged - new)
-        allowed = _ROUNDINGS * largest(noise)
-        if has_steps:  # until rounding has begun to show, it excuses nothing
-            allowed = allowed * np.maximum.accumulate(noise > floor / _ROUNDINGS, axis=1)
-        close = np.abs(old - new) <= floor + allowed
-    return bool(np.all(close | (old == new) | (np.isnan(old) & np.isnan(new))))
+
+def joined(parts: Sequence[Outcome], rows: np.ndarray, lanes: np.ndarray) -> Outcome:
+    """One rectangle from outcomes that cover it, and that are at the same step on one route."""
+    parts = [part for whole in parts if (part := whole.within(rows, lanes)).values.diverged.size]
+    places = [(rows.searchsorted(part.rows), lanes.searchsorted(part.lanes)) for part in parts]
+
+    def together(arrays: Sequence[np.ndarray], varies: Varies = Varies(True, True)) -> np.ndarray:
+        leading = (len(rows) if varies.instances else 1, len(lanes) if varies.lanes else 1)
+        whole = np.empty((*leading, *arrays[0].shape[2:]), arrays[0].dtype)
+        for array, place in zip(arrays, places, strict=True):
+            whole[_cells(whole, *place)] = array
+        return whole
+
+    def state(layout: Layout) -> Leaves | None:
+        each = [leaves for part in parts if part.state and (leaves := part.state(layout))]
+        if len(each) < len(parts):
+            return None
+        return {path: together([x[path] for x in each], v) for path, (_, v) in layout.items()}
+
+    values = jax.tree.map(lambda *arrays: together(arrays), *(part.values for part in parts))
+    return dataclasses.replace(parts[0], rows=rows, lanes=lanes, values=values, state=state)

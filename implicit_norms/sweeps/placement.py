@@ -1,4 +1,8 @@
-"""The devices, threads and memory that a sweep may use."""
+"""The devices, threads, hosts and memory that a sweep may use.
+
+Runs are independent, so no array is ever split: whole batches go to the hosts in turn, and on each
+host to its devices in turn.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +12,6 @@ import numbers
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeAlias
 
 import jax
@@ -23,7 +26,6 @@ DevicesLike: TypeAlias = str | Device | Sequence[Device] | None
 _DEFAULT_BUDGET = 2 * 2**30
 # On a CPU, malloc keeps about as much freed memory for each thread as the arrays in use take.
 _LIVE_SHARE = 0.5
-_idle_pools: dict[tuple[int, int], list[Executor]] = {}
 
 
 def _cores() -> int:
@@ -155,20 +157,13 @@ class MemoryGate:
                 self._changed.notify_all()
 
 
-@contextlib.contextmanager
-def thread_pool(workers: int) -> Iterator[Executor]:
-    """A pool for one user at a time. It is kept, since new threads slow a short sweep down."""
-    idle = _idle_pools.setdefault((os.getpid(), workers), [])  # a fork inherits no threads
-    try:
-        pool = idle.pop()
-    except IndexError:
-        pool = ThreadPoolExecutor(workers)
-    try:
-        yield pool
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    idle.append(pool)
+def from_all_hosts(array: np.ndarray) -> np.ndarray:
+    """Every process's array, stacked. All processes must call this in the same order."""
+    from jax.experimental import multihost_utils
+
+    # As bytes, since JAX would narrow float64.
+    raw = multihost_utils.process_allgather(array.ravel().view(np.uint8))
+    return np.asarray(raw).view(array.dtype).reshape(-1, *array.shape)
 
 
 @functools.cache

@@ -1,9 +1,9 @@
-"""Gathering a sweep's runs into one labelled dataset."""
+"""The observers that build the result: all of it at the end, and slices of it for `on_record`."""
 
+import itertools
 import json
 import math
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,15 +14,19 @@ from implicit_norms.core.flatten import named_leaves
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import DType, GridValue, Json, PyTree
 from implicit_norms.routes.choice import ROUTES, Choice, explanation
-from implicit_norms.sweeps.grid import RESERVED, Axis
-from implicit_norms.sweeps.hosts import from_all_hosts
-from implicit_norms.sweeps.outcomes import Outcome
-from implicit_norms.sweeps.plan import Instances
-from implicit_norms.sweeps.storage import FORMAT_VERSION, provenance
-from implicit_norms.sweeps.traced_runs import Settings, TracedRun
+from implicit_norms.sweeps.observers import Observer, Report
+from implicit_norms.sweeps.placement import from_all_hosts
+from implicit_norms.sweeps.plan import Task
+from implicit_norms.sweeps.plan.grid import RESERVED, TRIAL, Axis
+from implicit_norms.sweeps.plan.traces import Settings, TracedRun
+from implicit_norms.sweeps.programs import without_keys
+from implicit_norms.sweeps.store.netcdf import FORMAT_VERSION, provenance
 
 if TYPE_CHECKING:
     import xarray
+
+# The variables that hold a pytree as one vector: its dimension, and the coordinate of leaf paths.
+FLAT = {"params": ("parameter", "leaf"), "model_state": ("state_entry", "state_leaf")}
 
 
 def require_room(runs: int, bytes_a_run: int) -> None:
@@ -34,124 +38,214 @@ def require_room(runs: int, bytes_a_run: int) -> None:
     )
 
 
-class Results:
-    """Arrays over optimizer, seed and the grid, filled as runs finish."""
+class Results(Observer):
+    """Arrays over optimizer, seed, the grid and the trials, filled as runs report.
+
+    Attributes:
+        labels: the coordinate of each dimension.
+        same_seeds: one seed's runs stand for all.
+    """
+
+    keeps_runs = True
 
     def __init__(
-        self, optimizers: list[str], seeds: np.ndarray, axes: Mapping[str, Axis], same_seeds: bool
+        self,
+        labels: Mapping[str, Sequence[GridValue]],
+        axes: Mapping[str, Axis],
+        settings: Settings,
+        same_seeds: bool,
+        prunes: bool,
     ) -> None:
-        self._optimizers, self._seeds, self._axes = optimizers, seeds, axes
-        self._same_seeds = same_seeds
-        self._shape = (len(optimizers), len(seeds), *(len(axis.values) for axis in axes.values()))
-        self._flags = {name: np.zeros(self._shape, bool) for name in ("diverged", "ran")}
-        # Twice the route's place in the list, and one more if the run fell back to it.
-        self._routes = np.zeros(self._shape, np.int8)
-        self._metrics: dict[str, np.ndarray] = {}
-        self._leaves: dict[str, np.ndarray] = {}
-        self._choices: dict[str, list[Choice]] = {name: [] for name in optimizers}
-        self._lock = threading.Lock()
+        self.labels, self.same_seeds, self._axes, self._settings = (
+            labels,
+            same_seeds,
+            axes,
+            settings,
+        )
+        self.shape = tuple(map(len, labels.values()))
+        self._recorded = np.array(settings.recorded, np.int64)
+        require_room(math.prod(self.shape), 4 * len(self._recorded))
+        self.metrics: dict[str, np.ndarray] = {}
+        self.flags = {name: np.zeros(self.shape, bool) for name in ("diverged", "ran")}
+        if prunes:
+            self.flags["stopped_at"] = np.full(self.shape, np.nan)
+        # -1 until a run reports; then twice its route's place in the list, plus 1 if it fell back.
+        self.routes = np.full(self.shape, -1, np.int8)
+        self._mine = np.zeros(self.shape, bool)
+        self._flat: dict[str, dict[str, np.ndarray]] = {name: {} for name in FLAT}
+        self._paths: dict[TracedRun, dict[str, list[str]]] = {}
 
-    def reserve(self, run: TracedRun) -> None:
-        """Make room for a job. Arrays that grow along a static axis are padded with NaN."""
-        self._choices[run.job.name].append(run.choice)
-        steps, metrics = len(run.settings.recorded), run.trajectory.read.shapes.metrics
-        leaves = named_leaves(run.trajectory.finish.shapes.params)
-        entries = steps * sum(x.size for x in metrics) + sum(x.size for x in leaves.values())
-        require_room(math.prod(self._shape), 4 * entries)
-        with self._lock:
-            for name, like in zip(run.metric_names, metrics, strict=True):
-                require(
-                    name not in RESERVED and name not in self._axes,
-                    f"A metric cannot be named {name!r}: the result already uses that name.",
-                )
-                self._grow(self._metrics, name, (steps, *like.shape), like.dtype)
+    def expect(self, task: Task) -> None:
+        """Makes room for a job. Arrays that grow along a static axis are padded with NaN."""
+        if (run := task.run) in self._paths:
+            return
+        steps, metrics = len(self._recorded), run.trajectory.read.shapes.metrics
+        final = run.trajectory.finish.shapes
+        state = jax.eval_shape(without_keys, final.state) if jax.tree.leaves(final.state) else None
+        trees = {"params": named_leaves(final.params), "model_state": named_leaves(state)}
+        self._paths[run] = {name: list(leaves) for name, leaves in trees.items()}
+        entries = steps * sum(x.size for x in metrics) + sum(x.size for x in jax.tree.leaves(trees))
+        require_room(math.prod(self.shape), 4 * entries)
+        added = [
+            *self.flags,
+            *(("model_state", *FLAT["model_state"]) if trees["model_state"] else ()),
+        ]
+        for name in added:
+            require(name not in self._axes, f"An axis cannot be named {name!r} here; rename it.")
+        for name, like in zip(run.metric_names, metrics, strict=True):
+            require(
+                name not in (*RESERVED, *self.labels, *self._axes, *added),
+                f"A metric cannot be named {name!r}: the result already uses that name.",
+            )
+            self._grow(self.metrics, name, (steps, *like.shape), like.dtype)
+        for name, leaves in trees.items():
             for path, like in leaves.items():
-                self._grow(self._leaves, path, (like.size,), like.dtype)
+                self._grow(self._flat[name], path, (like.size,), like.dtype)
 
     def _grow(
         self, arrays: dict[str, np.ndarray], name: str, shape: tuple[int, ...], dtype: DType
     ) -> None:
         old = arrays.get(name)
-        before = shape if old is None else old.shape[len(self._shape) :]
+        before = shape if old is None else old.shape[len(self.shape) :]
         require(len(before) == len(shape), f"The metric {name!r} changes its number of axes.")
         if old is None or any(map(int.__gt__, shape, before)):
             # NaN marks a missing run, so whole numbers need a float that holds them exactly.
             wide = dtype == np.float64 or np.issubdtype(dtype, np.integer)
             dtype = np.float64 if wide else np.float32
-            arrays[name] = np.full((*self._shape, *map(max, shape, before)), np.nan, dtype)
+            arrays[name] = np.full((*self.shape, *map(max, shape, before)), np.nan, dtype)
             if old is not None:
                 _corner(arrays[name], before)[...] = old
 
-    def store(
-        self, run: TracedRun, instances: Instances, lanes: np.ndarray, outcome: Outcome
-    ) -> None:
-        job = run.job
-        known: dict[str, PyTree] = {name: at[:, None] for name, at in instances.positions.items()}
-        known |= {name: at[lanes][None, :] for name, at in job.lanes.items()}
-        known |= job.position
-        if self._same_seeds:
-            del known["seed"]
-        # A run fills every cell along the axes that it does not depend on.
-        names = ["seed", *self._axes]
-        free = [name for name in names if name not in known]
-        spread = np.ix_(*(np.arange(self._shape[1 + names.index(name)]) for name in free))
+    def places(
+        self, task: Task, rows: np.ndarray | slice, lanes: np.ndarray | slice
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Where these rows, and these lanes, lie along the dimensions that they depend on."""
+        instances, job = task.portion.instances, task.run.job
+        of_rows = {name: along[rows] for name, along in instances.places.items()}
+        if self.same_seeds:
+            del of_rows["seed"]
+        of_lanes = {name: along[lanes] for name, along in job.lanes.places.items()}
+        optimizer = np.full(job.lanes.size, self.labels["optimizer"].index(job.name))
+        return of_rows, {"optimizer": optimizer[lanes], **of_lanes}
+
+    def cells(
+        self, task: Task, rows: np.ndarray | slice, lanes: np.ndarray | slice
+    ) -> tuple[np.ndarray, ...]:
+        """An index that gives (..., rows, lanes). A run fills every cell along the dimensions that
+        it does not depend on, and those come first.
+        """
+        of_rows, of_lanes = self.places(task, rows, lanes)
+        known = {name: along[:, None] for name, along in of_rows.items()}
+        known |= {name: along[None, :] for name, along in of_lanes.items()}
+        free = [name for name in self.labels if name not in known]
+        spread = np.ix_(*(np.arange(len(self.labels[name])) for name in free))
         known |= {name: index[..., None, None] for name, index in zip(free, spread, strict=True)}
-        cells = (self._optimizers.index(job.name), *(known[name] for name in names))
-        paths = named_leaves(run.trajectory.finish.shapes.params) if outcome.params else {}
-        with self._lock:
-            self._flags["diverged"][cells] = outcome.diverged
-            self._flags["ran"][cells] = True
-            self._routes[cells] = 2 * list(ROUTES).index(outcome.route) + outcome.fell_back
-            for name, values in zip(run.metric_names, outcome.metrics, strict=True):
-                _corner(self._metrics[name], values.shape[2:])[cells] = values
-            for path, values in zip(paths, outcome.params, strict=True):
-                flat = values.reshape(*values.shape[:2], -1)
-                _corner(self._leaves[path], flat.shape[2:])[cells] = flat
+        return tuple(known[name] for name in self.labels)
+
+    def new_records(self, report: Report) -> slice:
+        return slice(*self._recorded.searchsorted([report.since, report.step], "right").tolist())
+
+    def observe(self, report: Report) -> None:
+        run, outcome, new = report.task.run, report.outcome, self.new_records(report)
+        cells, values = self.cells(report.task, outcome.rows, outcome.lanes), outcome.values
+        for name, array in zip(run.metric_names, values.metrics, strict=True):
+            _corner(self.metrics[name], array.shape[3:])[(*cells, new)] = array[:, :, new]
+        self._mine[cells] = True
+        self.routes[cells] = 2 * list(ROUTES).index(outcome.route) + outcome.fell_back
+        self.flags["diverged"][cells] = values.diverged[:, :, new.stop - 1]
+        if report.is_stopped:
+            self.flags["ran"][cells], self.flags["stopped_at"][cells] = True, report.step
+        elif report.step == self._recorded[-1]:
+            self.flags["ran"][cells] = True
+            for name, paths in self._paths[run].items():
+                # A checkpoint of format 2 has no model state.
+                for path, array in zip(paths, getattr(values, name), strict=False):
+                    flat = array.reshape(*array.shape[:2], -1)
+                    _corner(self._flat[name][path], flat.shape[2:])[cells] = flat
 
     def gather(self) -> None:
-        """Fill in the runs of the other hosts."""
-        ran = from_all_hosts(self._flags["ran"])
-        if len(ran) > 1:
-            for array in jax.tree.leaves((self._flags, self._routes, self._metrics, self._leaves)):
-                for theirs, cells in zip(from_all_hosts(array), ran, strict=True):
+        """Fills in the runs of the other hosts."""
+        if jax.process_count() > 1:
+            owned = from_all_hosts(self._mine)
+            for array in jax.tree.leaves((self.flags, self.routes, self.metrics, self._flat)):
+                for theirs, cells in zip(from_all_hosts(array), owned, strict=True):
                     array[cells] = theirs[cells]
 
     def _route_variables(self) -> dict[str, tuple[str, list[str]]]:
         routes, reasons = [], []
-        for index, choices in enumerate(self._choices.values()):
-            codes = np.unique(self._routes[index][self._flags["ran"][index]]).tolist()
-            taken = [(list(ROUTES)[code // 2], bool(code % 2)) for code in codes]
-            routes.append("+".join(dict.fromkeys(name for name, _ in taken)))
-            texts = [explanation(name, fell_back, choices) for name, fell_back in taken]
+        for name, codes in zip(self.labels["optimizer"], self.routes, strict=True):
+            choices: list[Choice] = [run.choice for run in self._paths if run.job.name == name]
+            found = np.unique(codes[codes >= 0]).tolist()
+            taken = [(list(ROUTES)[code // 2], bool(code % 2)) for code in found]
+            routes.append("+".join(dict.fromkeys(route for route, _ in taken)))
+            texts = [explanation(route, fell_back, choices) for route, fell_back in taken]
             reasons.append(" ".join(dict.fromkeys(texts)))
         return {"route": ("optimizer", routes), "route_reason": ("optimizer", reasons)}
 
-    def dataset(self, settings: Settings, description: Json) -> "xarray.Dataset":
+    def dataset(self, description: Json | None) -> "xarray.Dataset":
+        """Without the sweep's `description`, only the metrics and flags, and no copy of them."""
         import xarray
 
-        dims = ("optimizer", "seed", *self._axes)
+        dims = tuple(self.labels)
         variables: dict[str, PyTree] = {}
-        for name, values in self._metrics.items():
+        for name, values in self.metrics.items():
             own = [f"{name}_dim_{axis}" for axis in range(values.ndim - len(dims) - 1)]
             variables[name] = ((*dims, "step", *own), values)
-        variables |= {name: (dims, flags) for name, flags in self._flags.items()}
-        variables |= self._route_variables()
-        coords: dict[str, PyTree] = {"optimizer": self._optimizers, "seed": self._seeds}
+        variables |= {name: (dims, flags) for name, flags in self.flags.items()}
+        coords: dict[str, PyTree] = {
+            "optimizer": self.labels["optimizer"],
+            "seed": self.labels["seed"],
+        }
+        if TRIAL in self.labels and TRIAL not in self._axes:
+            coords[TRIAL] = _coordinate(self.labels[TRIAL])
         for name, axis in self._axes.items():
             owner = "problem" if axis.of_problem else "optimizer"
-            coords[name] = (name, _coordinate(axis.values), {"owner": owner})
-        coords["step"] = np.array(settings.recorded, np.int64)
-        if self._leaves:
-            flat = np.concatenate([*self._leaves.values()], -1)
-            variables["params"] = ((*dims, "parameter"), flat)
-            sizes = [leaf.shape[-1] for leaf in self._leaves.values()]
-            coords["leaf"] = ("parameter", np.repeat(np.array([*self._leaves], object), sizes))
-        attrs = {
-            "format_version": FORMAT_VERSION,
-            "settings": json.dumps(description),
-            **provenance(settings.placement.devices[0]),
-        }
-        return xarray.Dataset(variables, coords, attrs)
+            attrs = {} if axis.is_column else {"owner": owner}
+            coords[name] = (axis.dimension, _coordinate(axis.values), attrs)
+        coords["step"] = self._recorded
+        if description is None:
+            return xarray.Dataset(variables, coords)
+        variables |= self._route_variables()
+        for name, (dimension, coordinate) in FLAT.items():
+            if leaves := self._flat[name]:
+                variables[name] = ((*dims, dimension), np.concatenate([*leaves.values()], -1))
+                sizes = [leaf.shape[-1] for leaf in leaves.values()]
+                coords[coordinate] = (dimension, np.repeat(np.array([*leaves], object), sizes))
+        attrs = {"format_version": FORMAT_VERSION, "settings": json.dumps(description)}  # type: ignore[dict-item]
+        return xarray.Dataset(
+            variables, coords, attrs | provenance(self._settings.placement.devices[0])
+        )
+
+
+class OnRecord(Observer):
+    """Hands a user's function each report's new records, as slices of the result."""
+
+    def __init__(self, function: Callable[["xarray.Dataset"], object], results: Results) -> None:
+        self._function, self._results = function, results
+        self.has_failed = False
+
+    def observe(self, report: Report) -> None:
+        results, outcome = self._results, report.outcome
+        if (new := results.new_records(report)).start == new.stop:
+            return
+        so_far = results.dataset(None).drop_vars(["ran", "stopped_at"], errors="ignore")
+        tables = results.places(report.task, outcome.rows, outcome.lanes)
+        for of_rows, of_lanes in itertools.product(*map(_boxes, tables)):
+            piece = so_far.isel({**of_rows, **of_lanes, "step": new}).copy(deep=True)
+            self.has_failed = True
+            self._function(piece.assign(ran=piece["diverged"] | True))
+            self.has_failed = False
+
+
+def _boxes(places: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """A table of distinct points as full products of positions, so that a slice has no holes."""
+    box = {name: np.unique(along) for name, along in places.items()}
+    if all(len(along) == math.prod(map(len, box.values())) for along in places.values()):
+        yield box
+        return
+    first = next(name for name, along in box.items() if len(along) > 1)
+    for place in box[first]:
+        yield from _boxes({name: along[places[first] == place] for name, along in places.items()})
 
 
 def _corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -160,7 +254,7 @@ def _corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return array[index]
 
 
-def _coordinate(values: tuple[GridValue, ...]) -> np.ndarray:
+def _coordinate(values: Sequence[GridValue]) -> np.ndarray:
     """Each value stays what it is, in an array of objects if need be; None among words is one."""
     if {type(value) for value in values} == {str, type(None)}:
         # When such results are joined, pandas takes the None among words for a missing label.

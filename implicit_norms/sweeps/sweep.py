@@ -1,6 +1,5 @@
-"""The `sweep` function."""
+"""The `sweep` function: it checks the call, and wires the plan, the driver and the observers."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,21 +9,30 @@ import numpy as np
 import optax
 
 from implicit_norms.core.arrays import promoting_as_usual
-from implicit_norms.core.checks import require, require_count
-from implicit_norms.core.types import PyTree
+from implicit_norms.core.checks import require, require_choice, require_count
+from implicit_norms.core.types import Json, PyTree
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.routes.choice import Attempt
-from implicit_norms.sweeps.checkpoints import Checkpoint
-from implicit_norms.sweeps.execution import Execution
-from implicit_norms.sweeps.folders import Folder
-from implicit_norms.sweeps.grid import AxisLike, Factory, as_seeds, count_points, make_axes
+from implicit_norms.sweeps.driver import Driver
+from implicit_norms.sweeps.observers import Progress, ProgressLike, showing
 from implicit_norms.sweeps.placement import DevicesLike, Placement
-from implicit_norms.sweeps.plan import plan_blocks
-from implicit_norms.sweeps.progress import Progress, reporting
-from implicit_norms.sweeps.results import Results, require_room
-from implicit_norms.sweeps.sources import Problems
-from implicit_norms.sweeps.traced_runs import NeedsStatic, Settings
-from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.sweeps.plan import Plan
+from implicit_norms.sweeps.plan.grid import (
+    TRIAL,
+    Axis,
+    AxisLike,
+    Factory,
+    as_seeds,
+    make_axes,
+    read_trials,
+)
+from implicit_norms.sweeps.plan.sources import Problems
+from implicit_norms.sweeps.plan.traces import Settings
+from implicit_norms.sweeps.results import OnRecord, Results
+from implicit_norms.sweeps.search import Halving, Pruner
+from implicit_norms.sweeps.store.checkpoint import Checkpoint
+from implicit_norms.sweeps.store.folder import Folder
+from implicit_norms.training.metrics import Metric, MetricsLike, resolve
 from implicit_norms.training.schedule import RecordLike, recorded_steps
 from implicit_norms.training.trajectory import Evaluate, as_evaluate
 
@@ -43,6 +51,8 @@ def sweep(
     grid: Mapping[str, AxisLike] | None = None,
     *,
     steps: int,
+    trials: PyTree = None,
+    prune: Halving | None = None,
     seeds: int | Iterable[int] = 1,
     batch_size: int | None = None,
     record: RecordLike = 50,
@@ -56,7 +66,8 @@ def sweep(
     static: str | Collection[str] = (),
     devices: DevicesLike = None,
     memory_budget: float | None = None,
-    progress: Progress = None,
+    progress: ProgressLike = None,
+    on_record: Callable[["xarray.Dataset"], object] | None = None,
 ) -> "xarray.Dataset":
     """Trains every optimizer at every grid point and seed, in one call.
 
@@ -72,13 +83,17 @@ def sweep(
             Optax factory such as `optax.adam`, or a finished transformation, also serves.
         grid: a list of values for each axis, or a list for each optimizer. An axis goes only to
             the functions that name it. One named `batch_size` also sets the size of the batches.
+        trials: a table, such as `sample_trials` gives: a data frame, a mapping of equal columns, or
+            a list of mappings. Each column goes to the functions that name it, as an axis does. The
+            rows are one dimension, `trial`, which is crossed with the grid.
+        prune: `halving(...)`, to stop the worst runs early.
         seeds: a count, or the seeds themselves.
         steps, batch_size, record, spacing, metrics, evaluate: as in `train`.
-        keep_params: also return the final parameters, flat, with a `leaf` coordinate.
+        keep_params: also return the final parameters and model state, flat, for `restore`.
         route: `auto` takes the fastest that applies. `general` is the plain loop, and `spectral`,
             `reduced`, `compressed` or `deferred` forces that shortcut.
         checkpoint: a folder for finished runs, and for long ones as they go. A later call computes
-            only what is missing, also with more seeds, grid values or optimizers.
+            only what is missing, also with more seeds, grid values, trials or optimizers.
         keep_state: keep each run's last optimizer state there too, so that a call with more
             `steps` goes on from it.
         static: the numeric axes whose values must reach your functions as Python numbers, such as
@@ -90,6 +105,9 @@ def sweep(
             computed together. By default 2 GiB on a CPU, and half of an accelerator's memory.
         progress: True, False, or a function of (finished runs, all runs). By default a long sweep
             shows a bar on a terminal or in a notebook.
+        on_record: called in your thread with each new slice of the result: a dataset with the same
+            dimensions, for some runs and steps. The slices hold each record once. If it raises, the
+            sweep ends, and the error's `result` attribute holds the runs that had finished.
 
     Returns:
         An `xarray.Dataset` with the dimensions optimizer, seed, each grid axis and step. It has a
@@ -106,53 +124,46 @@ def sweep(
     """
     grid = {} if grid is None else grid
     require(isinstance(grid, Mapping), "grid must map the name of each axis to its values.")
-    require(
-        isinstance(optimizers, Mapping)
-        and len(optimizers) > 0
-        and all(isinstance(name, str) for name in optimizers),
-        "optimizers must map at least one name to a function that makes an optimizer.",
-    )
-    attempt = Attempt.of(route)
-    require(
-        batch_size is None or "batch_size" not in grid,
-        "batch_size is both an argument and a grid axis. Give only one of them.",
-    )
+    columns, trial_labels = ({}, []) if trials is None else read_trials(trials)
+    for name in sorted(columns.keys() & grid.keys()):
+        raise ValueError(f"{name!r} is both a grid axis and a column of the trials. Keep one.")
     require(checkpoint is not None or not keep_state, "keep_state needs a checkpoint folder.")
+    require(on_record is None or callable(on_record), "on_record must be a function.")
+    attempt, placement = Attempt.of(route), Placement.of(devices, memory_budget)
     named = None if metrics is None else resolve(metrics, None)
-    metric_axes = [axis for metric in (named or {}).values() for axis in metric.axes]
-    if "batch_size" in grid:  # like a metric's axis, it changes the runs of every optimizer
-        metric_axes.append("batch_size")
-    problems, factories = _factories(problem, optimizers, grid)
-    problem_axes = problems.axes if isinstance(problems, Factory) else ()
+    problems, factories = _factories(problem, optimizers, {**grid, **columns})
+    taken = _axes_of_each(factories, named or {}, {*grid, *columns})
     static = (static,) if isinstance(static, str) else tuple(static)
-    axes = make_axes(grid, static, problem_axes, factories, metric_axes)
-    batch_sizes = axes["batch_size"].values if "batch_size" in axes else (batch_size,)
-    for size in set(batch_sizes) - {None}:
-        require_count(size, "batch_size", 1)
+    problem_axes = problems.axes if isinstance(problems, Factory) else ()
+    axes = make_axes(grid, columns, static, problem_axes, taken)
     chosen = _seeds_for(problems, seeds)
-    placement = Placement.of(devices, memory_budget)
+    same_seeds = _nothing_is_random(problems, _batch_sizes(batch_size, axes))
+
     listed = list(record) if isinstance(record, Iterable) else None
     recorded = recorded_steps(steps, record if listed is None else listed, spacing).tolist()
-    require_room(len(factories) * len(chosen) * count_points(axes), 4 * len(recorded))
-    description = {
+    rungs = _rungs(prune, steps, named)
+    description: Json = {
         "optimizers": list(factories),
-        "grid": {name: axis.describe() for name, axis in axes.items()},
+        "grid": {name: axes[name].describe() for name in grid},
         "seeds": chosen.tolist(),
         "steps": int(steps),
-        "record": recorded,
+        "record": sorted({*recorded, *rungs}),
         "batch_size": batch_size and int(batch_size),
         "metrics": None if named is None else list(named),
         "keep_params": bool(keep_params),
         "route": route,
         "evaluate": evaluate if isinstance(evaluate, str | None) else "function",
+        **({"trials": {name: axes[name].describe() for name in columns}} if columns else {}),
+        **({"prune": vars(prune)} if prune else {}),
     }
-    folder = None
+    store = None
     if checkpoint is not None:
         stored = {**description, "keep_state": bool(keep_state)}
-        folder = Folder(checkpoint, stored, list(map(int, listed or ())), placement.devices[0])
-        description["record"] = recorded = folder.recorded
+        needed = [*map(int, listed or ()), *rungs]
+        store = Checkpoint(Folder(checkpoint, stored, needed, placement.devices[0]), same_seeds)
+        description["record"] = store.folder.recorded
     settings = Settings(
-        recorded=tuple(recorded),
+        recorded=tuple(description["record"]),
         batch_size=batch_size,
         metrics=named,
         evaluate=as_evaluate(evaluate),
@@ -160,32 +171,42 @@ def sweep(
         keep_state=keep_state,
         attempt=attempt,
         placement=placement,
-        resumed_at=folder.resumed_at if folder else 0,
+        rungs=tuple(rung for rung in rungs if rung in description["record"]),
     )
-    # With fixed data, full batches and no dropout, nothing is random: one seed stands for all.
-    same_seeds = isinstance(problems, Problem) and not problems.draws_randomness
-    same_seeds = same_seeds and set(batch_sizes) <= {None, len(problems.y)}  # type: ignore[union-attr]
-    while True:
-        results = Results(list(factories), chosen, axes, same_seeds)
-        blocks = plan_blocks(axes, factories, metric_axes, chosen[:1] if same_seeds else chosen)
-        store = Checkpoint(folder, placement.devices[0], same_seeds) if folder else None
+
+    labels = {"optimizer": list(factories), "seed": description["seeds"]}
+    labels |= {name: axes[name].values for name in grid}
+    labels |= {TRIAL: trial_labels} if columns else {}
+    results = Results(labels, axes, settings, same_seeds, prunes=prune is not None)
+    plan = Plan(problems, factories, taken, axes, chosen[:1] if same_seeds else chosen, settings)
+    pruner = prune and Pruner(prune, results, settings.recorded, plan.contests)
+    watcher = on_record and OnRecord(on_record, results)
+    # Each run is on one device, so a mesh of the caller's does not apply.
+    with jax.set_mesh(None), showing(progress, plan.runs) as show:
+        observers = [store, results, pruner, Progress(steps, show), watcher]
         try:
-            # Each run is on one device, so a mesh of the caller's does not apply.
-            with jax.set_mesh(None), reporting(progress, sum(b.runs for b in blocks)) as report:
-                Execution(problems, settings, results, store, report).run(blocks)
-            break
-        except NeedsStatic as needed:
-            axes |= {name: dataclasses.replace(axes[name], static=True) for name in needed.axes}
+            Driver(settings, [each for each in observers if each], store, pruner).run(plan)
+        except BaseException as error:
+            if watcher and watcher.has_failed:
+                error.result = results.dataset(description)  # type: ignore[attr-defined]
+                error.add_note("This error's `result` holds the runs that had finished.")
+            raise
     results.gather()
-    dataset = results.dataset(settings, description)
-    if folder is not None:
-        folder.finish(dataset)
+    dataset = results.dataset(description)
+    if store is not None:
+        store.folder.finish(dataset)
     return dataset
 
 
 def _factories(
     problem: PyTree, optimizers: Mapping[str, OptimizerLike], grid: Mapping[str, AxisLike]
 ) -> tuple[Problems, dict[str, Factory]]:
+    require(
+        isinstance(optimizers, Mapping)
+        and len(optimizers) > 0
+        and all(isinstance(name, str) for name in optimizers),
+        "optimizers must map at least one name to a function that makes an optimizer.",
+    )
     factories = {
         name: Factory.of(factory, grid, f"The optimizer {name!r}")
         for name, factory in optimizers.items()
@@ -206,6 +227,43 @@ def _factories(
         }
         factories[name] = factory.also_taking(unclaimed | listed)
     return problem.also_taking(unclaimed) if isinstance(problem, Factory) else problem, factories
+
+
+def _axes_of_each(
+    factories: Mapping[str, Factory], metrics: Mapping[str, Metric], names: Collection[str]
+) -> dict[str, list[str]]:
+    """The axes on which each optimizer's runs depend: its own, the metrics' and the batch size."""
+    common = [axis for metric in metrics.values() for axis in metric.axes]
+    for name in common:
+        require(name in names, f"A metric takes {name!r}, but the grid has no such axis.")
+    common += ["batch_size"] if "batch_size" in names else []
+    return {name: list(dict.fromkeys([*f.axes, *common])) for name, f in factories.items()}
+
+
+def _batch_sizes(batch_size: int | None, axes: Mapping[str, Axis]) -> set[PyTree]:
+    require(
+        batch_size is None or "batch_size" not in axes,
+        "batch_size is both an argument and a grid axis or a column of the trials. Give only one.",
+    )
+    sizes = axes["batch_size"].values if "batch_size" in axes else (batch_size,)
+    return {size if size is None else require_count(size, "batch_size", 1) for size in sizes}
+
+
+def _nothing_is_random(problems: Problems, batch_sizes: set[int | None]) -> bool:
+    """With fixed data, full batches and no dropout, one seed stands for all."""
+    if not isinstance(problems, Problem) or problems.draws_randomness:
+        return False
+    return batch_sizes <= {None, len(problems.y)}
+
+
+def _rungs(prune: Halving | None, steps: int, metrics: Mapping[str, Metric] | None) -> list[int]:
+    if prune is None:
+        return []
+    if not isinstance(prune, Halving):
+        raise TypeError(f"prune must be like inorm.halving('validation_loss'), not {prune!r}.")
+    if metrics is not None:  # the default ones depend on the problem, and are checked with it
+        require_choice(prune.by, metrics, "metric to prune by")
+    return prune.rungs(steps)
 
 
 def _seeds_for(problems: Problems, seeds: int | Iterable[int]) -> np.ndarray:

@@ -42,14 +42,15 @@ class RoundingCheck:
     def __init__(self) -> None:
         self.spoiled: set[str] = set()
 
-    def grid(self, axes: Mapping[str, Sequence[object]]) -> dict[str, GridNumber]:
-        """The axes as inputs, each along a dimension of its own."""
+    def grid(self, dimensions: Sequence[Mapping[str, Sequence[object]]]) -> dict[str, GridNumber]:
+        """The axes as inputs. Those of one dimension vary together, and dimensions are crossed."""
         numbers, dtype = {}, jax.dtypes.canonicalize_dtype(float)
-        for index, (name, values) in enumerate(axes.items()):
-            exact = np.asarray(values, float).reshape(-1, *[1] * index)
-            with np.errstate(all="ignore"):
-                number = GridNumber(exact, exact.astype(dtype), frozenset([name]))
-                numbers[name] = self._compared(number, exactly=False)
+        for index, axes in enumerate(dimensions):
+            for name, values in axes.items():
+                exact = np.asarray(values, float).reshape(-1, *[1] * index)
+                with np.errstate(all="ignore"):
+                    number = GridNumber(exact, exact.astype(dtype), frozenset([name]))
+                    numbers[name] = self._compared(number, exactly=False)
         return numbers
 
     def run(self, jaxpr: core.Jaxpr, inputs: Sequence[Known]) -> list[Known]:

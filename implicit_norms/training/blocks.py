@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -77,16 +76,18 @@ class Blocks:
         first, last = (self.ends - self.counts) // self.batches, (self.ends - 1) // self.batches
         return int(np.max(last - first, initial=0)) + 1
 
-    def stretches(self, size: int, after: int | None) -> Iterator[Stretch]:
-        """What is left after a step, `size` blocks at a time. With None, step 0 is recorded too."""
-        left = self.ends > (after or 0)
-        ends, counts, is_recorded = self.ends[left], self.counts[left], self.is_recorded[left]
-        if after is None:
+    def stretch(self, size: int, after: int, until: int) -> Stretch:
+        """The next `size` blocks on the way from one step to another. After -1 comes step 0."""
+        first, last = np.searchsorted(self.ends, [after, until], "right")
+        chosen = slice(first, min(first + size - (after < 0), last))
+        ends, counts, is_recorded = self.ends[chosen], self.counts[chosen], self.is_recorded[chosen]
+        if after < 0:
             ends, counts = np.pad(ends, (1, 0)), np.pad(counts, (1, 0))
             is_recorded = np.append(True, is_recorded)
-        filling = (0, -len(ends) % size)
-        filled = np.pad(ends, filling, "edge"), *(np.pad(x, filling) for x in (counts, is_recorded))
-        return map(Stretch, *(x.reshape(-1, size) for x in filled))
+        filling = (0, size - len(ends))
+        return Stretch(
+            np.pad(ends, filling, "edge"), np.pad(counts, filling), np.pad(is_recorded, filling)
+        )
 
 
 @functools.lru_cache(64)

@@ -113,13 +113,11 @@ def run_whole(
         together = max(1, min(len(steps), _CLOSED_FORM_WORKSPACE // max(largest, 1)))
         records = _in_batches(trajectory.read, steps, together)
         return records, trajectory.finish([], steps[-1])
-    flags = [flag for flag in (trajectory.valid, trajectory.accurate) if flag is not None]
-    if not flags or rematerialise:
+    if trajectory.refusal is None or rematerialise:
         return _loop(trajectory, blocks, rematerialise)
     # A run that will be discarded need not take any steps.
     run = Staged(lambda: _loop(trajectory, blocks, rematerialise))
-    wanted = any_lane(jnp.all(jnp.stack([jnp.asarray(flag) for flag in flags])))
-    return jax.lax.cond(wanted, run, run.zeros)
+    return jax.lax.cond(any_lane(trajectory.refusal == 0), run, run.zeros)
 
 
 def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:

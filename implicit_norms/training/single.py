@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from implicit_norms.core.arrays import any_lane, promoting_as_usual
@@ -30,7 +29,7 @@ from implicit_norms.training.trajectory import (
     Outputs,
     Trajectory,
     as_evaluate,
-    has_diverged,
+    has_blown_up,
     trajectory_of,
 )
 from implicit_norms.transforms.base import as_transformation
@@ -152,7 +151,7 @@ def train(
         attempt = Attempt.of("general")
 
     def prepare(attempt: Attempt) -> tuple[str, Trajectory]:
-        asked = request(attempt.careful, attempt.independent)
+        asked = request(attempt.answer)
         chosen = choose_route(asked, attempt, _LEAST_GAIN_SECONDS, "The optimizer").route
         if chosen.name != "general" and is_sharded(problem):  # a factorisation needs all of X
             asked = dataclasses.replace(asked, problem=gathered(problem))
@@ -184,8 +183,8 @@ class _Ending(NamedTuple):
 
 def _ending(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> _Ending:
     records, final = run_whole(trajectory, blocks, rematerialise)
-    diverged = has_diverged(records.loss, trajectory.scale, final.finite)
-    return _Ending(final.params, records.metrics, jnp.asarray(diverged), final.state)
+    diverged = has_blown_up(records.loss, trajectory.scale)[-1] | jnp.logical_not(final.finite)
+    return _Ending(final.params, records.metrics, diverged, final.state)
 
 
 def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
@@ -197,12 +196,10 @@ def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Endin
         tried.append(name)
         return trajectory
 
-    ending, flags, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
-    valid, accurate, independent = flags
-    if accurate is not None and not np.all(accurate):
-        return _concrete_run(prepare, attempt.more_careful(bool(independent)), blocks)
-    if valid is not None and not np.all(valid):
-        return _concrete_run(prepare, attempt.without(tried[0], "The optimizer"), blocks)
+    ending, refusal, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
+    if refusal:
+        following = attempt.after(tried[0], "The optimizer", int(refusal))
+        return _concrete_run(prepare, following, blocks)
     verdicts.repeat()
     return ending
 
@@ -210,14 +207,14 @@ def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Endin
 @jit(static_argnums=1)
 def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, Verdicts]:
     trajectory, verdicts = set_up()
-    flags = trajectory.valid, trajectory.accurate, trajectory.independent
-    return _ending(trajectory, blocks, False), flags, verdicts
+    return _ending(trajectory, blocks, False), trajectory.refusal, verdicts
 
 
 def _traced_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
     _, trajectory = prepare(attempt)
-    if (valid := trajectory.valid) is None:
+    if trajectory.refusal is None:
         return _ending(trajectory, blocks, True)
+    valid = trajectory.refusal == 0
     features = sum(leaf.size for leaf in jax.tree.leaves(trajectory.finish.shapes.params))
     if features > _MOST_FEATURES_TO_FALL_BACK or len(attempt.allowed) == 1:
         ending = _ending(trajectory, blocks, True)

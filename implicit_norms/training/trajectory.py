@@ -52,6 +52,11 @@ class Final(NamedTuple):
     finite: Flag
 
 
+@jax.tree_util.register_static
+class Paths(tuple[str, ...]):
+    """Names that pass through a trace untouched."""
+
+
 class Trajectory(NamedTuple):
     """A pytree, which holds no function of the user's.
 
@@ -60,7 +65,8 @@ class Trajectory(NamedTuple):
         step: (carry, index, rows) -> carry, or None if `read` needs no steps to be taken.
         read, finish: (carry, step) -> a `Record`, and a `Final`.
         scale: the loss of zero predictions.
-        valid, accurate, anchor, independent: as in `Plan`, but None where there is no doubt.
+        refusal, anchor: as in `Plan`.
+        paths: where each leaf of `start` lies in the run's `Progress`.
     """
 
     start: Carry
@@ -69,10 +75,9 @@ class Trajectory(NamedTuple):
     finish: Staged
     key: Key
     scale: jax.Array
-    valid: Flag | None
-    accurate: Flag | None
+    refusal: jax.Array | None
     anchor: jax.Array | None
-    independent: Flag | None
+    paths: Paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,13 +153,17 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
     if plan.closed_form is None:
         rows = batch_size and jax.ShapeDtypeStruct((batch_size,), jnp.int32)
         step = Staged(_stepper(plan, structure, batch_size, key), start, index, rows)
-    valid, accurate = (None if flag is True else flag for flag in (plan.valid, plan.accurate))
-    readers, scale = (
-        (Staged(read, start, index), Staged(finish, start, index)),
-        _loss_of_zeros(view.problem),
+    return Trajectory(
+        start=start,
+        step=step,
+        read=Staged(read, start, index),
+        finish=Staged(finish, start, index),
+        key=key,
+        scale=_loss_of_zeros(view.problem),
+        refusal=plan.refusal,
+        anchor=plan.anchor,
+        paths=Paths(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(first)),
     )
-    independent = None if plan.independent is False else plan.independent
-    return Trajectory(start, step, *readers, key, scale, valid, accurate, plan.anchor, independent)
 
 
 def _strongly_typed(leaf: jax.Array) -> jax.Array:
@@ -194,11 +203,13 @@ def _loss_of_zeros(problem: Problem) -> jax.Array:
     return mean_value(problem.criterion, zeros, problem.y, None)
 
 
-def has_diverged(losses: PyTree, scale: PyTree, finite: PyTree) -> PyTree:
-    """For losses over steps in the last axis. `scale` serves a run that starts at a solution."""
-    xp = namespace(losses, scale, finite)
+def has_blown_up(losses: PyTree, scale: PyTree) -> PyTree:
+    """For each of the losses over steps, which are the last axis.
+
+    `scale` serves a run that starts at a solution, where any loss is many times the first.
+    """
+    xp = namespace(losses, scale)
     losses, scale = xp.asarray(losses), xp.asarray(scale)
     with np.errstate(over="ignore", invalid="ignore"):
-        limit = _BLOW_UP * xp.fmax(xp.abs(losses[..., 0]), xp.abs(scale))
-        last = losses[..., -1]
-        return ~(xp.asarray(finite) & xp.isfinite(last)) | ((last > limit) & (limit > 0))
+        limit = _BLOW_UP * xp.fmax(xp.abs(losses[..., :1]), xp.abs(scale)[..., None])
+        return ~xp.isfinite(losses) | ((losses > limit) & (limit > 0))

@@ -9,13 +9,13 @@ from unittest import mock
 import jax
 import pytest
 from click.testing import CliRunner
+from implicit_norms.sweeps.tasks import Task
 
 from implicit_norms import experiments
 from implicit_norms.cli import main
 from implicit_norms.experiments import running
 from implicit_norms.experiments.building import predictions
 from implicit_norms.experiments.loading import parse_config
-from implicit_norms.sweeps.tasks import Task
 
 CONFIG = """
 data = { source = "gaussian", dimension = 8, train = 4 }

@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pytest
 import xarray as xr
+from implicit_norms.sweeps.kernels import BlockKernel
+from implicit_norms.sweeps.tasks import Task
 
 from implicit_norms import experiments, load_results
 from implicit_norms.experiments.loading import parse_config
 from implicit_norms.experiments.output import settings_key
 from implicit_norms.experiments.sweeping import sweep_config
-from implicit_norms.sweeps.kernels import BlockKernel
-from implicit_norms.sweeps.tasks import Task
 
 CONFIG = """
 data = { source = "gaussian", dimension = 8, train = 4, test = 4 }

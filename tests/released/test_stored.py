@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 import xarray
+from implicit_norms.sweeps.kernels import BlockKernel
 from sklearn.base import clone
 
 import implicit_norms as inorm
-from implicit_norms.sweeps.kernels import BlockKernel
 from tests.released import stored
 from tests.released.stored import FOLDER, ROWS, SIGNS
 from tests.transforms.released import START, advance, by_path

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from implicit_norms.sweeps.kernels import BlockKernel
 
 import implicit_norms as inorm
 from implicit_norms.geometry.preconditioners import Diagonal, Scalar
 from implicit_norms.routes import eigenbasis as decompositions
 from implicit_norms.routes.eigenbasis import eigenbasis
-from implicit_norms.sweeps.kernels import BlockKernel
 from tests.oracles import gaussian, relative_error
 
 pytestmark = pytest.mark.accuracy

@@ -13,10 +13,10 @@ import numpy as np
 import optax
 import pytest
 import xarray
+from implicit_norms.sweeps.tasks import Task
 
 import implicit_norms as inorm
 from implicit_norms.sweeps import checkpoints
-from implicit_norms.sweeps.tasks import Task
 from tests.oracles import descend, gaussian, relative_error
 
 ROOT = Path(__file__).parents[2]

@@ -6,10 +6,10 @@ import numpy as np
 import optax
 import pytest
 import xarray
+from implicit_norms.sweeps.traced_runs import TracedRun
 
 import implicit_norms as inorm
 from implicit_norms.sweeps import checkpoints
-from implicit_norms.sweeps.traced_runs import TracedRun
 from tests.oracles import gaussian
 
 

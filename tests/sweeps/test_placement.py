@@ -11,9 +11,9 @@ import numpy as np
 import optax
 import pytest
 import xarray
+from implicit_norms.sweeps.tasks import Task
 
 import implicit_norms as inorm
-from implicit_norms.sweeps.tasks import Task
 from implicit_norms.tracing import programs
 from tests.oracles import descend, gaussian, mean_loss
 

@@ -35,7 +35,7 @@ from implicit_norms.experiments.schema.keys import (
 )
 from implicit_norms.experiments.sweeping import over_cases
 from implicit_norms.reports.text import as_csv
-from implicit_norms.sweeps.grid import as_seeds
+from implicit_norms.sweeps.plan.grid import as_seeds
 from implicit_norms.training.schedule import recorded_steps
 
 VERDICTS = ("holds", "corrected", "fails", "inconclusive", "skipped")

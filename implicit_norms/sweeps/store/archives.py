@@ -1,15 +1,15 @@
-"""Files of arrays with a JSON header. Each appears whole or not at all, and holds no pickle."""
+"""Files of arrays with a JSON header."""
 
 import hashlib
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from implicit_norms.core.types import Json
-from implicit_norms.sweeps.storage import written_atomically
+from implicit_norms.sweeps.store.netcdf import written_atomically
 
 DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
 
@@ -33,15 +33,16 @@ def read_header(path: Path) -> Json:
         return None
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+def read_arrays(path: Path, *prefixes: str) -> dict[str, np.ndarray] | None:
+    """Those whose names start with any of the prefixes, or None if the file is damaged."""
     try:
         with np.load(path, allow_pickle=False) as file:
-            return {name: file[name] for name in file.files}
+            return {name: file[name] for name in file.files if name.startswith(prefixes)}
     except DAMAGE:
         return None
 
 
-def numbered(prefix: str, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
+def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     """NumPy's format has no bfloat16, so narrow types are stored as float32, which holds them."""
     floats = [x.astype(np.float32) if x.itemsize < 4 else x for x in arrays]
     return {f"{prefix} {index}": array for index, array in enumerate(floats)}

@@ -4,14 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from implicit_norms.core.types import Device, Json
-from implicit_norms.sweeps.archives import read_header
-from implicit_norms.sweeps.storage import (
+from implicit_norms.sweeps.store.archives import read_header
+from implicit_norms.sweeps.store.netcdf import (
     as_netcdf,
     load_results,
     provenance,
@@ -22,7 +21,7 @@ from implicit_norms.sweeps.storage import (
 if TYPE_CHECKING:
     import xarray
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 # The settings that may not change. Seeds, the grid and the optimizers may, and the fingerprints
 # cover `evaluate`.
 _FIXED = ("batch_size", "metrics", "keep_params", "route")
@@ -48,11 +47,11 @@ class Folder:
         listed: Collection[int],
         device: Device,
     ) -> None:
-        self.path, self._device = Path(path), device
+        self.path, self.device = Path(path), device
         if self.path.is_file():
             raise ValueError(f"checkpoint must be a folder, but {path} is a file.")
         self._settings = json.loads(json.dumps(settings))
-        self._lock, self._claimed = threading.Lock(), False
+        self._claimed = False
         self.recorded: list[int] = self._settings["record"]
         self.format_1: Json = None
         self._lengths: list[dict[str, list[int]]] = []
@@ -62,12 +61,6 @@ class Folder:
         self._keeps_result = stored is None and (self.path / "results.nc").exists()
         if stored is not None:
             self._accept(stored, listed)
-
-    @property
-    def resumed_at(self) -> int:
-        """The end of the longest shorter sweep in the folder, or 0."""
-        ends = [length["kept"][-1] for length in self._lengths]
-        return max((end for end in ends if end < self.recorded[-1]), default=0)
 
     def refuse(self, reason: str) -> NoReturn:
         raise AnotherSweep(
@@ -153,24 +146,23 @@ class Folder:
 
     def claim(self) -> None:
         """Record this call's settings, before its first file is written."""
-        with self._lock:
-            if self._claimed:
-                return
-            if self._keeps_result:
-                content = (self.path / "results.nc").read_bytes()
-                with written_atomically(self._receipt(content).with_suffix(".nc")) as partial:
-                    partial.write_bytes(content)
-            length = {"asked": self._settings["record"], "kept": self.recorded}
-            record = {
-                "format_version": CHECKPOINT_VERSION,
-                "settings": self._settings,
-                "lengths": [*(other for other in self._lengths if other != length), length],
-                "format_1": self.format_1,
-                **provenance(self._device),
-            }
-            with written_atomically(self.path / "sweep.json") as partial:
-                partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
-            self._claimed = True
+        if self._claimed:
+            return
+        if self._keeps_result:
+            content = (self.path / "results.nc").read_bytes()
+            with written_atomically(self._receipt(content).with_suffix(".nc")) as partial:
+                partial.write_bytes(content)
+        length = {"asked": self._settings["record"], "kept": self.recorded}
+        record = {
+            "format_version": CHECKPOINT_VERSION,
+            "settings": self._settings,
+            "lengths": [*(other for other in self._lengths if other != length), length],
+            "format_1": self.format_1,
+            **provenance(self.device),
+        }
+        with written_atomically(self.path / "sweep.json") as partial:
+            partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
+        self._claimed = True
 
     def finish(self, result: "xarray.Dataset") -> None:
         """Write the result, after a receipt by which a later call knows it for the folder's own."""

@@ -1,26 +1,35 @@
-"""One run of a job, traced once. Its axes are traced where that gives what Python's numbers do."""
+"""One run of a job, traced once, with no batch axis.
+
+Tracing calls the user's factory, chooses a route, and gives a `Trajectory`. One program can serve
+all lanes only if the factory takes their values as tracers, and makes of them what it would make
+of Python's numbers. Nothing but a trial can tell, so `trace_job` goes down this list:
+
+1. every axis traced;
+2. a call of the factory for each value, merged into one program that looks its constants up;
+3. a job, and so a program, for each value.
+"""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.checks import Verdicts, with_verdicts
-from implicit_norms.core.types import GridValue, PyTree
+from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verdicts
+from implicit_norms.core.types import GridValue, OptState, Params, PyTree, Updates
+from implicit_norms.geometry.preconditioners import Scalar
+from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.stepping import first_progress, take_step
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, Speeds
 from implicit_norms.routes.choice import Attempt, Choice, choose_route
 from implicit_norms.routes.views import Snapshot, View
-from implicit_norms.sweeps.batching import instance_shapes, number_shapes
-from implicit_norms.sweeps.grid import Axis
-from implicit_norms.sweeps.merging import merged
 from implicit_norms.sweeps.placement import Placement
-from implicit_norms.sweeps.plan import Instances, Job
+from implicit_norms.sweeps.plan.grid import Axis
+from implicit_norms.sweeps.plan.jobs import Job, Points, number_shapes
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.numbers import RoundingCheck
@@ -30,7 +39,12 @@ from implicit_norms.tracing.unbatching import has_rbg_draws
 from implicit_norms.training.metrics import Metric, resolve
 from implicit_norms.training.schedule import check_batch_size
 from implicit_norms.training.trajectory import Evaluate, Outputs, Trajectory, trajectory_of
-from implicit_norms.transforms.base import Transformation, as_transformation
+from implicit_norms.transforms.base import (
+    Covariant,
+    Transformation,
+    as_transformation,
+    description_of,
+)
 
 # A shortcut that costs less than this is always taken.
 _NEGLIGIBLE_SECONDS = 0.02
@@ -44,7 +58,7 @@ class Settings:
     """What every run of a sweep shares.
 
     Attributes:
-        resumed_at: where a shorter sweep ended, or 0.
+        rungs: the steps before the last at which runs wait for the pruner.
     """
 
     recorded: tuple[int, ...]
@@ -55,18 +69,11 @@ class Settings:
     keep_state: bool
     attempt: Attempt
     placement: Placement
-    resumed_at: int
+    rungs: tuple[int, ...]
 
     @property
     def speeds(self) -> Speeds:
         return CPU if self.placement.on_cpu else ACCELERATOR
-
-
-class NeedsStatic(Exception):
-    """An optimizer needs Python's own numbers for these axes of the problem."""
-
-    def __init__(self, axes: Sequence[str]) -> None:
-        self.axes = tuple(axes)
 
 
 class TracedRun:
@@ -81,13 +88,13 @@ class TracedRun:
     metric_names: list[str]
 
     def __init__(
-        self, job: Job, problem: Problem, instances: Instances, settings: Settings, attempt: Attempt
+        self, job: Job, problem: Problem, instances: Points, settings: Settings, attempt: Attempt
     ) -> None:
         self.job, self.settings, self.attempt, self.instances = job, settings, attempt, instances
         self.examples = len(problem.y)
         self.batch_size = check_batch_size(job.batch_size(settings.batch_size), self.examples)
-        self.lane_arrays = job.lane_arrays()
-        self.inputs = (problem, instance_shapes(instances, 1), number_shapes(self.lane_arrays, 1))
+        instance = number_shapes(instances.take([0]).arrays())
+        self.inputs = (problem, instance, number_shapes(job.lane_arrays))
         self.jaxpr, self.constants, shapes = trace(with_verdicts(self._set_up), *self.inputs)
         self.trajectory: Trajectory = shapes[0]
         self.verdicts: Verdicts = shapes[1]
@@ -106,23 +113,29 @@ class TracedRun:
         grid: dict[str, GridValue] = {**instance, **lane, **job.static}
         if job.by_value:
             parts = [self._optimizer(part, problem, grid) for part in job.split(job.by_value)]
-            optimizer = merged(parts, lane["optimizer"])
+            optimizer = _merged(parts, lane["optimizer"])
         else:
             optimizer = self._optimizer(job, problem, grid)
         metrics = resolve(settings.metrics, problem)
         outputs = Outputs(metrics, settings.keep_params, settings.evaluate, grid)
         request = Request(
-            *(problem, optimizer, settings.recorded[-1], self.batch_size, job.lane_count),
+            problem=problem,
+            optimizer=optimizer,
+            steps=settings.recorded[-1],
+            batch_size=self.batch_size,
+            runs=job.lanes.size,
             speeds=settings.speeds,
             needs_state=outputs.needs_state,
-            careful=self.attempt.careful,
-            independent=self.attempt.independent,
+            answer=self.attempt.answer,
         )
-        subject = f"The optimizer {job.name!r}"
-        self.choice = choose_route(request, self.attempt, -_NEGLIGIBLE_SECONDS, subject)
+        self.choice = choose_route(request, self.attempt, -_NEGLIGIBLE_SECONDS, self.subject)
         self.metric_names = list(metrics)
         plan = self.choice.route.plan(request)
         return trajectory_of(plan, outputs, self.batch_size, jax.random.key(instance["seed"]))
+
+    @property
+    def subject(self) -> str:
+        return f"The optimizer {self.job.name!r}"
 
     def with_attempt(self, attempt: Attempt) -> "TracedRun":
         return TracedRun(self.job, self.inputs[0], self.instances, self.settings, attempt)
@@ -135,10 +148,13 @@ class TracedRun:
         of_problem = {*self.instances.static, *(axis.name for axis in others)}
         static = {name: value for name, value in values.items() if name not in traced}
         axes = [Axis(name, (value,)) for name, value in values.items() if name in traced]
-        shared = [seeds, *(axis for axis in axes if axis.name in of_problem)]
+        shared = [
+            Axis("seed", seeds.values[:1]),
+            *(axis for axis in axes if axis.name in of_problem),
+        ]
         lanes = [axis for axis in axes if axis.name not in of_problem]
-        job = Job(self.job.name, self.job.factory, static, {}, lanes)
-        instances = Instances(shared, {axis.name: np.zeros(1, int) for axis in shared}, {})
+        job = Job(self.job.name, self.job.factory, Points.crossing(lanes, static))
+        instances = Points.crossing(shared, {})
         return TracedRun(job, self.inputs[0], instances, self.settings, Attempt.of("general"))
 
     def parts(self) -> list["TracedRun"]:
@@ -160,7 +176,9 @@ class TracedRun:
     @functools.cached_property
     def identity(self) -> str:
         """Equal for runs that compute the same from their constants and inputs."""
-        layout = [len(jax.tree.leaves(part)) for part in (*self.trajectory, *self.inputs)]
+        # Stored fingerprints count ten parts of a trajectory, so the last count stands twice.
+        parts = (*self.trajectory, self.trajectory.paths, *self.inputs)
+        layout = [len(jax.tree.leaves(part)) for part in parts]
         recipes = [function.recipe.identity for function in self._functions]
         return content_hash([digest(self.jaxpr), recipes, layout])
 
@@ -169,11 +187,10 @@ class TracedRun:
 
     def spoiled_axes(self) -> set[str]:
         """The traced axes that do not give what Python's numbers would."""
-        axes = {axis.name: axis.values for axis in self.instances.axes[1:]}
-        for axis in self.job.lane_axes:
-            if axis.name not in self.job.by_value:
-                axes[axis.name] = tuple(axis.values[i] for i in axis.positions(self.job.name))
-        return self._rounded_axes(axes) or self._type_tested_axes(axes)
+        dimensions = self.instances.by_dimension(without=self.job.static)
+        dimensions += self.job.lanes.by_dimension(without=self.job.by_value)
+        axes = {name: values for axes in dimensions for name, values in axes.items()}
+        return self._rounded_axes(dimensions) or self._type_tested_axes(axes)
 
     def _type_tested_axes(self, axes: Mapping[str, Sequence[GridValue]]) -> set[str]:
         job = self.job.split(self.job.by_value)[0]
@@ -209,10 +226,10 @@ class TracedRun:
         marked = [name == axis for numbers in self.inputs[1:] for name in sorted(numbers)]
         return any(propagate(self.jaxpr, [False] * (len(self.jaxpr.invars) - len(marked)) + marked))
 
-    def _rounded_axes(self, axes: Mapping[str, Sequence[GridValue]]) -> set[str]:
+    def _rounded_axes(self, dimensions: Sequence[Mapping[str, Sequence[GridValue]]]) -> set[str]:
         """Those whose arithmetic, in JAX's types, is not what Python's would be."""
         comparison = RoundingCheck()
-        known = comparison.grid(axes)
+        known = comparison.grid(dimensions)
         inputs = [known.get(name) for numbers in self.inputs[1:] for name in sorted(numbers)]
         unknown = [None] * (len(self.jaxpr.invars) - len(inputs))
         outputs = iter(comparison.run(self.jaxpr, [*unknown, *inputs]))
@@ -224,16 +241,14 @@ class TracedRun:
         return comparison.spoiled
 
 
-def trace_job(
-    job: Job, problem: Problem, instances: Instances, settings: Settings
-) -> list[TracedRun]:
+def trace_job(job: Job, problem: Problem, instances: Points, settings: Settings) -> list[TracedRun]:
     """The job as one traced run or, if an axis has to be static, one for each of its values."""
 
     def traced(job: Job) -> TracedRun:
         return TracedRun(job, problem, instances, settings, settings.attempt)
 
-    lanes = [axis.name for axis in job.lane_axes]
-    of_problem = [axis.name for axis in instances.axes[1:]]
+    lanes = [axis.name for axis in job.lanes.axes]
+    of_problem = [axis.name for axis in instances.axes[1:] if axis.name not in job.static]
     try:
         run = traced(job)
         if not (needed := sorted(run.spoiled_axes())):
@@ -252,11 +267,13 @@ def trace_job(
         if not needed and not (needed := [a for a in of_problem if a in job.factory.axes]):
             raise failure from failure.__cause__
     if shared := [name for name in needed if name in of_problem]:
-        raise NeedsStatic(shared)
-    parts = job.split(needed)
+        fixed = [job.lanes.at(each.static) for each in instances.split(shared)]
+        parts = [Job(job.name, job.factory, lanes) for lanes in fixed]
+    else:
+        parts = job.split(needed)
     # Only optimizers are merged, so a metric would still get a tracer.
     for_metrics = any(name in m.axes for m in (settings.metrics or {}).values() for name in needed)
-    if 1 < len(parts) <= _MOST_MERGED and not for_metrics:
+    if 1 < len(parts) <= _MOST_MERGED and not (for_metrics or shared):
         try:
             run = traced(dataclasses.replace(job, by_value=tuple(needed)))
             if not run.spoiled_axes():
@@ -264,3 +281,44 @@ def trace_job(
         except Exception:
             pass  # the values give different programs
     return [run for part in parts for run in trace_job(part, problem, instances, settings)]
+
+
+def _merged(optimizers: Sequence[Transformation], index: jax.Array) -> Transformation:
+    """`optimizers[index]`, for ones that differ only in their numbers. Using any others raises."""
+    method = description_of(optimizers[0])
+    if method is not None:
+        plain = isinstance(method, Covariant) and isinstance(method.preconditioner, Scalar)
+        if isinstance(method, Covariant):
+            plain &= not (method.span or method.ball or method.curvature)
+        require(plain, "Merging would hide the optimizer's description from the routes.")
+
+    def init(params: Params) -> OptState:
+        return _looked_up([optimizer.init for optimizer in optimizers], index, params)
+
+    def update(
+        updates: Updates, state: OptState, params: Params, *, value_fn: Objective, **extra: PyTree
+    ) -> tuple[Updates, OptState]:
+        def of(optimizer: Transformation) -> Callable[..., PyTree]:
+            return lambda args, extra: optimizer.update(*args, value_fn=value_fn, **extra)
+
+        return _looked_up(list(map(of, optimizers)), index, (updates, state, params), extra)
+
+    return Transformation(init, update)  # type: ignore[arg-type]
+
+
+def _looked_up(
+    functions: Sequence[Callable[..., PyTree]], index: jax.Array, *args: PyTree
+) -> PyTree:
+    versions = [Staged(function, *args).with_numbers_as_leaves() for function in functions]
+    require(len({version.recipe for version in versions}) == 1, "The programs differ.")
+
+    def one_of(*values: jax.Array) -> jax.Array:
+        first = values[0]
+        if all(value is first for value in values):
+            return first
+        if is_concrete(values) and all(np.array_equal(value, first) for value in values):
+            return first
+        require(np.size(first) == 1, "The arrays differ.")
+        return jnp.asarray(np.stack(values) if is_concrete(values) else jnp.stack(values))[index]
+
+    return jax.tree.map(one_of, *versions)(*args)

@@ -1,14 +1,17 @@
-"""Grid axes, and which functions take them."""
+"""The axes of a sweep, from its grid and its trials, and which functions take them.
+
+An axis is a named value that a user's function may ask for. It lies along a dimension of the
+result: a grid axis has its own, and the columns of the trials all share one.
+"""
 
 import dataclasses
 import functools
 import inspect
 import itertools
-import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -25,6 +28,7 @@ RESERVED = (
 # Arguments of `sweep`, which an axis of the same name would seem to set.
 _SETTINGS = ("steps", "seeds", "record")
 _MOST_SEEDS = _MOST_VALUES = 10**7
+TRIAL = "trial"
 
 # A list of values, or one list for each optimizer.
 AxisLike: TypeAlias = Iterable[GridValue] | Mapping[str, Iterable[GridValue]]
@@ -32,13 +36,25 @@ AxisLike: TypeAlias = Iterable[GridValue] | Mapping[str, Iterable[GridValue]]
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """`values` is the coordinate. `own` holds the positions of each optimizer's own values."""
+    """A value at each position along a dimension.
+
+    Attributes:
+        static: its values reach functions as they are, and not as tracers.
+        of_problem: the problem changes along its dimension.
+        own: the positions of each optimizer's own values, if they do not all take all.
+        is_column: it is a column of the trials, and so its values may repeat.
+    """
 
     name: str
     values: tuple[GridValue, ...]
     static: bool = False
     of_problem: bool = False
     own: Mapping[str, tuple[int, ...]] | None = None
+    is_column: bool = False
+
+    @property
+    def dimension(self) -> str:
+        return TRIAL if self.is_column else self.name
 
     def positions(self, optimizer: str | None = None) -> tuple[int, ...]:
         if self.own is None or optimizer is None:
@@ -59,37 +75,6 @@ class Axis:
         if self.own is None:
             return values
         return {name: [values[i] for i in mine] for name, mine in self.own.items()}
-
-
-def as_text(value: GridValue) -> str:
-    """The same for equal values, such as 1 and 1.0."""
-    whole = isinstance(value, float) and value.is_integer()
-    return repr(int(value) if whole else value)  # type: ignore[arg-type]
-
-
-def points(axes: Collection[Axis], optimizer: str | None = None) -> Iterator[dict[str, int]]:
-    """Every combination of positions along the axes."""
-    names = [axis.name for axis in axes]
-    for positions in itertools.product(*(axis.positions(optimizer) for axis in axes)):
-        yield dict(zip(names, positions, strict=True))
-
-
-def positions(axes: Collection[Axis], optimizer: str | None = None) -> dict[str, np.ndarray]:
-    """`points` as a column for each axis."""
-    columns = np.meshgrid(*(axis.positions(optimizer) for axis in axes), indexing="ij")
-    return {axis.name: column.ravel() for axis, column in zip(axes, columns, strict=True)}
-
-
-def padded_chunks(count: int, most: int) -> np.ndarray:
-    """Indices in equal rows, so that one program serves all. The last index repeats to fill."""
-    chunks = -(-count // most)
-    return np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
-
-
-@functools.lru_cache(64)
-def unpadded_chunks(count: int, most: int) -> list[np.ndarray]:
-    """The same rows without the repeats."""
-    return [np.arange(row[0], row[-1] + 1) for row in padded_chunks(count, most)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,25 +127,51 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _listed(name: str, given: PyTree) -> list[GridValue]:
-    if isinstance(given, str) or np.isscalar(given) or getattr(given, "ndim", 1) == 0:
-        raise ValueError(f"The grid axis {name!r} must be a list of values, not {given!r}.")
+def _listed(name: str, given: PyTree, is_column: bool = False) -> list[GridValue]:
+    subject = f"The column {name!r} of the trials" if is_column else f"The grid axis {name!r}"
+    if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        raise ValueError(f"{subject} must be a list of values, not {given!r}.")
     if hasattr(given, "__len__") and len(given) > _MOST_VALUES:
-        raise ValueError(f"The grid axis {name!r} has more than {_MOST_VALUES:,} values.")
+        raise ValueError(f"{subject} has more than {_MOST_VALUES:,} values.")
     values = [
         value.item() if isinstance(value, np.generic | jax.Array) and value.ndim == 0 else value
         for value in (np.asarray(given) if isinstance(given, jax.Array) else given)
     ]
-    require(len(values) > 0, f"The grid axis {name!r} is empty; give it at least one value.")
+    require(len(values) > 0, f"{subject} is empty; give it at least one value.")
     for value in values:
         if not isinstance(value, numbers.Real | str | tuple | None):
             raise ValueError(
-                f"The grid axis {name!r} holds a {type(value).__name__}. Values must be numbers, "
+                f"{subject} holds a {type(value).__name__}. Values must be numbers, "
                 "strings, tuples or None; look other objects up by name inside the factory."
             )
-        require(value == value, f"The grid axis {name!r} holds NaN.")
-    require(len(set(values)) == len(values), f"The grid axis {name!r} repeats a value.")
+        if value != value:
+            raise ValueError(f"{subject} holds NaN.")
+    require(is_column or len(set(values)) == len(values), f"{subject} repeats a value.")
     return values
+
+
+def read_trials(table: PyTree) -> tuple[dict[str, list[GridValue]], list[GridValue]]:
+    """The columns of a table, and a label for each row: a data frame's index, or its number."""
+    if hasattr(table, "to_pandas"):  # PyArrow, Polars
+        table = table.to_pandas()
+    elif isinstance(table, np.ndarray) and table.dtype.names:
+        table = {name: table[name] for name in table.dtype.names}
+    elif isinstance(table, Sequence) and table and all(isinstance(r, Mapping) for r in table):
+        same = all(row.keys() == table[0].keys() for row in table)
+        require(same, "Every row of the trials must have the same names.")
+        table = {name: [row[name] for row in table] for name in table[0]}
+    names = list(table) if hasattr(table, "items") else []
+    require(
+        len(names) == len(set(names)) > 0 and all(isinstance(name, str) for name in names),
+        "trials must be a table whose columns have distinct names: a data frame, a mapping from "
+        "names to lists, or a list of mappings.",
+    )
+    columns = {name: _listed(name, values, is_column=True) for name, values in table.items()}
+    lengths = {name: len(values) for name, values in columns.items()}
+    require(len(set(lengths.values())) == 1, f"The trials' columns differ in length: {lengths}.")
+    index = getattr(table, "index", None)
+    labels = index.tolist() if index is not None and index.is_unique else range(lengths[names[0]])
+    return columns, list(labels)
 
 
 def _is_traceable(value: GridValue) -> bool:
@@ -170,7 +181,7 @@ def _is_traceable(value: GridValue) -> bool:
     return _is_number(value)
 
 
-def make_axis(name: str, given: AxisLike, static: bool = False, of_problem: bool = False) -> Axis:
+def make_axis(name: str, given: AxisLike, is_column: bool = False) -> Axis:
     own = None
     if isinstance(given, Mapping):
         lists = {label: _listed(name, values) for label, values in given.items()}
@@ -179,33 +190,37 @@ def make_axis(name: str, given: AxisLike, static: bool = False, of_problem: bool
         places = {value: place for place, value in enumerate(values)}
         own = {label: tuple(places[value] for value in mine) for label, mine in lists.items()}
     else:
-        values = _listed(name, given)
-    return Axis(name, tuple(values), static or not all(map(_is_traceable, values)), of_problem, own)
+        values = _listed(name, given, is_column)
+    static = name == "batch_size" or not all(map(_is_traceable, values))
+    return Axis(name, tuple(values), static, own=own, is_column=is_column)
 
 
 def make_axes(
     grid: Mapping[str, AxisLike],
+    columns: Mapping[str, list[GridValue]],
     static: Collection[str],
     problem_axes: Collection[str],
-    optimizers: Mapping[str, Factory],
-    metric_axes: Collection[str],
+    taken: Mapping[str, Collection[str]],
 ) -> dict[str, Axis]:
+    """`taken` has the axes on which each optimizer's runs depend."""
     for name in static:
-        require_choice(name, grid, "static axis")
-    for name in metric_axes:
-        require(name in grid, f"A metric takes {name!r}, but the grid has no such axis.")
+        require_choice(name, [*grid, *columns], "static axis")
+    # If the problem takes one column, each trial is a problem of its own, with all its columns.
+    of_problem = {*problem_axes, *(columns if columns.keys() & problem_axes else ())}
     axes = {}
-    for name, given in grid.items():
-        require(name not in RESERVED, f"A grid axis cannot be named {name!r}; rename it.")
+    for name, given in {**grid, **columns}.items():
+        kind = "column of the trials" if name in columns else "grid axis"
+        is_reserved = name in RESERVED or (name == TRIAL and bool(columns))
+        require(not is_reserved, f"A {kind} cannot be named {name!r}; rename it.")
         require(
             name not in _SETTINGS,
-            f"A grid axis named {name!r} would not set the sweep's own {name}=, which all runs "
+            f"A {kind} named {name!r} would not set the sweep's own {name}=, which all runs "
             f"share. If it is only for your function, rename it, for example to 'my_{name}'.",
         )
-        users = [label for label, f in optimizers.items() if name in (*f.axes, *metric_axes)]
+        users = [label for label, names in taken.items() if name in names]
         require(
             bool(users) or name in problem_axes,
-            f"Nothing takes the grid axis {name!r}: no optimizer factory and no problem function "
+            f"Nothing takes the {kind} {name!r}: no optimizer factory and no problem function "
             "has an argument of that name.",
         )
         if isinstance(given, Mapping):
@@ -218,12 +233,11 @@ def make_axes(
                 f"The axis {name!r} has values for {sorted(given)}, but the optimizers that take "
                 f"it are {sorted(users)}.",
             )
-        axes[name] = make_axis(name, given, name in (*static, "batch_size"), name in problem_axes)
+        axis = make_axis(name, given, name in columns)
+        axes[name] = dataclasses.replace(
+            axis, static=axis.static or name in static, of_problem=name in of_problem
+        )
     return axes
-
-
-def count_points(axes: Mapping[str, Axis]) -> int:
-    return math.prod(len(axis.values) for axis in axes.values())
 
 
 def as_seeds(seeds: PyTree) -> np.ndarray:
