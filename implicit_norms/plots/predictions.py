@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 
 from implicit_norms.plots import style
 from implicit_norms.plots.grid_sensitivity import final_values
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.selection import select_best, trial_columns
 
 
 def predicted(
@@ -61,7 +61,8 @@ def predicted(
         )
         values = best[variable].where(~best["diverged"]).transpose("optimizer", "seed", "step")
     else:
-        values = final_values(result, variable, axis, by, direction)["final"]
+        along = "trial" if axis in trial_columns(result) else axis
+        values = final_values(result, variable, along, by, direction)["final"]
     marks: style.LineStyle = {
         "linestyle": "none",
         "marker": "o",
@@ -70,8 +71,7 @@ def predicted(
     }
     if level and axis is None:
         marks = {"linestyle": ":", "linewidth": 1.2}
-    x = result[axis or "step"].values
-    x = x if np.issubdtype(x.dtype, np.number) else np.arange(len(x))
+    x, _ = style.positions(result[axis or "step"].values)
     for index, curves in enumerate(values.values):
         median = style.quartiles(curves)[1]
         if np.isfinite(median).any():

@@ -108,6 +108,33 @@ def draw_band(ax: Axes, x: np.ndarray, values: np.ndarray, style: LineStyle) -> 
     return ax.plot(x, median, linewidth=1.8, **style)[0]
 
 
+def draw_points(ax: Axes, x: np.ndarray, values: np.ndarray, style: LineStyle) -> Line2D:
+    """The same as `draw_band`, for points that no line should join."""
+    lower, median, upper = quartiles(values)
+    ax.vlines(x, lower, upper, color=style["color"], alpha=0.4)
+    return ax.plot(x, median, style["marker"], color=style["color"], markersize=5)[0]
+
+
+def positions(values: np.ndarray) -> tuple[np.ndarray, list[object]]:
+    """Numbers as they are. Other values are numbered, and then their names come too."""
+    if np.issubdtype(values.dtype, np.number):
+        return values, []
+    names = list(dict.fromkeys(values.tolist()))
+    return np.array([names.index(value) for value in values.tolist()]), names
+
+
+def scale_for_axis(ax: Axes, side: str, axis: str, at: np.ndarray, names: list[object]) -> None:
+    """Sets up the side `x` or `y` for what `positions` gave."""
+    values, set_scale = np.unique(at), getattr(ax, f"set_{side}scale")
+    if names:
+        getattr(ax, f"set_{side}ticks")(values, [literal(name) for name in names])
+    elif values[0] > 0 and values[-1] >= 10 * values[0]:
+        set_scale("log")
+    elif values[0] == 0 and len(values) > 2 and np.median(values) < values[-1] / 10:
+        set_scale("symlog", linthresh=values[1], linscale=0.5)
+    ax.set(**{f"{side}label": words(axis)})
+
+
 def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> None:
     """Uses a log scale for losses, and keeps runs that blow up from flattening the others."""
     ax.set_ylabel(f"{words(metric)} (degrees)" if metric.endswith("_angle") else words(metric))

@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from implicit_norms.plots import style
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.selection import is_stopped, select_best
 
 
 def curves(
@@ -18,8 +18,8 @@ def curves(
 ) -> Axes:
     """Draws each optimizer's median over seeds against the step, in its interquartile band.
 
-    Diverged runs are left out of the statistics and counted in the legend. Each value of an axis of
-    the problem gets a line of its own.
+    Diverged runs are left out of the statistics and counted in the legend, which also says if a
+    pruner stopped the runs. Each value of an axis of the problem gets a line of its own.
 
     Args:
       result: from `sweep` or `select_best`, or a selection from either.
@@ -55,7 +55,10 @@ def curves(
         own |= not own.any()
         look = style.line_style(index, result)
         handles.append(style.draw_band(ax, steps[own], values[index][:, own], look))
-        labels.append(f"{name} ({lost} of {seeds} diverged)" if lost else str(name))
+        stopped = int(is_stopped(result).isel(optimizer=index).sum())
+        counts = {"diverged": lost, "stopped early": stopped}
+        notes = [f"{count} of {seeds} {what}" for what, count in counts.items() if count]
+        labels.append(f"{name} ({', '.join(notes)})" if notes else str(name))
     if len(steps) > 3 and np.median(steps) < steps[-1] / 4:
         # The steps were recorded on a log schedule; the linear part makes room for step 0.
         ax.set_xscale("symlog", linthresh=1, linscale=0.4)

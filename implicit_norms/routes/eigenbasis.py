@@ -22,7 +22,7 @@ _DIGITS_LOST = 0.45
 class Refusal(enum.IntEnum):
     """What the data answer to a route. Among several runs, the largest answer stands for all.
 
-    Only `routes/` reads it. Elsewhere it is a number: 0 accepts, and `Attempt.after` takes the rest.
+    Outside `routes/` it is just a number: 0 accepts, and `Attempt.after` takes any other.
     """
 
     NONE = 0

@@ -139,7 +139,7 @@ class Driver:
                 self._tell(self._observers, report)
 
     def _schedule(self, runs: _Runs, since: int, until: int) -> None:
-        """Cuts the runs into tiles. These do not depend on what is stored, so neither does rounding."""
+        """Cuts the runs into tiles, whatever is stored, so that a resumed sweep rounds alike."""
         task, placement = runs.task, self._placement
         for rows, lanes in _rectangles(runs.owed):
             _, widest = runs.batches.fitted(task.run.attempt, task.portion.width)
@@ -255,7 +255,7 @@ class Driver:
             self._submit(leg._replace(rows=rows), attempt, batch.widths.lanes)
 
     def _shut_down(self) -> None:
-        """After an error or Ctrl-C, runs end with their present stretch, and nothing done is lost."""
+        """After an error or Ctrl-C, runs end with their present stretch, and are kept."""
         self._stop.set()
         self._compilers.shutdown(wait=False, cancel_futures=True)
         self._workers.shutdown(cancel_futures=True)

@@ -66,7 +66,7 @@ def _quantiles(name: str, space: PyTree, shares: np.ndarray) -> "np.ndarray | pa
         values = np.asarray(inverse(shares))
         require(
             values.shape == shares.shape and np.isfinite(values).all(),
-            f"The distribution of {name!r} gives no finite number for a trial. Check its arguments.",
+            f"The distribution of {name!r} gives no finite numbers. Check its arguments.",
         )
         is_whole = hasattr(space, "ppf") and hasattr(space, "pmf") and np.all(values % 1 == 0)
         return values.astype(int) if is_whole else values
@@ -74,8 +74,8 @@ def _quantiles(name: str, space: PyTree, shares: np.ndarray) -> "np.ndarray | pa
     require(
         (isinstance(space, list | range) or np.ndim(space) == 1 and hasattr(space, "dtype"))
         and len(space) > 0,
-        f"The space of {name!r} must be a list of values, such as [16, 64], or a distribution, such "
-        f"as scipy.stats.loguniform(1e-4, 1e-1), not {space!r}.",
+        f"The space of {name!r} must be a list of values, such as [16, 64], or a distribution, "
+        f"such as scipy.stats.loguniform(1e-4, 1e-1), not {space!r}.",
     )
     choices = space.tolist() if hasattr(space, "tolist") else space
     chosen = [choices[index] for index in (shares * len(choices)).astype(int)]

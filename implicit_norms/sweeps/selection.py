@@ -12,7 +12,7 @@ import numpy as np
 from implicit_norms.core.checks import require, require_choice
 from implicit_norms.core.flatten import named_leaves
 from implicit_norms.core.types import ModelState, Params, PyTree
-from implicit_norms.models.settings import with_settings
+from implicit_norms.models.network import with_settings
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.sweeps.programs import is_key, without_keys
 

@@ -9,13 +9,13 @@ from unittest import mock
 import jax
 import pytest
 from click.testing import CliRunner
-from implicit_norms.sweeps.tasks import Task
 
 from implicit_norms import experiments
 from implicit_norms.cli import main
 from implicit_norms.experiments import running
 from implicit_norms.experiments.building import predictions
 from implicit_norms.experiments.loading import parse_config
+from implicit_norms.sweeps.batch import Batch
 
 CONFIG = """
 data = { source = "gaussian", dimension = 8, train = 4 }
@@ -39,7 +39,7 @@ def test_an_interrupted_run_resumes(config, tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         experiments.run(config, tmp_path / "out", progress=interrupt)
-    monkeypatch.setattr(Task, "__call__", lambda *_: pytest.fail("a chunk was recomputed"))
+    monkeypatch.setattr(Batch, "start", lambda *_: pytest.fail("a chunk was recomputed"))
     assert experiments.run(config, tmp_path / "out").ran.all()
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         ".checkpoint",

@@ -5,8 +5,6 @@ import re
 import numpy as np
 import pytest
 import xarray as xr
-from implicit_norms.sweeps.kernels import BlockKernel
-from implicit_norms.sweeps.tasks import Task
 
 from implicit_norms import experiments, load_results
 from implicit_norms.experiments.loading import parse_config
@@ -29,19 +27,6 @@ def run(tmp_path):
         return experiments.run(tmp_path / "mine.toml", tmp_path / "out", **options)
 
     return run
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """How many runs each task has computed."""
-    counts, original = [], Task.__call__
-
-    def counting(task, stop):
-        counts.append(len(task.rows) * len(task.lanes))
-        return original(task, stop)
-
-    monkeypatch.setattr(Task, "__call__", counting)
-    return counts
 
 
 def assert_as_one_run(found, text):
@@ -71,17 +56,12 @@ def test_more_seeds_values_and_optimizers_compute_only_the_new_runs(run, compute
 
 
 @pytest.mark.slow
-def test_more_steps_go_on_from_kept_states(run, monkeypatch):
-    def advance(kernel, now, shuffles, stretch):
-        taken.append(stretch.counts.sum())
-        return original(kernel, now, shuffles, stretch)
-
+def test_more_steps_go_on_from_kept_states(run, stepped):
     text = CONFIG.replace("seeds = 2", "seeds = 1, keep_state = true")
     run(text)
-    taken, original = [], BlockKernel.advance
-    monkeypatch.setattr(BlockKernel, "advance", advance)
+    stepped.clear()
     found = run(text := text.replace("steps = 10", "steps = 20").replace("10]", "10, 20]"))
-    assert sum(taken) == 10
+    assert sum(stepped) == 2 * 10
     assert_as_one_run(found, text)
 
 

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 import xarray
-from implicit_norms.sweeps.kernels import BlockKernel
 from sklearn.base import clone
 
 import implicit_norms as inorm
@@ -17,17 +16,14 @@ from tests.transforms.released import START, advance, by_path
 
 
 @pytest.mark.parametrize("name", stored.SWEEPS)
-def test_a_checkpoint_opens_and_goes_on(name, tmp_path, monkeypatch):
-    steps, advance_run = [], BlockKernel.advance
-    counted = lambda *args: steps.append(args[-1].counts.sum()) or advance_run(*args)
-    monkeypatch.setattr(BlockKernel, "advance", counted)
+def test_a_checkpoint_opens_and_goes_on(name, tmp_path, stepped):
     folder = shutil.copytree(FOLDER / f"checkpoint_{name}", tmp_path / name)
     before = inorm.load_results(folder / "results.nc")
     longer = stored.sweep(name, 40, folder)
     # Another JAX or Optax traces differently, and then one batch of each optimizer is checked.
     stack = [(result.jax_version, result.optax_version) for result in (before, longer)]
-    checked = 0 if stack[0] == stack[1] else 2 * 40 * before.optimizer.size
-    assert sum(steps) <= 20 * before.optimizer.size * before.seed.size + checked
+    checked = 0 if stack[0] == stack[1] else 2 * 20 * before.ran.isel(seed=0).size
+    assert 0 <= sum(stepped) - 20 * before.ran.size <= checked
     past = longer.train_loss.sel(step=before.step)
     xarray.testing.assert_equal(past, before.train_loss)
     xarray.testing.assert_allclose(longer, stored.sweep(name, 40), rtol=1e-4, atol=1e-6)

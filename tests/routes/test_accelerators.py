@@ -11,6 +11,7 @@ import pytest
 import implicit_norms as inorm
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
+from implicit_norms.routes.eigenbasis import Refusal
 from implicit_norms.tracing import programs
 from implicit_norms.training.blocks import Blocks
 from implicit_norms.training.loop import run_whole
@@ -18,16 +19,19 @@ from implicit_norms.training.metrics import resolve
 from implicit_norms.training.trajectory import Outputs, trajectory_of
 from tests.oracles import gaussian
 
+RETRIES = (Refusal.NEEDS_TRIANGLE, Refusal.NEEDS_ROWS)
+
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("route, independent", [*((r, False) for r in ROUTES), ("reduced", True)])
-def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route, independent):
+@pytest.mark.parametrize(
+    "route, answer", [*((r, Refusal.NONE) for r in ROUTES), *(("reduced", a) for a in RETRIES)]
+)
+def test_each_route_lowers_for_cuda_and_tpu_without_float64_or_the_host(route, answer):
     def one_run(key, rate):
         shape = (9, 4) if route == "compressed" else (4, 60)
         problem = inorm.LinearProblem(jax.random.normal(key, shape), np.ones(shape[0]))
         optimizer = inorm.projected(optax.sgd(rate, 0.5), inorm.data_span(problem.X))
-        care = {"careful": route == "reduced", "independent": independent}
-        plan = ROUTES[route].plan(Request(problem, optimizer, 10, **care))
+        plan = ROUTES[route].plan(Request(problem, optimizer, 10, answer=answer))
         trajectory = trajectory_of(plan, Outputs(resolve(None, problem), True, None, {}), None, key)
         return jax.tree.leaves(run_whole(trajectory, Blocks.of((0, 5, 10), shape[0], None, 10)))
 

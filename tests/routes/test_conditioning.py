@@ -4,12 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from implicit_norms.sweeps.kernels import BlockKernel
 
 import implicit_norms as inorm
 from implicit_norms.geometry.preconditioners import Diagonal, Scalar
 from implicit_norms.routes import eigenbasis as decompositions
-from implicit_norms.routes.eigenbasis import eigenbasis
+from implicit_norms.routes.eigenbasis import Refusal, eigenbasis
 from tests.oracles import gaussian, relative_error
 
 pytestmark = pytest.mark.accuracy
@@ -21,8 +20,8 @@ def rows(seed, condition, n=20, d=60):
     return np.float64(np.float32((U * np.geomspace(1, 1 / condition, n)) @ Vt))
 
 
-def decomposed(X, careful=False, independent=False, scale=1.0):
-    return eigenbasis(jnp.asarray(X, jnp.float32), Scalar(scale), careful, independent, False)
+def decomposed(X, answer=Refusal.NONE, scale=1.0):
+    return eigenbasis(jnp.asarray(X, jnp.float32), Scalar(scale), answer, False)
 
 
 @pytest.mark.parametrize("condition, cheap", [(100, True), (500, True), (1e4, False), (1e9, False)])
@@ -30,20 +29,20 @@ def test_the_quick_try_says_whether_the_cheap_retry_will_do(condition, cheap):
     for seed in range(5):
         X = rows(seed, condition)
         quick = decomposed(X)
-        assert not quick.accurate and bool(quick.independent) == cheap
-        retry = decomposed(X, careful=True, independent=True)
-        assert bool(retry.accurate) == cheap and not retry.independent
+        assert quick.refusal == (Refusal.NEEDS_TRIANGLE if cheap else Refusal.NEEDS_ROWS)
+        retry = decomposed(X, Refusal.NEEDS_TRIANGLE)
+        assert retry.refusal == (Refusal.NONE if cheap else Refusal.NEEDS_ROWS)
 
 
 def test_tall_data_never_take_the_cheap_retry():
     quick = decomposed(rows(0, 100).T)
-    assert not quick.accurate and not quick.independent
+    assert quick.refusal == Refusal.NEEDS_ROWS
 
 
 def test_a_preconditioner_rules_out_the_cheap_retry():
     P = Diagonal(np.linspace(1, 2, 60, dtype=np.float32))
-    quick = eigenbasis(jnp.asarray(rows(0, 100), jnp.float32), P, False, False, False)
-    assert not quick.accurate and not quick.independent
+    quick = eigenbasis(jnp.asarray(rows(0, 100), jnp.float32), P, Refusal.NONE, False)
+    assert quick.refusal == Refusal.NEEDS_ROWS
 
 
 @pytest.mark.parametrize("condition", [50, 1000])
@@ -52,7 +51,7 @@ def test_the_cheap_retry_loses_no_more_than_the_condition_number(condition):
         X = rows(seed, condition)
         X[:, 3] *= 1e-9
         y = X @ X.T @ gaussian(seed + 10, len(X))
-        found = decomposed(X, careful=True, independent=True, scale=4.0)
+        found = decomposed(X, Refusal.NEEDS_TRIANGLE, scale=4.0)
         basis, modes, singular = map(np.float64, found[:3])
         tolerance = 10 * EPS * np.linalg.cond(X)
         np.testing.assert_allclose(singular, 2 * np.linalg.svd(X, compute_uv=False), tolerance)
@@ -91,7 +90,7 @@ def test_every_seed_gets_the_decomposition_that_it_needs(how, monkeypatch):
         assert relative_error(params, descended(X, y, 10.0, steps)) < 1e-3
 
 
-def test_a_saved_run_goes_on_in_the_basis_of_its_retry(tmp_path, monkeypatch):
+def test_a_saved_run_goes_on_in_the_basis_of_its_retry(tmp_path, stepped):
     X, y = rows(0, 300), np.float64(np.float32(gaussian(9, 20)))
     options = {"record": [100], "route": "reduced", "keep_params": True, "keep_state": True}
 
@@ -100,13 +99,7 @@ def test_a_saved_run_goes_on_in_the_basis_of_its_retry(tmp_path, monkeypatch):
         return inorm.sweep(problem, optimizers, steps=steps, checkpoint=tmp_path, **options)
 
     swept(200)
-    ends, advance = [], BlockKernel.advance
-
-    def noted(self, now, shuffles, stretch):
-        ends.extend(stretch.ends.tolist())
-        return advance(self, now, shuffles, stretch)
-
-    monkeypatch.setattr(BlockKernel, "advance", noted)
+    stepped.clear()
     longer = swept(400)
-    assert min(ends) > 200
+    assert sum(stepped) == 200
     assert relative_error(longer.params[0, 0], descended(X, y, 10.0, 400)) < 1e-3

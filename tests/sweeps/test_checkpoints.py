@@ -13,10 +13,9 @@ import numpy as np
 import optax
 import pytest
 import xarray
-from implicit_norms.sweeps.tasks import Task
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import checkpoints
+from implicit_norms.sweeps.store import checkpoint as store
 from tests.oracles import descend, gaussian, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -35,26 +34,18 @@ def run(checkpoint=None, *, shift=0.0, at=3, scales=1.0, **changes):
     return inorm.sweep(problem, optimizers, checkpoint=checkpoint, **{**arguments, **changes})
 
 
-@pytest.fixture
-def computed(monkeypatch):
-    """The chunks that were computed and not loaded."""
-    calls, original = [], Task.__call__
-    monkeypatch.setattr(Task, "__call__", lambda *args: calls.append(1) or original(*args))
-    return calls
-
-
 @pytest.mark.slow
 def test_a_killed_process_resumes_to_an_identical_result(tmp_path, computed):
     program = f"""
 import os, signal
-from tests.sweeps.test_checkpoints import checkpoints, run
-save, saved = checkpoints.Checkpoint.save, []
+from tests.sweeps.test_checkpoints import store, run
+save, saved = store.Checkpoint.observe, []
 def save_then_die(*args):
     save(*args)
     saved.append(1)
     if len(saved) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-checkpoints.Checkpoint.save = save_then_die
+store.Checkpoint.observe = save_then_die
 run({str(tmp_path)!r})
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -signal.SIGKILL
@@ -145,14 +136,14 @@ def test_a_route_that_fell_back_resumes_too(tmp_path, computed):
 
 
 def test_a_folder_of_format_1_resumes_under_other_software(tmp_path, computed, monkeypatch):
-    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    monkeypatch.setattr(store, "TRACE_REVISION", "a later release")
     folder = shutil.copytree(Path(__file__).with_name("checkpoint_format_1"), tmp_path / "old")
     assert json.loads((folder / "sweep.json").read_text())["format_version"] == 1
     result = run(folder)
     assert len(computed) < 6  # about one chunk a job, to compare
     expected = descend(gaussian(2, 4, 6), gaussian(9, 4), 0.2, 8)[-1]
     assert relative_error(result.params.sel(optimizer="pgd", seed=2, rate=0.2), expected) < 1e-5
-    monkeypatch.setattr(checkpoints, "source_code", lambda: "another release")
+    monkeypatch.setattr(store, "TRACE_REVISION", "another release")
     with pytest.raises(ValueError, match="'switch' does not reproduce it"):
         run(folder, at=6)
     with pytest.raises(ValueError, match=r"on these data \(seed 2\)"):

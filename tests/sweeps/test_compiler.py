@@ -7,7 +7,7 @@ import pytest
 
 import implicit_norms as inorm
 from implicit_norms.core import memory
-from implicit_norms.sweeps import compiler, kernels
+from implicit_norms.sweeps import programs as compiler
 from implicit_norms.tracing import programs
 from implicit_norms.tracing.programs import Program
 
@@ -21,14 +21,14 @@ def test_an_option_that_the_compiler_does_not_know_is_left_out():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the options are for a CPU")
 def test_large_float32_products_are_right_with_the_other_library(monkeypatch):
-    chosen = []
+    chosen, options = [], compiler.compiler_options
 
     def recording(run):
-        chosen.append(compiler.compiler_options(run))
+        chosen.append(options(run))
         return chosen[-1]
 
     monkeypatch.setattr(compiler, "_ON_X86", True)
-    monkeypatch.setattr(kernels, "compiler_options", recording)
+    monkeypatch.setattr(compiler, "compiler_options", recording)
     rng, rates = np.random.default_rng(0), np.array([1e-3, 3e-3])
     X, y = rng.normal(size=(200, 600)), rng.normal(size=200)
     grid, problem = {"learning_rate": rates}, inorm.LinearProblem(X, y)

@@ -6,10 +6,10 @@ import numpy as np
 import optax
 import pytest
 import xarray
-from implicit_norms.sweeps.traced_runs import TracedRun
 
 import implicit_norms as inorm
-from implicit_norms.sweeps import checkpoints
+from implicit_norms.sweeps.plan.traces import TracedRun
+from implicit_norms.sweeps.store import checkpoint as store
 from tests.oracles import gaussian
 
 
@@ -75,7 +75,7 @@ def upgrade(monkeypatch):
 
     def apply():
         fingerprint = TracedRun.fingerprint
-        monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+        monkeypatch.setattr(store, "TRACE_REVISION", "a later release")
         monkeypatch.setattr(TracedRun, "fingerprint", lambda run: "new " + fingerprint(run))
 
     return apply
@@ -83,10 +83,10 @@ def upgrade(monkeypatch):
 
 def test_after_a_release_that_traces_the_same_nothing_is_recomputed(tmp_path, stepped, monkeypatch):
     run(tmp_path, keep_state=True)
-    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    monkeypatch.setattr(store, "TRACE_REVISION", "a later release")
     stepped.clear()
     longer = run(tmp_path, keep_state=True, steps=40)
-    assert sum(stepped) == 20
+    assert sum(stepped) == 2 * 20
     xarray.testing.assert_allclose(longer, run(None, steps=40), atol=1e-6)
 
 
@@ -98,7 +98,7 @@ def test_after_any_upgrade_one_batch_vouches_for_the_other_states(tmp_path, step
         run(tmp_path, eps=1e-3, steps=40, **options)
     stepped.clear()
     longer = run(tmp_path, steps=40, **options)
-    assert sum(stepped) == 40 + 3 * 20
+    assert sum(stepped) == 2 * (20 + 3 * 20)
     xarray.testing.assert_allclose(longer, run(None, steps=40, seeds=3, batch_size=2), atol=1e-6)
 
 

@@ -15,8 +15,9 @@ import xarray
 
 import implicit_norms as inorm
 from implicit_norms.routes.compressed import CompressedRoute
-from implicit_norms.sweeps import checkpoints, kernels
+from implicit_norms.sweeps import batch
 from implicit_norms.sweeps.placement import Placement
+from implicit_norms.sweeps.store import checkpoint as store
 from tests.oracles import descend, gaussian, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -76,11 +77,11 @@ def test_more_steps_go_on_from_the_stored_states(batch_size, tmp_path, stepped):
     run(tmp_path, **options)
     stepped.clear()
     longer = run(tmp_path, steps=80, **options)
-    assert sum(stepped) == 4 * 40
+    assert sum(stepped) == 8 * 40
     xarray.testing.assert_allclose(longer, run(steps=80, batch_size=batch_size), atol=1e-6)
     stepped.clear()
     uneven = run(tmp_path, steps=130, **options)
-    assert sum(stepped) == 4 * 50
+    assert sum(stepped) == 8 * 50
     assert uneven.step.values.tolist() == [0, 20, 40, 60, 80, 98, 130]
     X = np.float64(fresh(jax.random.key(1)).X)
     batches = np.asarray(inorm.batch_indices(jax.random.key(1), 6, batch_size, 130))
@@ -93,9 +94,9 @@ def test_more_steps_go_on_from_the_stored_states(batch_size, tmp_path, stepped):
 
 
 def test_a_long_run_is_saved_as_it_goes_and_shows_its_progress(tmp_path, stepped, monkeypatch):
-    monkeypatch.setattr(kernels, "_LONGEST_CALL_SECONDS", 0)
+    monkeypatch.setattr(batch, "LONGEST_CALL_SECONDS", 0)
     options = {"optimizers": {"adam": optax.adam}, "seeds": 1, "record": 20, "batch_size": 4}
-    whole, original, shown = run(**options), kernels.BlockKernel.advance, []
+    whole, original, shown = run(**options), batch.Batch.advance, []
 
     def slowly(*args):
         time.sleep(0.03)
@@ -107,21 +108,21 @@ def test_a_long_run_is_saved_as_it_goes_and_shows_its_progress(tmp_path, stepped
 
     stepped.clear()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kernels.BlockKernel, "advance", slowly)
+        patch.setattr(batch.Batch, "advance", slowly)
         run(tmp_path, progress=interrupt, **options)
-    assert shown == [1] and 20 <= sum(stepped) < 40
+    assert shown == [1] and 2 * 20 <= sum(stepped) < 2 * 40
     xarray.testing.assert_identical(run(tmp_path, **options), whole)
-    assert sum(stepped) == 40 and not list(tmp_path.glob("*.state.npz"))
+    assert sum(stepped) == 2 * 40 and not list(tmp_path.glob("*.state.npz"))
 
 
 @pytest.mark.parametrize("record, blocks_in_a_call", [(40, 7), ([1, 2, 11, 37], 3)])
 def test_a_call_takes_several_blocks_and_records_each(
     record, blocks_in_a_call, tmp_path, stepped, monkeypatch
 ):
-    monkeypatch.setattr(kernels, "_STRETCH_RECORD_BYTES", 8 * blocks_in_a_call)  # two float32s
+    monkeypatch.setattr(batch, "_STRETCH_RECORD_BYTES", 8 * blocks_in_a_call)  # two float32s
     options = {"optimizers": {"adagrad": optax.adagrad}, "seeds": 1, "batch_size": 2}
     found = run(tmp_path, keep_state=True, record=record, metrics=["train_loss"], **options)
-    assert sum(stepped) == 40 and 1 < len(stepped) < found.step.size
+    assert sum(stepped) == 2 * 40 and 1 < len(stepped) < found.step.size
     X = np.float64(fresh(jax.random.key(0)).X)
     batches = np.asarray(inorm.batch_indices(jax.random.key(0), 6, 2, 40))
     path = descend(X, Y, 0.3, 40, loss="logistic", adagrad=True, batches=batches)
@@ -136,10 +137,10 @@ def test_a_run_of_no_steps_keeps_its_state_and_records_its_start(tmp_path):
 
 LONG = """
 import signal, sys, optax, implicit_norms as inorm
-from implicit_norms.sweeps import tasks
+from implicit_norms.sweeps import driver
 from tests.oracles import gaussian
 signal.signal(signal.SIGINT, signal.default_int_handler)
-tasks._SECONDS_BETWEEN_SAVES = 0.2
+driver._SECONDS_BETWEEN_SAVES = 0.2
 problem = inorm.LinearProblem(gaussian(0, 100, 1000), gaussian(1, 100))
 grid = {"learning_rate": [1e-5 * k for k in range(1, 9)]}
 inorm.sweep(problem, {"adam": optax.adam}, grid, steps=20_000, checkpoint=sys.argv[1])
@@ -192,7 +193,7 @@ def folds(last_scale=1.0):
 
 def test_after_an_upgrade_one_seed_does_not_vouch_for_anothers_data(tmp_path, monkeypatch):
     run(tmp_path, problem=folds(), seeds=3)
-    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    monkeypatch.setattr(store, "TRACE_REVISION", "a later release")
     with pytest.raises(ValueError, match=r"does not reproduce it on these data \(seed 2\)"):
         run(tmp_path, problem=folds(10.0), seeds=3)
 
@@ -218,5 +219,5 @@ def test_stored_runs_are_checked_on_their_own_route(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(CompressedRoute, "obstacle", lambda *_: "it did not exist")
         first = run(tmp_path, **options)
-    monkeypatch.setattr(checkpoints, "source_code", lambda: "a later release")
+    monkeypatch.setattr(store, "TRACE_REVISION", "a later release")
     xarray.testing.assert_equal(run(tmp_path, **options).train_loss, first.train_loss)

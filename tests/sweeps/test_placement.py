@@ -11,7 +11,6 @@ import numpy as np
 import optax
 import pytest
 import xarray
-from implicit_norms.sweeps.tasks import Task
 
 import implicit_norms as inorm
 from implicit_norms.tracing import programs
@@ -38,17 +37,16 @@ def run(problem=fresh, **options):
 
 
 @pytest.mark.slow
-def test_a_small_budget_means_more_chunks_of_one_program(monkeypatch):
-    whole, calls, original = run(), [], Task.__call__
-    monkeypatch.setattr(Task, "__call__", lambda job, *a: calls.append(job) or original(job, *a))
+def test_a_small_budget_means_more_chunks_of_one_program(computed):
+    whole = run()
     xarray.testing.assert_allclose(run(memory_budget=1), whole, rtol=1e-4, atol=1e-6)
     wide = {"rate": np.geomspace(1e-3, 0.1, 40)}
-    calls.clear()
+    computed.clear()
     before = set(programs._compiled)
     inorm.sweep(
         fresh, {"a": lambda problem, rate: optax.adagrad(rate)}, wide, steps=6, memory_budget=1
     )
-    assert len(calls) >= 5
+    assert len(computed) >= 5
     assert len(set(programs._compiled) - before) <= 1
 
 
@@ -87,9 +85,9 @@ if len(sys.argv) > 3:
     jax.distributed.initialize(
         address, 2, int(sys.argv[4]), coordinator_bind_address=address, initialization_timeout=100
     )
-from tests.sweeps.test_placement import Task, fresh, inorm, run
-used, original = set(), Task.__call__
-Task.__call__ = lambda *args: used.add(args[0].kernel.device) or original(*args)
+from tests.sweeps.test_placement import Batch, fresh, inorm, run
+used, original = set(), Batch.start
+Batch.start = lambda *args: used.add(args[0].device) or original(*args)
 for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
     used.clear()
     counts = []

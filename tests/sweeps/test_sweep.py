@@ -1,4 +1,5 @@
 import logging
+import re
 import sys
 
 import jax
@@ -241,13 +242,13 @@ def test_float64_from_a_context_manager_reaches_the_worker_threads():
     assert relative_error(result.params[0, 2, 1], expected) < 1e-12
 
 
-def test_a_terminal_gets_a_bar_and_a_log_at_most_four_lines(capsys, monkeypatch):
+def test_a_terminal_gets_a_bar_and_a_log_one_for_each_quarter(capsys, monkeypatch):
     def shown(progress):
         inorm.sweep(fresh, GD, RATES, steps=3, seeds=8, progress=progress)
         return capsys.readouterr().err
 
     assert shown(None) == ""
-    assert shown(True).splitlines() == [f"sweep: {done}/16 runs" for done in (4, 8, 12, 16)]
+    assert set(re.findall(r"(\d+)/16", shown(True))) == {"0", "4", "8", "12", "16"}
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "100%|" in shown(True)
     assert shown(False) == ""

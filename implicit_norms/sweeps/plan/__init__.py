@@ -80,7 +80,7 @@ class Plan:
     def tasks(
         self, compilers: Executor, order_of: Callable[[Group], np.ndarray] | None
     ) -> Iterator[list[Task]]:
-        """Each portion's tasks. A checkpoint gives `order_of`, to keep stored instances together."""
+        """Each portion's tasks. A checkpoint gives `order_of`, to keep stored ones together."""
         settings = self._settings
         for group in self._groups:
             order = order_of(group) if order_of else None
