@@ -37,8 +37,8 @@ from implicit_norms.experiments.schema.config import CASE, Config
 from implicit_norms.experiments.schema.keys import ConfigError, fail, show, suggest
 from implicit_norms.experiments.sweeping import sweep_config
 from implicit_norms.reports.pages import REPORT, Image
+from implicit_norms.sweeps.observers import ProgressLike
 from implicit_norms.sweeps.placement import choose_devices, one_blas_thread
-from implicit_norms.sweeps.progress import Progress
 from implicit_norms.sweeps.store.netcdf import load_results, provenance, save_results
 
 
@@ -97,7 +97,7 @@ def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None
 
 
 def compute(
-    config: Config, out: Path, progress: Progress = None, device: str | None = None
+    config: Config, out: Path, progress: ProgressLike = None, device: str | None = None
 ) -> xr.Dataset:
     """Returns the sweep of a checked config, with a checkpoint in `out`."""
     devices = _devices(config, device)
@@ -147,7 +147,7 @@ def run(
     config: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    progress: Progress = None,
+    progress: ProgressLike = None,
     device: str | None = None,
     quick: bool = False,
     data: str | os.PathLike[str] | None = None,

@@ -24,7 +24,7 @@ from implicit_norms.experiments.building.geometry import Equivalent
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import Checkpoints, growth_key
 from implicit_norms.experiments.schema.config import CASE, Config, Training
-from implicit_norms.sweeps.progress import Progress
+from implicit_norms.sweeps.observers import ProgressLike
 from implicit_norms.sweeps.selection import select_best
 from implicit_norms.sweeps.sweep import sweep
 
@@ -138,7 +138,7 @@ def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.
 
 def sweep_config(
     config: Config,
-    progress: Progress = None,
+    progress: ProgressLike = None,
     checkpoints: Checkpoints | None = None,
     devices: _Devices = None,
 ) -> xr.Dataset:

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm
 from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
@@ -180,6 +181,7 @@ def heatmap(
             "result.sel(optimizer=NAME), and select those values too."
         )
     ax = style.new_axes() if ax is None else ax
+    image: ScalarMappable
     if x in columns:
         finals = final_values(result, metric, "trial", by, direction)
         spread = [result[name].broadcast_like(finals["ran"].any("seed")) for name in (x, y)]

@@ -126,9 +126,10 @@ def positions(values: np.ndarray) -> tuple[np.ndarray, list[object]]:
 def scale_for_axis(ax: Axes, side: str, axis: str, at: np.ndarray, names: list[object]) -> None:
     """Sets up the side `x` or `y` for what `positions` gave."""
     values, set_scale = np.unique(at), getattr(ax, f"set_{side}scale")
+    is_even = len(values) > 8 and np.median(values) > values[-1] / 3  # as uniform draws are
     if names:
         getattr(ax, f"set_{side}ticks")(values, [literal(name) for name in names])
-    elif values[0] > 0 and values[-1] >= 10 * values[0]:
+    elif values[0] > 0 and values[-1] >= 10 * values[0] and not is_even:
         set_scale("log")
     elif values[0] == 0 and len(values) > 2 and np.median(values) < values[-1] / 10:
         set_scale("symlog", linthresh=values[1], linscale=0.5)

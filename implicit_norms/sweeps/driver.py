@@ -116,7 +116,7 @@ class Driver:
 
     def _planned(self, plan: Plan) -> Iterator[_Runs]:
         checkpoint = self._checkpoint
-        for tasks in plan.tasks(self._compilers, checkpoint and checkpoint.order_of):
+        for tasks in plan.tasks(self._compilers, checkpoint.order_of if checkpoint else None):
             for task, observer in itertools.product(tasks, self._observers):
                 observer.expect(task)
             for task in tasks:

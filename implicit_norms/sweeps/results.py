@@ -148,8 +148,9 @@ class Results(Observer):
     def observe(self, report: Report) -> None:
         run, outcome, new = report.task.run, report.outcome, self.new_records(report)
         cells, values = self.cells(report.task, outcome.rows, outcome.lanes), outcome.values
+        records: PyTree = (*cells, new)
         for name, array in zip(run.metric_names, values.metrics, strict=True):
-            _corner(self.metrics[name], array.shape[3:])[(*cells, new)] = array[:, :, new]
+            _corner(self.metrics[name], array.shape[3:])[records] = array[:, :, new]
         self._mine[cells] = True
         self.routes[cells] = 2 * list(ROUTES).index(outcome.route) + outcome.fell_back
         self.flags["diverged"][cells] = values.diverged[:, :, new.stop - 1]

@@ -179,8 +179,8 @@ def sweep(
     labels |= {TRIAL: trial_labels} if columns else {}
     results = Results(labels, axes, settings, same_seeds, prunes=prune is not None)
     plan = Plan(problems, factories, taken, axes, chosen[:1] if same_seeds else chosen, settings)
-    pruner = prune and Pruner(prune, results, settings.recorded, plan.contests)
-    watcher = on_record and OnRecord(on_record, results)
+    pruner = Pruner(prune, results, settings.recorded, plan.contests) if prune else None
+    watcher = None if on_record is None else OnRecord(on_record, results)
     # Each run is on one device, so a mesh of the caller's does not apply.
     with jax.set_mesh(None), showing(progress, plan.runs) as show:
         observers = [store, results, pruner, Progress(steps, show), watcher]

@@ -131,7 +131,7 @@ def _listed(name: str, given: PyTree, is_column: bool = False) -> list[GridValue
     subject = f"The column {name!r} of the trials" if is_column else f"The grid axis {name!r}"
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise ValueError(f"{subject} must be a list of values, not {given!r}.")
-    if hasattr(given, "__len__") and len(given) > _MOST_VALUES:
+    if operator.length_hint(given) > _MOST_VALUES:
         raise ValueError(f"{subject} has more than {_MOST_VALUES:,} values.")
     values = [
         value.item() if isinstance(value, np.generic | jax.Array) and value.ndim == 0 else value

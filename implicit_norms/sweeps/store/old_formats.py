@@ -78,8 +78,8 @@ def chunks_of_format_1(
         # The cells were laid out with the problem's axes in the order of its arguments.
         for order in itertools.permutations(names):
             instances = Points.crossing([seeds, *map(stored.get, order)], group.instances.static)  # type: ignore[list-item]
-            chunks = map(_padded_chunks, (instances.size, len(keys)), shape)
-            for rows, lanes, route in itertools.product(*chunks, _ROUTES):
+            of_rows, of_lanes = map(_padded_chunks, (instances.size, len(keys)), shape)
+            for rows, lanes, route in itertools.product(of_rows, of_lanes, _ROUTES):
                 cells = {name: at[rows].tolist() for name, at in instances.places.items()}
                 name = archives.short_hash(
                     archives.short_hash(settings), job.label, route, cells, lanes
