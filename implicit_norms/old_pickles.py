@@ -13,12 +13,15 @@ import sys
 
 # Each module, with its earlier names.
 FORMER_NAMES = {
+    "core.arrays": ["linalg.lanes"],
     "core.flatten": ["operators.flatten"],
     "geometry.low_rank": ["geometry.covariance"],
     "geometry.lp": ["geometry.schatten"],
     "geometry.norm": ["geometry.quadratic"],
     "geometry.preconditioners": ["geometry.matrix_free"],
     "linalg.iterative": ["linalg.krylov"],
+    "linalg.rank": ["linalg.svd"],
+    "linalg.secular": ["linalg.floats"],
     "losses.base": ["losses.own"],
     "losses.named": ["losses.margin", "losses.softmax", "losses.squared"],
     "models.jacobian": ["models.detached"],

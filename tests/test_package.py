@@ -85,6 +85,12 @@ def test_no_module_imports_anothers_private_name():
         assert not [n for n in imported_modules(path.read_text()) if n[-1].startswith("_")], path
 
 
+def test_no_module_is_imported_by_a_name_that_only_pickles_need():
+    former = {name for names in inorm.old_pickles.FORMER_NAMES.values() for name in names}
+    for path in SOURCES:
+        assert not {".".join(n[:2]) for n in imported_modules(path.read_text())} & former, path
+
+
 def test_heavy_modules_load_on_first_use():
     program = (
         "import implicit_norms as i; i.plots.curves, i.experiments.run; assert not hasattr(i, 'x')"

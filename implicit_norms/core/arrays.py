@@ -63,7 +63,10 @@ def precise_by_default(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def working_dtype(*trees: PyTree) -> np.dtype:
-    """The float type to compute in: the inputs' own, and at least float32."""
+    """The float type to compute in: the inputs' own, and at least float32.
+
+    Integers do not count, and a Python number adopts the type of the arrays beside it.
+    """
     leaves = [
         leaf
         for leaf in jax.tree.leaves(trees)
@@ -74,6 +77,7 @@ def working_dtype(*trees: PyTree) -> np.dtype:
 
 
 def is_sparse(value: object) -> bool:
+    """Whether it is a sparse matrix of SciPy or of JAX. Neither package is imported to find out."""
     # Whoever holds a sparse matrix has imported its package.
     of_scipy, of_jax = map(sys.modules.get, ("scipy.sparse", "jax.experimental.sparse"))
     return bool(of_scipy and of_scipy.issparse(value)) or isinstance(
@@ -94,7 +98,11 @@ def densify(value: PyTree) -> PyTree:
 
 
 def as_float(value: ArrayLike, name: str) -> jax.Array:
-    """A real array of at least float32. Concrete input stays concrete inside a trace."""
+    """A real array of at least float32. Concrete input stays concrete inside a trace.
+
+    Every array argument enters the library here. Integers and half precision are widened, a sparse
+    matrix is made dense, and `name` is what an error calls the value.
+    """
     make_room()
     value = densify(value)
     if not isinstance(value, jax.Array):
@@ -162,6 +170,10 @@ def where_needed(
 
     Under `vmap`, the lanes that need it run one after another, and the others not at all.
     `function` must close over no traced value.
+
+    Args:
+        needed: a boolean scalar.
+        otherwise: the cheap result, which has the structure, shapes and types of the costly one.
     """
 
     @jax.custom_batching.sequential_vmap

@@ -52,7 +52,12 @@ class Complaint(NamedTuple):
 
 @dataclasses.dataclass
 class Collected:
-    """The checks on traced values that were made while tracing one function."""
+    """The checks on traced values that were made while tracing one function.
+
+    Attributes:
+        trace: the trace that they belong to, the only one whose values can be returned.
+        passed, messages: a scalar flag for each check, and what to say if it is false.
+    """
 
     trace: object
     passed: list[jax.Array] = dataclasses.field(default_factory=list)
@@ -98,7 +103,10 @@ class Verdicts(Node):
 
 
 def with_verdicts(function: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Verdicts]]:
-    """A function that also returns the checks that it made on traced values."""
+    """A function that also returns the checks that it made on traced values.
+
+    It maps the same arguments to (result, `Verdicts`). Compile that, and call `repeat` outside.
+    """
 
     @functools.wraps(function)
     def checked(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Verdicts]:
@@ -122,6 +130,7 @@ def jit_with_checks(function: Callable[..., PyTree], **options: PyTree) -> Calla
 
 
 def is_concrete(tree: PyTree) -> bool:
+    """Whether every leaf has a value now, as against being traced."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -133,7 +142,11 @@ def namespace(*values: PyTree) -> ModuleType:
 def require(
     ok: PyTree, message: str, *, fatal: bool = True, category: type[Warning] = PrecisionWarning
 ) -> None:
-    """Raise ValueError (or warn) if `ok` is false; a traced `ok` is collected if possible."""
+    """Raise ValueError (or warn) if `ok` is false; a traced `ok` is collected if possible.
+
+    `ok` may be an array, which must be true everywhere. The message should be in the user's terms,
+    and name a remedy. It is built before `ok` is known, so it cannot show a traced value.
+    """
     if is_concrete(ok):
         if np.all(ok):
             return
@@ -151,6 +164,7 @@ def warn(message: str) -> None:
 
 
 def _levels_to_caller() -> int:
+    """The `stacklevel` of the first frame outside this package, where a warning should point."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_back and frame.f_code.co_filename.startswith(package):

@@ -105,7 +105,10 @@ def ravel(tree: PyTree, dtype: DType | None = None) -> tuple[jax.Array, Restore]
 
 
 def spread(source: PyTree, leaves: list[jax.Array]) -> list[jax.Array]:
-    """The entries of `source`, shaped and sharded like `leaves`; d serve a whole (d, k) matrix."""
+    """The entries of `source`, shaped and sharded like `leaves`; d serve a whole (d, k) matrix.
+
+    It lines up a diagonal or an origin, which may be stored flat, with the parameters' leaves.
+    """
     parts, shapes = jax.tree.leaves(source), [jnp.shape(leaf) for leaf in leaves]
     if [jnp.shape(part) for part in parts] != shapes:
         flat = parts[0] if [jnp.ndim(part) for part in parts] == [1] else ravel(parts)[0]
@@ -175,7 +178,10 @@ class Columns:
     def select(
         self, tree: PyTree, owner: str
     ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
-        """The leaves that the operator acts on, in its order, and the way back from new ones."""
+        """The leaves that the operator acts on, in its order, and the way back from new ones.
+
+        `owner` names the operator in errors. It raises if the leaves or their sizes do not fit.
+        """
         tree = as_arrays(tree, "The parameters")
         named, structure = named_leaves(tree), jax.tree.structure(tree)
         active = {path: leaf for path, leaf in named.items() if self.covers(path)}
@@ -209,7 +215,11 @@ class Columns:
     def matrix(
         self, tree: PyTree, owner: str, dtype: DType | None = None
     ) -> tuple[jax.Array, Restore]:
-        """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves."""
+        """`tree` as a (size, outputs) matrix, and the way back, which keeps frozen leaves.
+
+        A tree of `size` entries is one column. A single (size, k) leaf has a column for each
+        output.
+        """
         leaves, restore = self.select(tree, owner)
         flat, split = ravel(leaves, dtype)
         matrix = flat[:, None] if self.size in (None, flat.size) else flat.reshape(self.size, -1)
@@ -241,7 +251,10 @@ _MASK_HINT = (
 
 
 def as_rows(X: Inputs, name: str = "X") -> tuple[jax.Array, Columns]:
-    """X, a matrix or a pytree with a leading example axis, as a checked (n, d) matrix."""
+    """X, a matrix or a pytree with a leading example axis, as a checked (n, d) matrix.
+
+    A leaf of shape (n, ...) gives as many columns as one example of it has entries.
+    """
     if is_array_like(X):
         rows = as_float(X, name)
         if rows.ndim != 2:
@@ -296,6 +309,8 @@ def starting_point(
     """`w0` checked against the data, or zeros shaped like a row of X with the targets' outputs.
 
     `targets` may be just the shape of one example's.
+
+    A w0 that is given keeps its own structure. For one output, any with d entries will do.
     """
     outputs = targets if isinstance(targets, tuple) else targets.shape[1:]
     if w0 is None:
@@ -329,7 +344,10 @@ def column_names(table: Inputs) -> Names:
 
 
 def in_order_of(expected: Names, table: Inputs, name: str) -> Inputs:
-    """The table with its columns in the `expected` order, if it has names for them."""
+    """The table with its columns in the `expected` order, if it has names for them.
+
+    A table whose names are not those expected is refused.
+    """
     found = column_names(table)
     if expected is None or found is None or found == expected:
         return table

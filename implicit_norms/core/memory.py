@@ -41,6 +41,7 @@ def _default_device() -> Device:
 
 @functools.cache
 def _host_memory() -> float:
+    """The bytes of the machine, or of the container if that is limited to less."""
     try:
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     except (AttributeError, OSError, ValueError):
@@ -54,7 +55,10 @@ def _host_memory() -> float:
 
 
 def require_memory(size: float, what: str, alternative: str, *, on_host: bool = False) -> None:
-    """Raises MemoryError if `size` bytes exceed the device's memory."""
+    """Raises MemoryError if `size` bytes exceed the device's memory.
+
+    `what` begins the message, and `alternative` ends it with something that would fit.
+    """
     limit = memory_limit(on_host=True) if on_host else memory_limit()
     if size > limit:
         raise MemoryError(
@@ -86,6 +90,7 @@ def _maps() -> int:
 
 
 def _most_maps() -> int:
+    """The kernel's limit on a process's memory maps, and at most 65,536."""
     with contextlib.suppress(OSError, ValueError):
         return min(int(Path("/proc/sys/vm/max_map_count").read_text()), 2**16)
     return 2**16
@@ -108,6 +113,7 @@ class _Ledger:
         self._programs += event == "/jax/core/compile/backend_compile_duration"
 
     def settle(self) -> None:
+        """Empties the caches if there are too many programs or maps. Most calls return at once."""
         if self._programs < self._seen + _PROGRAMS_A_LOOK:
             return
         with self._lock:

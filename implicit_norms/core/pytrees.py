@@ -45,6 +45,7 @@ class Node:
         vars(self).update({"columns" if k == "_columns" else k: v for k, v in state.items()})
 
     def _replace(self, **changes: object) -> Self:
+        """A shallow copy with these attributes changed, without the constructor's checks."""
         node = copy.copy(self)
         vars(node).update(changes)
         return node

@@ -71,7 +71,10 @@ def _equivalent(w: np.ndarray, normal: np.ndarray) -> tuple[Preconditioner | Non
 
 
 def _tuned(whole: Families, classify: bool) -> dict[str, Linear]:
-    """Tunes on the training rows alone, so that the validation scores stay fair to w."""
+    """Tunes on the training rows alone, so that the validation scores stay fair to w.
+
+    Ridge takes leave-one-out, and the others five folds.
+    """
     X, Y, options = whole.X, whole.Y, (whole.unlabeled, whole.intercept, whole.eps)
     best = {RIDGE: choose(whole.left_out(), Y, classify)}
     # Dealing out the rows in the order of their targets balances the folds.
@@ -95,6 +98,7 @@ def _score(own: np.ndarray, reference: np.ndarray, rounding: float, classify: bo
 def _scores(
     methods: dict[str, Linear], X: np.ndarray, Y: np.ndarray, classify: bool
 ) -> dict[str, Score]:
+    """Each method on the validation rows, beside the one that is named "w"."""
     each = {name: errors(model(X), Y, classify) for name, model in methods.items()}
     noise = 0 if classify else 1e-4 * each["w"].mean() + 1e-12 * np.mean(Y**2)
     return {name: _score(own, each["w"], noise, classify) for name, own in each.items()}
@@ -183,6 +187,7 @@ def diagnose(
     residual, fits = _fit(case)
     plain = whole.margin(jointly=True) if case.classify else whole.min_norm()
 
+    # An equivalent norm exists only for one output that fits, with something left to fit.
     P, condition = None, np.nan
     if fits and weights.any() and not many and (case.Y - whole.paths.level).any():
         P, condition = _equivalent(weights, _normal(case) if case.classify else projection.weights)
@@ -213,7 +218,11 @@ def diagnose(
 def shares(
     case: Case, basis: np.ndarray, norms: Mapping[str, NormLike] | Iterable[Norm] | None
 ) -> Profile:
-    """For weights that fit. `basis` is an orthonormal one of the rows, centred for an intercept."""
+    """The `norm_profile` of weights that fit.
+
+    `basis` is an orthonormal one of the rows, centred for an intercept. For regression it stands in
+    for X, since it has the same solutions.
+    """
     if isinstance(norms, list | Mapping) and not norms:
         return Profile()
     (W, intercept), (n, d) = case.model, case.X.shape

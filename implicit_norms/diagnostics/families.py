@@ -39,7 +39,12 @@ class Linear(NamedTuple):
 
 
 class Families:
-    """For rows X (n, d) and targets Y (n, k). `eps` is the relative rounding of X's entries."""
+    """For rows X (n, d) and targets Y (n, k). `eps` is the relative rounding of X's entries.
+
+    Args:
+        unlabeled: more rows (m, d) for the covariance, or None.
+        intercept: whether every method also fits one, unpenalised.
+    """
 
     def __init__(
         self,
@@ -86,7 +91,11 @@ class Families:
         return Linear(W, model.intercept + self.paths.centre @ (model.weights - W))
 
     def family(self, name: str) -> Linear:
-        """A tuned method, at each of its `settings`."""
+        """A tuned method, at each of its `settings`.
+
+        The settings are the leading axis of the result, in the order in which `settings` names
+        them.
+        """
         if name == RIDGE:
             return self.fitted(self.paths.ridge(self.paths.ridges()))
         if name == COVARIANCE:
@@ -141,5 +150,8 @@ def errors(outputs: np.ndarray, Y: np.ndarray, classify: bool) -> np.ndarray:
 
 
 def choose(outputs: np.ndarray, Y: np.ndarray, classify: bool) -> int:
-    """The setting with the fewest held-out errors; the squared error breaks ties."""
+    """The setting with the fewest held-out errors; the squared error breaks ties.
+
+    `outputs` is (settings, n, k), each row from a fit that did not see it.
+    """
     return int(np.lexsort([errors(outputs, Y, kind).mean(-1) for kind in (False, classify)])[0])

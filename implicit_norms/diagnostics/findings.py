@@ -67,6 +67,7 @@ class Diagnosis:
         return self.find_profile()
 
     def _facts(self) -> list[tuple[str, ...]]:
+        """The rows of the first table, each a label and a text."""
         answer = "yes" if self.fits else "no"
         if self.loss == "squared":
             fit = ("Interpolates", f"{answer}; the relative residual is {self.residual:.2g}")
@@ -96,6 +97,7 @@ class Diagnosis:
         return [("On validation data", metric, "minus that of w (95%)"), *rows]
 
     def _verdict(self) -> str:
+        """The closing sentences: what clearly beats w, and whether projecting helps."""
         if not self.scores:
             return "Pass validation=(X, y) to see whether another norm would do better."
         better = [name for name, score in self.scores.items() if score.high < 0]

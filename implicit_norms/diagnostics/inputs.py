@@ -32,6 +32,11 @@ class Case(NamedTuple):
     """Class labels are ±1, in one column for two classes and else in one a class.
 
     `rounding` is the eps of the rows as they were given, and `eps` that of them or the weights.
+
+    Attributes:
+        model: the weights (d, k) and intercepts (k,) under diagnosis.
+        X, Y: the training rows (n, d) and targets (n, k).
+        validation: the same pair for the held-out rows, or None.
     """
 
     model: Linear
@@ -157,6 +162,7 @@ def _own_outputs(model: PyTree, rows: np.ndarray) -> np.ndarray | None:
 
 
 def _require_linear(w: Params, columns: Columns) -> None:
+    """Refuse what looks like a network's parameters, and say how to diagnose one."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w) if hasattr(leaf, "shape")]
     if len(shapes) > 1 and not columns.leaves and count_entries(w) != columns.size:
         raise ValueError(
@@ -209,7 +215,10 @@ def read_case(
     unlabeled: Inputs | None,
     intercept: ArrayLike | None,
 ) -> Case:
-    """Call it with float64 on: rounding the rows would lose the small directions of their span."""
+    """The arguments of `diagnose`, checked against each other.
+
+    Call it with float64 on: rounding the rows would lose the small directions of their span.
+    """
     classes, names = None, tuple(getattr(w, "feature_names_in_", ())) or column_names(X)
     rows, columns = as_rows(_plain(in_order_of(names, X, "X")))
     is_series = hasattr(w, "loc") and w.ndim == 1

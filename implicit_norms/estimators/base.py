@@ -34,7 +34,11 @@ _FLOATS = (np.float64, np.float32)
 
 
 class PicklesFunctions:
-    """Optimizers and kernels are closures, which only cloudpickle can store."""
+    """Optimizers and kernels are closures, which only cloudpickle can store.
+
+    They are stored by value, and name the library's functions that they call. So renaming one of
+    those breaks stored estimators: see `old_pickles.py`.
+    """
 
     def __getstate__(self) -> dict[str, object]:
         state = dict(super().__getstate__())  # type: ignore[call-overload]
@@ -45,7 +49,11 @@ class PicklesFunctions:
 
 
 def chosen_norm(norm: NormChoice, features: int) -> Norm | None:
-    """The norm with its arrays on the CPU, or None for the Euclidean one."""
+    """The norm with its arrays on the CPU, or None for the Euclidean one.
+
+    It takes an estimator's `norm` argument in any of its forms, and checks it against the number of
+    features.
+    """
     if isinstance(norm, numbers.Number):
         raise ValueError(
             f'norm takes a name such as "l1", an inorm.Norm or a preconditioner. For the number '
@@ -110,6 +118,8 @@ class LinearModel(TakesSparse):
 
 
 class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
+    """Checks real targets, and stores weights (d, k) in scikit-learn's shapes."""
+
     def _training_data(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         rows, given = validate_data(
             self, densify(X), densify(y), dtype=_FLOATS, multi_output=True, y_numeric=True
@@ -125,6 +135,8 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, LinearModel):
 
 
 class LinearClassifier(ClassifierMixin, LinearModel):
+    """Numbers the labels, weighs the classes, and predicts the one with the highest score."""
+
     # An estimator that was pickled without this argument finds it here.
     class_weight: ClassWeight = None
 

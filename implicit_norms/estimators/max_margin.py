@@ -106,6 +106,7 @@ class MaxMarginClassifier(LinearClassifier):
     def _without_outliers(
         self, X: np.ndarray, labels: np.ndarray, weight: np.ndarray, norm: Norm | None
     ) -> Separator:
+        """The fallback for inseparable rows. It warns, and sets `outliers_`."""
         centre = mean_row(X, weight) * self.fit_intercept
         sizes = np.sqrt(np.average((X - centre) ** 2, 0, weight))
         sizes = np.where(sizes > 1e-12 * np.abs(centre), sizes, np.inf)

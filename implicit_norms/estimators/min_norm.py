@@ -29,6 +29,7 @@ Setting: TypeAlias = float | Sequence[float] | np.ndarray | Literal["auto"]
 
 
 def _candidates(setting: Setting, name: str, auto: np.ndarray) -> np.ndarray:
+    """The values to choose among, as a checked vector."""
     if isinstance(setting, str) and setting == "auto":
         return auto
     values = np.array(setting, ndmin=1)
@@ -130,12 +131,14 @@ class MinNormRegressor(LinearRegressor):
         return self
 
     def _ridge(self, paths: Paths, ridges: np.ndarray) -> np.ndarray:
+        """The weights (d, k) at the best of these ridges. Sets `ridge_`."""
         if len(ridges) > 1:
             ridges = self._choose("ridge", ridges, paths.ridge_residuals(ridges), paths.shares)
         self.ridge_ = float(ridges[0])
         return paths.ridge(ridges)[0]
 
     def _descend(self, paths: Paths, setting: Setting) -> np.ndarray:
+        """The weights (d, k) at the best of these stops. Sets `steps_` and `learning_rate_`."""
         steps = _candidates(setting, "steps", STEPS)
         if np.any(steps % 1):
             raise ValueError(f"steps must be whole numbers, not {setting!r}.")

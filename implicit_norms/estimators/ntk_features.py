@@ -39,7 +39,10 @@ def _relu_kernel(depth: int) -> KernelFn:
 def kernel(
     rows: np.ndarray, anchors: np.ndarray, depth: int = 1, kernel_fn: KernelFn | None = None
 ) -> np.ndarray:
-    """The NTK of `kernel_fn` or of a ReLU network, in square blocks that all share one program."""
+    """The NTK of `kernel_fn` or of a ReLU network, in square blocks that all share one program.
+
+    For rows (m, d) and anchors (n, d) it has shape (m, n), in float64.
+    """
     function = kernel_fn or _relu_kernel(depth)
 
     def blocks(matrix: np.ndarray) -> list[jax.Array]:

@@ -113,6 +113,9 @@ class _Trained(PicklesFunctions):
         batch = None if self.batch_size is None or self.batch_size >= n else self.batch_size
 
         def curvature() -> float:
+            """The Hessian's largest eigenvalue or, for batches, a bound that allows for the longest
+            row.
+            """
             if batch is None:
                 top = np.linalg.norm(np.sqrt(weight / weight.sum())[:, None] * X, 2) ** 2
             else:
@@ -129,6 +132,8 @@ class _Trained(PicklesFunctions):
             span = data_span(pad(spanning, size, d)) if self.project else None
             optimizer = optimizer if span is None else projected(optimizer, span)
             if free:
+                # On mini-batches the gradient's sign is noise, which would shrink Rprop's steps to
+                # nothing.
                 noisy = optax.sgd(min(0.1 * (batch or 1), 1) / bound)
                 optimizer = with_intercept(optimizer, noisy if batch else sign_search(0.1))
             rows = np.column_stack([X, np.ones(n)]) if free else X
@@ -295,7 +300,11 @@ def _for_weights(extra: dict[str, Any], intercept: jax.Array) -> dict[str, Any]:
 
 
 def with_intercept(optimizer: Optimizer, for_intercept: Optimizer) -> Transformation:
-    """For parameters whose last row is the intercept, which no norm, decay or span then touches."""
+    """For parameters whose last row is the intercept, which no norm, decay or span then touches.
+
+    `optimizer` gets the other rows, and a loss in which the intercept is held fixed.
+    `for_intercept` gets the last row. The state is the pair of theirs.
+    """
     inner, last = as_transformation(optimizer), as_transformation(for_intercept)
 
     def init(params: jax.Array) -> PyTree:

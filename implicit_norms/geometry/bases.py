@@ -39,7 +39,11 @@ from implicit_norms.linalg.rank import (
 
 
 class Bases(NamedTuple):
-    """`basis` = P `dual` spans P X', and dual'basis = diag(kept). Both are (d, min(n, d))."""
+    """`basis` = P `dual` spans P X', and dual'basis = diag(kept). Both are (d, min(n, d)).
+
+    So basis dual' projects onto that span, and is orthogonal in the P⁻¹ norm. Weights basis c have
+    the norm |c|, and a gradient g acts on those coordinates as basis'g.
+    """
 
     basis: jax.Array
     dual: jax.Array
@@ -68,6 +72,10 @@ def escaping(
 
     A change that parts dependent rows opens directions that the basis cannot follow. A quantity
     that is smooth there moves into them by the part of P dX' `duals` outside the span.
+
+    Args:
+        duals: shape (n, k).
+        coordinates: shape (min(n, d), k). The result is (d, k).
     """
     basis, dual, duals, coordinates = stop_gradient((*bases[:2], duals, coordinates))
     change = P.matmul(X.T @ duals) - bases.basis @ coordinates
@@ -136,6 +144,7 @@ def _constant_bases(X: jax.Array, P: Preconditioner) -> tuple[Bases, jax.Array, 
     Q = jnp.where(units > 0, safe_divide(Q, units), X.T @ W)
     PQ = P.matmul(Q)
     gram = Q.T @ PQ
+    # Whitening by Q'P Q makes the columns of P Q orthonormal in the P⁻¹ norm.
     eigenvalues, vectors = jnp.linalg.eigh(gram)
     real = real_eigenvalues(gram, eigenvalues, vectors, eigen_floor(eigenvalues[-1]))
     kept = real & (eigenvalues > 0)
@@ -150,6 +159,7 @@ def _hides_rows(P: Preconditioner, X: jax.Array) -> Flag:
     """Whether part of X's row space lies in the null space of P."""
     if isinstance(P, Scalar):
         return False
+    # Cosines stand in for random weights: one mixture of all the rows shows any that is hidden.
     weights = safe_divide(jnp.cos(jnp.arange(len(X), dtype=X.dtype)), safe_norm(X, axis=1))
     probe = (weights @ X)[:, None]
     restored = P.inverse().matmul(P.matmul(probe))

@@ -41,6 +41,7 @@ def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array, jax.Array]:
     scale = safe_power(jnp.diag(kernel), -0.5)[:, None]
     values, vectors = jnp.linalg.eigh(scale * kernel * scale.T)
     floor = jnp.maximum(eps * values[-1], -values[0])
+    # Right for the large eigenvalues. The doubtful ones are only brought to a size that shows.
     first = scale * vectors * safe_power(jnp.maximum(values, floor), -0.5)[None]
     spectrum = values
     doubtful = jnp.sum(values <= floor * eps**-0.5)
@@ -72,7 +73,10 @@ def _whiten(J: Jacobian) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _loses_a_column(
     J: Jacobian, whitening: jax.Array, scale: jax.Array, tolerance: jax.Array
 ) -> jax.Array:
-    """Whether projecting moves some entry of random mixtures of J's rows, relative to its size."""
+    """Whether projecting moves some entry of random mixtures of J's rows, relative to its size.
+
+    A mixture lies in the span, so it should stay. If it moves, a real direction was dropped.
+    """
 
     def probe(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         mixture = J.transposed(scale * weights)
@@ -88,6 +92,8 @@ def _loses_a_column(
 @jit(static_argnums=3)
 @precise
 def _project(J: Jacobian, whitening: jax.Array, vector: jax.Array, passes: int) -> jax.Array:
+    """The part of a flat vector in J's rows. Each pass adds what the earlier ones missed."""
+
     def refine(_: jax.Array, inside: jax.Array) -> jax.Array:
         return inside + J.transposed(whitening @ (J.times(vector - inside) @ whitening))
 

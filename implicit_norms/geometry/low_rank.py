@@ -172,6 +172,7 @@ class LowRank(Preconditioner):
         return self._scaled(_unscaled_product(self.spectrum, self._scaled(matrix)))
 
     def _inner_power(self, exponent: ScalarLike) -> "LowRank":
+        """The power of the matrix between the two scales S, which are left as they are."""
         return self._replace(
             _core=matrix_power(self._core, exponent), _rest=safe_power(self._rest, exponent)
         )
@@ -251,11 +252,15 @@ def split_spectrum(U: jax.Array, weights: jax.Array, rest: jax.Array) -> tuple[j
     """Q and a diagonal C for rest I + U W U', and the condition number to warn of.
 
     `weights` is the symmetric W, or its diagonal.
+
+    U is (d, r). Q is (d, min(d, r)), with a zero column for each that U's rank lacks.
     """
 
     def weighted(matrix: jax.Array) -> jax.Array:
         return matrix * weights[None, :] if weights.ndim == 1 else matrix @ weights
 
+    # Find an orthonormal basis of U's columns, write the matrix in it, and diagonalise that core.
+    # All of this is held constant, and the derivatives are added at the end.
     (basis, _, kept), independence = conditioned_bases(U.T, Scalar(1.0))
     identity = jnp.eye(len(kept), dtype=U.dtype)
     strength = stop_gradient(jnp.abs(weights).reshape(len(weights), -1).sum(axis=1))
@@ -313,6 +318,10 @@ class _ScaledPower(Preconditioner):
 @jit
 @precise
 def _fractional_power(P: LowRank, matrix: jax.Array, fraction: float) -> jax.Array:
+    """P ** fraction times a (d, k) matrix, for 0 < fraction < 1, by `_ScaledPower`'s integral.
+
+    The nodes reach a factor 1/eps beyond the spectrum at both ends, where the tails are geometric.
+    """
     P = jax.tree.map(lambda leaf: leaf.astype(matrix.dtype), P)
     basis, core, rest, scale = P.spectrum
     assert scale is not None
@@ -399,6 +408,8 @@ def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple
     """
     n, d = rows.shape
     power, damping = jnp.asarray(power, rows.dtype), jnp.asarray(damping, rows.dtype)
+    # The covariance is zero outside the rows' span. Inside, its eigenvalues are the squared
+    # singular values of the rows' coordinates, so X'X is never formed.
     bases, condition = conditioned_bases(rows, Scalar(1.0))
     basis, _, kept = bases
     inside = rows @ basis / n**0.5

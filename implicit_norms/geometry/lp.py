@@ -124,6 +124,7 @@ class LpNorm(Norm):
         wide = in_common_type(w)
         length = lp_length(wide, self.p)
         radius = jnp.asarray(radius, length.dtype)
+        # Two balls have a closed form: ℓ2 scales, and ℓ∞ clips.
         if self.p == 2:
             return cast_like(scaled(shrinkage(length, radius), wide), w)
         if self.p == math.inf:

@@ -288,6 +288,8 @@ class KrylovPower(Preconditioner):
     """A power of a preconditioner, from at most `iterations` of its products.
 
     `rounding` is the eps of those products, if it may be coarser than that of their input.
+
+    An exponent of -1 is stored as None, so that it is structure, and selects conjugate gradients.
     """
 
     static_fields = ("iterations", "rounding")

@@ -45,6 +45,8 @@ class Potential(Node, abc.ABC):
 
 
 class Power(Potential):
+    """ψ(w) = |w|^p / p, from `power`."""
+
     _static = ("p",)
 
     def __init__(self, p: float) -> None:
@@ -70,6 +72,8 @@ class Power(Potential):
 
 
 class Hyperbolic(Potential):
+    """ψ(w) = w asinh(w/β) - sqrt(w² + β²), from `hyperbolic`. A bad traced β gives NaN."""
+
     def __init__(self, beta: ScalarLike) -> None:
         beta = as_float(beta, "beta")
         value = namespace(beta).asarray(beta)
@@ -92,6 +96,8 @@ class Hyperbolic(Potential):
 
 
 class Entropy(Potential):
+    """ψ(w) = w log w - w, from `entropy`."""
+
     def to_dual(self, w: Array) -> Array:
         return jnp.log(w)
 

@@ -173,6 +173,7 @@ def require_definite(matrix: jax.Array, scale: ScalarLike = 0.0) -> None:
         xp.max(xp.abs(values - values.T)) <= max(eps**0.5, 1e-6) * largest,
         "The preconditioner is not symmetric. If that is only rounding, pass (P + P.T) / 2.",
     )
+    # Cholesky succeeds just for a definite matrix. The shift lets a semi-definite one pass.
     rounding = 8 * eps * (xp.sum(xp.abs(values), axis=0) + xp.asarray(scale))
     shifted = (values + values.T) / 2 + xp.diag(rounding + np.finfo(values.dtype).tiny)
     if xp is np:
@@ -309,6 +310,7 @@ class MatrixFree(Preconditioner):
         )
 
     def _product(self, vector: jax.Array) -> jax.Array:
+        """P times a (d,) vector, computed in the type that `matvec` was traced for."""
         program = self._program
         (image,) = jax.core.eval_jaxpr(program.jaxpr, self._constants, vector.astype(program.dtype))
         return image.astype(vector.dtype)

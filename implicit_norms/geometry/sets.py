@@ -54,6 +54,7 @@ class ConvexSet(Node, abc.ABC):
         """Returns the projection of w, shaped like w: a (d,) vector, (d, k) matrix or pytree."""
 
     def _set_origin(self, origin: Params | None) -> None:
+        """Checks the origin against `columns`, which must be set first, and keeps a copy."""
         if origin is not None and is_array_like(origin):
             origin = as_float(origin, "origin")
         require_finite(origin, "origin")
@@ -119,7 +120,10 @@ class Span(ConvexSet):
 
 
 class BasisSpan(Span):
-    """A span with a stored basis. `_dual` is None when the projector is orthogonal."""
+    """A span with a stored basis. `_dual` is None when the projector is orthogonal.
+
+    The basis has shape (d, min(n, d)), so a projection costs two products of that size.
+    """
 
     def __init__(
         self, X: Inputs, preconditioner: PreconditionerLike, origin: Params | None
@@ -199,6 +203,7 @@ class Ball(ConvexSet):
             raise ValueError(f"radius must be a scalar, not of shape {self.radius.shape}.")
         require_nonnegative(self.radius, "radius")
         norm = as_norm(preconditioner)
+        # A quadratic norm keeps its inverse, which would otherwise be found again in every step.
         self.preconditioner = norm.quadratic_form()
         if self.preconditioner is None:
             self._norm = norm

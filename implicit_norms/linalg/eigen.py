@@ -90,6 +90,9 @@ def in_eigenbasis(function: Elementwise, eigenvalues: jax.Array, matrix: jax.Arr
     """f(S) for S = `matrix`, whose value is known to be diag(eigenvalues).
 
     The derivative in S is the Daleckii-Krein formula: dS times the divided differences of f.
+
+    Pass V'S V for constant eigenvectors V, shape (m, m), with the (m,) eigenvalues. Where two are
+    close, their divided difference would cancel, and the mean of their slopes takes its place.
     """
     eigenvalues = stop_gradient(eigenvalues)
     values, slopes = jax.jvp(function, (eigenvalues,), (jnp.ones_like(eigenvalues),))
@@ -128,12 +131,14 @@ def scaled_eigh(
     """
     scale = jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
     order = jnp.argsort(-sizes)  # an SVD is most accurate when the long rows come first
+    # With a diagonal near 1, an eigenvalue is small only if features depend on each other.
     unit = matrix / scale[:, None] / scale[None, :]
     values, vectors = jnp.linalg.eigh(unit)
     rounding = eigen_floor(jnp.maximum(values[-1], 1))
     real = real_eigenvalues(unit, values, vectors, rounding)
     kept = jax.lax.cumsum((~real | (values < 0)).astype(jnp.int32), reverse=True) == 0
     indefinite = jnp.any(real & (values < -8 * rounding)) | jnp.isnan(values[0])
+    # Back in the given units, root root' is S without its rounding.
     root = safe_power(sizes, 0.5)[:, None] * vectors * jnp.sqrt(jnp.where(kept, values, 0))[None, :]
     U, singular, _ = decompose(root[order, ::-1])
     eigenvalues = jnp.where(kept, singular[::-1] ** 2, 0)
@@ -152,11 +157,15 @@ def graded_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`eigh` with rounding cut to zero, that keeps the eigenvalues of features in small units.
 
     The last result is the condition number to warn of. None has a derivative.
+
+    The eigenvalues rise, and the vectors are columns. It costs a second factorisation only if the
+    diagonal spans over two decades and the smallest value is in doubt.
     """
     matrix = stop_gradient(matrix)
     diagonal, (values, vectors) = jnp.diag(matrix), _cut_eigh(matrix)
     graded = jnp.min(diagonal, where=diagonal > 0, initial=jnp.inf) < jnp.max(diagonal) / 100
     doubtful = graded & (values[0] < epsilon(matrix) ** 0.5 * values[-1]) & ~_is_diagonal(matrix)
+    # These stand, unless the units differ and the smallest value has lost half its digits.
     plain = values, vectors, jnp.ones((), matrix.dtype)
 
     return where_needed(doubtful, _rescaled_eigh, plain, matrix, values, vectors)
@@ -209,7 +218,10 @@ def _unit_diagonal(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _by_cholesky(
     matrix: jax.Array, rhs: jax.Array, otherwise: Callable[[], jax.Array]
 ) -> jax.Array:
-    """S⁻¹ rhs if S is positive definite beyond its rounding."""
+    """S⁻¹ rhs if S is positive definite beyond its rounding.
+
+    Any other S takes `otherwise()`, which under `vmap` runs only if some lane needs it.
+    """
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit, scale = _unit_diagonal(matrix)
     # Rounding can leave a singular matrix with large pivots, but not once it is shifted.
@@ -257,6 +269,9 @@ def _singular_direction(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
     balanced = scale * (_power(unit, -1.0, curvatures, axes) @ (scale * gradient))
 
     def surest_gain(step: jax.Array) -> jax.Array:
+        """What a step lowers the quadratic model by, even if the Hessian's rounding goes against
+        it.
+        """
         move = safe_divide(step, scale)
         cost = jnp.vdot(move, fixed @ move) + entry_floor(fixed) * jnp.vdot(move, move)
         return jnp.vdot(step, gradient) - cost / 2
@@ -277,6 +292,7 @@ SingularMap = Callable[[list[Array], Array], list[Array]]
 
 @precise
 def _factors(matrices: list[Array]) -> tuple[list[Array], list[Array], list[Array]]:
+    """Each matrix's U, singular values and V', with 0 for the values that are only rounding."""
     found = [ranked_svd(matrix) for matrix in matrices]
     values = [f.singular * f.kept.astype(f.singular.dtype) for f in found]
     return [f.U for f in found], values, [f.Vt for f in found]

@@ -49,6 +49,8 @@ def shared_size(size: int, least: int = 32) -> int:
     """`size` rounded up, so that similar sizes share a compiled program.
 
     Small ones go to a power of two, and large ones grow by at most a quarter.
+
+    They are 32, 64, 128, 192, 256, 320 and so on, and never below `least`.
     """
     power = 1 << (max(size, least) - 1).bit_length()
     unit = power if power <= 128 else max(power // 8, 64)
@@ -170,6 +172,7 @@ def factorise(
         project: an orthogonal projection of the columns, such as centring, that keeps A's rank.
             It mixes the rows, so their sizes must be read before it.
     """
+    # The plain SVD stands if it has full rank and resolves it well, or if the sizes are alike.
     sizes = np.abs(A) if sizes is None else sizes
     projected = project(A)
     plain, full = _truncated(projected, eps * _noise(sizes)), min(projected.shape)
@@ -184,13 +187,17 @@ def factorise(
     lost = max(len(_in_own_units(A, sizes, eps, 0)[1]) - rank, 0) if A[~visible].any() else 0
     if len(right) < len(plain.s) or (resolved and rank == len(plain.s)):
         return plain._replace(lost=lost)
+    # The plain one lost real directions, or their digits. Factorise the two parts in turn.
     turn, gains, basis, _ = _svd(right, graded=True)
     U, s, V, _ = _svd(project(left) @ turn * gains, graded=True)
     return Factors(U, s, basis @ V, lost)
 
 
 def inverse_root(gram: np.ndarray, eps: float) -> tuple[np.ndarray, int]:
-    """The symmetric pseudo-inverse root and the rank of a kernel matrix, accurate to `eps`."""
+    """The symmetric pseudo-inverse root and the rank of a kernel matrix, accurate to `eps`.
+
+    If the examples differ much in length, the rank is that of the matrix with a unit diagonal.
+    """
     lengths = np.sqrt(np.abs(np.diag(gram)))
     graded = _is_graded(lengths**2)
     units = np.where(lengths > 0, lengths, 1)[:, None] if graded else np.ones((1, 1))

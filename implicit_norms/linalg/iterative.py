@@ -42,7 +42,10 @@ def conjugate_gradients(
 
 
 def least_squares(product: Product, vector: jax.Array) -> jax.Array:
-    """M⁺v for a square M of about unit size, which may be singular and need not be symmetric."""
+    """M⁺v for a square M of about unit size, which may be singular and need not be symmetric.
+
+    It solves the normal equations with a small ridge, which squares M's condition number.
+    """
     transposed, eps = jax.linear_transpose(product, vector), epsilon(vector)
 
     def normal(x: jax.Array) -> jax.Array:
@@ -61,6 +64,11 @@ def krylov_power(
     """Aᵖv, or NaN if it has not converged, and whether rounding hid a part of it.
 
     An `exponent` of None is -1, which needs no basis.
+
+    Args:
+        product: maps a (d,) vector to A times it.
+        iterations: the most products to take.
+        tolerance: the largest relative error that counts as converged.
     """
     if exponent is None:
         return conjugate_gradients(product, vector, iterations, tolerance), jnp.bool_(False)
@@ -119,6 +127,7 @@ def _lanczos_power(
     result, hidden = estimate(steps)
     if steps == size:
         return result, jnp.zeros((), vector.dtype), hidden
+    # The error is judged by how much the last quarter of the iterations changed.
     change = safe_norm(result - estimate(max(1, 3 * steps // 4))[0])
     return result, jax.lax.stop_gradient(safe_divide(change, safe_norm(result))), hidden
 
@@ -137,7 +146,11 @@ Function = Callable[[Array], Array]
 
 
 def increasing_root(function: Function, low: Array, high: Array, guess: Array) -> Array:
-    """The root of an increasing function in [low, high]: Newton's method, kept in a bracket."""
+    """The root of an increasing function in [low, high]: Newton's method, kept in a bracket.
+
+    A step that would leave the bracket, or that is no shorter than the last, becomes a bisection.
+    All arguments are scalars. The root has derivatives in whatever `function` closes over.
+    """
 
     def solve(function: Function, guess: Array) -> Array:
         def unfinished(state: tuple[Array, ...]) -> Array:

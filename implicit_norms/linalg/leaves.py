@@ -1,4 +1,9 @@
-"""A pytree as one long vector. Nothing is concatenated, so a sharded leaf stays where it is."""
+"""A pytree as one long vector. Nothing is concatenated, so a sharded leaf stays where it is.
+
+A norm or a step over the parameters needs sums across all leaves. `ravel` would give that too, but
+it copies every leaf, and gathers those that are split over devices. These functions reduce each
+leaf where it lies, and combine the scalars.
+"""
 
 import functools
 
@@ -32,6 +37,7 @@ def total(tree: PyTree) -> Array:
 
 
 def inner(first: PyTree, second: PyTree) -> Array:
+    """The dot product of two pytrees with the same leaves, a scalar."""
     return total(list(map(jnp.multiply, jax.tree.leaves(first), jax.tree.leaves(second))))
 
 

@@ -81,7 +81,12 @@ def real_eigenvalues(matrix: Array, values: Array, vectors: Array, floor: Array)
 
 
 class RankedSVD(NamedTuple):
-    """A thin SVD. `kept` marks its leading directions, which are the real ones."""
+    """A thin SVD. `kept` marks its leading directions, which are the real ones.
+
+    Attributes:
+        U, singular, Vt: of shapes (n, m), (m,) and (m, d), for m = min(n, d). The values fall.
+        kept: booleans of shape (m,), whose sum is the rank.
+    """
 
     U: Array
     singular: Array
@@ -182,7 +187,11 @@ def svd(matrix: Array) -> Factors:
 
 @jit
 def scaled_svd(matrix: Array) -> Factors:
-    """`svd` of a tall matrix, that keeps the small values of short rows or of short columns."""
+    """`svd` of a tall matrix, that keeps the small values of short rows or of short columns.
+
+    The usual SVD resolves a value only to eps times the largest. The slower method runs if some row
+    or column is below the root of eps, relative to the longest.
+    """
     peaks = [jnp.max(jnp.abs(matrix), axis=axis) for axis in (1, 0)]
     shortest = jnp.min(jnp.hstack(peaks), where=jnp.hstack(peaks) > 0, initial=jnp.inf)
     graded = shortest < epsilon(matrix) ** 0.5 * jnp.max(peaks[0])

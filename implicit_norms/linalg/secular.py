@@ -39,6 +39,7 @@ def _roots(poles: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     above = jnp.roll(poles, 1)
     reach = ((above - poles) / 2).at[0].set(2 * jnp.sum(weights))
+    # The sign halfway between two poles says which is nearer. The top root has none above it.
     from_below = (secular(poles[:, None] - poles[None, :], reach) > 0).at[0].set(True)
     origins = jnp.where(from_below, poles, above)
     gaps = poles[:, None] - origins[None, :]
@@ -153,6 +154,7 @@ def as_ordered(x: jax.Array) -> jax.Array:
 
 
 def from_ordered(bits: jax.Array, dtype: DType) -> jax.Array:
+    """The inverse of `as_ordered`."""
     reinterpret = functools.partial(jax.lax.bitcast_convert_type, new_dtype=dtype)
     if _is_emulated(dtype):
         compute = functools.partial(float_by_arithmetic, dtype=dtype)

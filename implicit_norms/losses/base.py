@@ -97,6 +97,7 @@ class Objective(Protocol):
 
 
 def _weighted(values: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """Values of shape (n, ...) times each example's weight, if there are weights."""
     if weight is None:
         return values
     weight = weight.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
@@ -153,7 +154,14 @@ def _per_example(function: LossFunction, weighted: bool, f: jax.Array, y: jax.Ar
 
 
 class OwnLoss(Node, Loss):
-    """`given`'s methods, as functions that a sweep can detach from their closures."""
+    """`given`'s methods, as functions that a sweep can detach from their closures.
+
+    It holds only the methods that `given` overrides, and takes the others from `Loss`.
+
+    Args:
+        weighted: whether the examples have weights. A function that returns a batch's mean must
+            then be called on each example alone.
+    """
 
     _static = ("targets", "quadratic", "has_exponential_tail")
 

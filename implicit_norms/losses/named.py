@@ -46,6 +46,7 @@ class Logistic(Loss):
         return jnp.exp(log_variance / 2) * vectors
 
     def log_value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """In the tail this is minus the margin, long after the loss itself has underflowed."""
         margins = targets * predictions
         in_tail = margins > TAIL_MARGIN
         near = jnp.log(jax.nn.softplus(-jnp.where(in_tail, 0, margins)))
@@ -113,11 +114,13 @@ class Softmax(Loss):
         return jnp.where(top, -jnp.sum(others, axis=1, keepdims=True), others)
 
     def hessian_root(self, predictions: jax.Array, vectors: jax.Array) -> jax.Array:
+        """For the Hessian diag(p) - p p', which is the covariance of a one-hot draw from p."""
         log_p = jax.nn.log_softmax(predictions)
         mean = jnp.sum(jnp.exp(log_p) * vectors, axis=1, keepdims=True)
         return jnp.exp(log_p / 2) * (vectors - mean)
 
     def log_value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        """Once the true class leads by far, the loss is the sum of the others' exp(-gap)."""
         top, gaps = _gaps(predictions)
         tail = jax.nn.logsumexp(-gaps, axis=1, where=~top)
         in_tail = (tail < -TAIL_MARGIN) & jnp.all(top | (targets == 0), axis=1)

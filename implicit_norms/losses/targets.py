@@ -23,6 +23,8 @@ def as_signs(y: ArrayLike, name: str = "y", *, among: PyTree = None) -> jax.Arra
     """-1 for the smaller label and +1 for the larger; NaN under a trace if there are more.
 
     `among` holds the labels of every split, since one split may lack a class.
+
+    Labels of 0 and 1, or of -1 and +1, keep their usual meaning even if only one of them occurs.
     """
     y = as_float(y, name)
     xp = namespace(y, among)
@@ -58,7 +60,10 @@ def leaves_targets_alone(loss: Loss) -> bool:
 
 
 def checked_targets(loss: Loss, y: ArrayLike, examples: int, name: str) -> jax.Array:
-    """Floats of shape (n,) or (n, k); for a user's own loss, any numbers with n rows."""
+    """Floats of shape (n,) or (n, k); for a user's own loss, any numbers with n rows.
+
+    Integers keep their type there, since a loss may index by them.
+    """
     y = densify(y)
     if not leaves_targets_alone(loss):
         return as_targets(y, examples, name)

@@ -41,6 +41,11 @@ class DetachedModel(Node):
     """A model traced on one example, on a small batch, and on batches shaped like `inputs`.
 
     It has `Model`'s methods for outputs. Batches of other sizes go one example at a time.
+
+    Args:
+        leaves, state, x: give the shapes and types of the trainable leaves, the model's state and
+            the examples.
+        inputs, training_inputs: further batches to trace, in evaluation and in training mode.
     """
 
     _static = ("_probe_size", "_types", "_training_size")
@@ -66,6 +71,7 @@ class DetachedModel(Node):
         )
 
     def _in_traced_types(self, leaves: Leaves, x: Inputs) -> tuple[Leaves, Inputs]:
+        """A snapshot takes only the types that it was traced for."""
         given, structure = jax.tree.flatten((leaves, x))
         typed = [jnp.asarray(a, dtype) for a, dtype in zip(given, self._types, strict=True)]
         return jax.tree.unflatten(structure, typed)
@@ -89,6 +95,7 @@ class DetachedModel(Node):
         return jnp.all(jnp.isfinite(together)) & ~jnp.all(jnp.abs(together - apart) <= tolerance)
 
     def outputs(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
+        """On a batch of a size that was not traced, they are NaN if the examples interact."""
         leaves, x = self._in_traced_types(leaves, x)
         if self._evaluate.accepts(leaves, state, x):
             return self._evaluate(leaves, state, x)
@@ -103,6 +110,7 @@ class DetachedModel(Node):
     def training_outputs(
         self, leaves: Leaves, state: PyTree, x: Inputs, key: Key
     ) -> tuple[jax.Array, PyTree]:
+        """A model without state falls back on evaluation mode for a batch that was not traced."""
         if self._train.accepts(leaves, state, x, key) or jax.tree.leaves(state):
             return self._train(leaves, state, x, key)
         return self.outputs(leaves, state, x), state
@@ -152,7 +160,11 @@ def _as_batch(example: Inputs) -> Inputs:
 
 
 def dense_jacobian(outputs: OutputFn, leaves: Leaves, x: Inputs, size: int) -> jax.Array:
-    """Returns the (examples * outputs, parameters) Jacobian, `size` examples at a time."""
+    """Returns the (examples * outputs, parameters) Jacobian, `size` examples at a time.
+
+    Each example is differentiated alone, so the cost is linear in their number. The Jacobian of a
+    whole batch would take a pass over all its examples for each row.
+    """
 
     def gradients(example: Inputs) -> jax.Array:
         blocks = jax.jacrev(outputs)(leaves, _as_batch(example))
@@ -162,7 +174,10 @@ def dense_jacobian(outputs: OutputFn, leaves: Leaves, x: Inputs, size: int) -> j
 
 
 def _activations(model: ExampleWise, x: Inputs) -> int:
-    """The scalars that differentiating one more example keeps alive."""
+    """The scalars that differentiating one more example keeps alive.
+
+    It is read from the shapes of what the reverse pass stores, so nothing is computed.
+    """
 
     def kept(count: int) -> int:
         def pullback(x: Inputs) -> Leaves:
@@ -171,6 +186,7 @@ def _activations(model: ExampleWise, x: Inputs) -> int:
 
         return count_entries(jax.eval_shape(pullback, x))
 
+    # The difference leaves out what does not grow with the batch, such as the parameters.
     return max(1, kept(3) - kept(2))
 
 

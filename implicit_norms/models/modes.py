@@ -70,6 +70,7 @@ def reads_running_state(model: Model, state: PyTree, x: Inputs) -> bool:
     step = trace(
         lambda x, key, state: model.training_outputs(model.leaves, state, x, key)[1], x, key, state
     )
+    # A leaf that training leaves alone comes out of the jaxpr as the very variable that went in.
     changed = [
         old is not new
         for old, new in zip(step.jaxpr.invars[-count:], step.jaxpr.outvars, strict=True)
@@ -126,7 +127,11 @@ def settled_state(update: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
 def split_nnx(
     model: "nnx.Module", call: Callable[["nnx.Module", Inputs], jax.Array] | None
 ) -> tuple[StatefulApplyFn, Params, PyTree]:
-    """A module's function, its `nnx.Param` variables, and all its others."""
+    """A module's function, its `nnx.Param` variables, and all its others.
+
+    The function merges them into a fresh module in each call, and sets its mode. So the user's own
+    module never changes.
+    """
     from flax import nnx
 
     if not isinstance(model, nnx.Module):

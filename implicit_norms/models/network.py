@@ -123,6 +123,9 @@ class Model(Node):
 
     Attributes:
         leaves: the trainable leaves, in at least float32.
+
+    Args:
+        apply_fn, params, trainable: as in `ntk.empirical_features`.
     """
 
     _static = ("_apply_fn", "_structure", "_chosen", "_constants")
@@ -179,6 +182,7 @@ class StatefulModel(Model):
     def _call(
         self, leaves: Leaves, state: PyTree, x: Inputs, key: Key, training: bool
     ) -> tuple[jax.Array, PyTree]:
+        """The user's function, with a check of the pair that it returns."""
         # Fresh containers, since Equinox marks a state as used and Flax NNX changes it in place.
         fresh = jax.tree.map(lambda leaf: leaf, state)
         returned = self._apply_fn(self.parameters(leaves), fresh, x, key, training)
@@ -222,7 +226,10 @@ def count_entries(tree: PyTree) -> int:
 
 
 def map_blocks(function: Callable[[Inputs], jax.Array], x: Inputs, size: int) -> jax.Array:
-    """Applies `function` to `size` examples at a time, and joins the results along axis 0."""
+    """Applies `function` to `size` examples at a time, and joins the results along axis 0.
+
+    `function` must treat the examples apart, since some of them may be in two blocks.
+    """
     examples = count_examples(x)
     if size >= examples:
         return function(x)
@@ -259,6 +266,7 @@ def settings_of(params: Params) -> Settings:
 
 
 def with_settings(params: Params, settings: Settings) -> Params:
+    """`params` with each setting back at its path."""
     if not settings:
         return params
     values = dict(settings)

@@ -33,6 +33,8 @@ def _in_blocks(rows: Staged, size: int, x: jax.Array) -> jax.Array:
 
 @precise
 def _kernel(kernel_fn: KernelFn, size: int, x: jax.Array, x_train: jax.Array) -> jax.Array:
+    """Θ(x, x_train), shape (m, n), computed `size` rows at a time."""
+
     def rows(block: jax.Array) -> jax.Array:
         kernel = kernel_fn(block, x_train, "ntk")
         if kernel.ndim != 2:
@@ -58,6 +60,7 @@ def _features(
     scales: jax.Array,
     given: ArrayLike,
 ) -> jax.Array:
+    """φ of the `given` inputs. `analytic_features` binds all the other arguments."""
     x = _as_floats(given, "x")
     if x.shape[1:] != x_train.shape[1:]:
         raise ValueError(

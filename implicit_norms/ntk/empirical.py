@@ -139,6 +139,8 @@ def empirical_kernel(
 @jit(static_argnums=3)
 @precise
 def _kernel(model: ExampleWise, x1: Inputs, x2: Inputs, size: int) -> jax.Array:
+    """Assembled from blocks of `size` by `size` examples, with each example's outputs adjacent."""
+
     def between(a: Inputs, b: Inputs) -> jax.Array:
         # neural-tangents gets row numbers, because it reads tuples of inputs as parallel networks.
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts), a, b)

@@ -45,6 +45,8 @@ def _restored() -> dict[str, dict[str, object]]:
 
 @functools.cache
 def _view(name: str) -> ModuleType:
+    """A module that has the restored names, and reads all others from the real one."""
+
     def read_through(attribute: str) -> object:
         child = f"{name}.{attribute}"
         return _view(child) if child in _restored() else getattr(sys.modules.get(name), attribute)
@@ -60,12 +62,16 @@ def _import_views(*args: Any, **kwargs: Any) -> ModuleType:
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    """Runs a module with the private `__import__`, which its functions keep for later imports."""
+
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_views}
         super().exec_module(module)
 
 
 class _Finder:
+    """Gives `_Loader` to the modules of neural-tangents, and declines all others."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:

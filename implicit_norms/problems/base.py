@@ -58,7 +58,11 @@ class TrainingSplit(Split):
 
 
 class Batch(NamedTuple):
-    """Training examples. `weight` has mean 1 over the whole training set."""
+    """Training examples. `weight` has mean 1 over the whole training set.
+
+    So the mean over a random batch estimates the whole objective without bias, which it would not
+    if each batch's weights were normalised apart.
+    """
 
     X: Inputs
     y: jax.Array
@@ -238,6 +242,7 @@ class Problem(Node, abc.ABC):
     def _linearised(
         self, params: Params, batch: Batch, state: PyTree, key: Key
     ) -> tuple[jax.Array, Callable[[jax.Array], tuple[Params]], PyTree]:
+        """The predictions, the map from their slopes to the gradient, and the next state."""
         return jax.vjp(lambda w: self.training_outputs(w, batch, state, key), params, has_aux=True)
 
     def for_full_batches(self) -> Self:
@@ -264,6 +269,7 @@ class Problem(Node, abc.ABC):
         return problem
 
     def _check_own_loss(self, advice: str) -> None:
+        """Traces a user's loss once, so that a mistake in its shapes raises here, with `advice`."""
         if self._own_loss is not None:
             outputs = jax.eval_shape(lambda: self.outputs(self.w0, self.training_split))
             try:

@@ -186,6 +186,7 @@ class LinearProblem(Problem):
         covariance: Preconditioner | ArrayLike | None,
         noise_variance: ScalarLike,
     ) -> None:
+        """Keeps what is known of the distribution, for the metrics of population risk."""
         self.teacher = self.covariance = None
         if teacher is not None:
             self.teacher = starting_point(X, self.X, self.output_shape, teacher, "teacher")
@@ -288,7 +289,11 @@ class JointOutputs(LinearProblem):
 def linear_problem(
     model: Problem, splits: Mapping[str, Split], features: Mapping[str, jax.Array]
 ) -> LinearProblem:
-    """`features` has a matrix for each of `splits`, and may have one for `unlabeled`."""
+    """`features` has a matrix for each of `splits`, and may have one for `unlabeled`.
+
+    The model's own outputs at its start become the offsets, so the weights start at zero. A loss
+    that sums over outputs takes each as an example of its own. Any other needs `JointOutputs`.
+    """
     expanded = {
         name: Split(features[name], split.y, model.predict(model.w0, split.X))
         for name, split in splits.items()

@@ -209,6 +209,7 @@ class ModelProblem(Problem):
         )
 
     def _inputs(self, x: Inputs, name: str) -> Inputs:
+        """Another split's inputs, whose examples must be shaped like the training ones."""
         x = network.as_inputs(in_order_of(self._column_names, x, name), name)
         mine, theirs = ([leaf.shape[1:] for leaf in jax.tree.leaves(t)] for t in (x, self.X))
         if mine != theirs:

@@ -47,6 +47,7 @@ def take_step(
 def _stepped(
     problem: Problem, optimizer: Transformation, before: Progress, batch: Batch, key: Key
 ) -> Progress:
+    """The step itself, in whatever types the optimizer returns."""
     variables, opt_state, state = before
     params = conventions.training_point(variables)
     objective = BatchObjective(problem, params, batch, state, key)

@@ -80,7 +80,10 @@ def _regression(
     loss: str = "squared",
     residual: tuple[ScalarLike, ScalarLike] = (0.0, 0.0),
 ) -> LinearProblem:
-    """Targets X teacher + a residual + noise. `residual` holds its values and its variance."""
+    """Targets X teacher + a residual + noise. `residual` holds its values and its variance.
+
+    Under any other loss than the squared, the labels are the signs of those targets.
+    """
     noise = _at_least(noise, 0, "noise")
     clean = X @ teacher + residual[0]
     y = clean + noise * jax.random.normal(key, clean.shape)

@@ -28,7 +28,14 @@ from implicit_norms.linalg.eigen import tangent_only
 
 
 class Equations(NamedTuple):
-    """A w = b, for (min(n, d), d) rows that are orthonormal where `kept`, and else zero."""
+    """A w = b, for (min(n, d), d) rows that are orthonormal where `kept`, and else zero.
+
+    Attributes:
+        A: the rows, which span those of X.
+        b: the right-hand sides, shape (min(n, d), k).
+        kept: a boolean for each row of A. Their sum is X's rank.
+        condition: the condition number to warn of.
+    """
 
     A: Array
     b: Array
@@ -39,7 +46,10 @@ class Equations(NamedTuple):
 @jit
 @precise
 def reduced_least_squares(features: Array, targets: Array, kept: Array) -> Array:
-    """Least squares on features whose `kept` columns are independent, and whose others are 0."""
+    """Least squares on features whose `kept` columns are independent, and whose others are 0.
+
+    Features are (n, m) and targets (n, k), and the result is (m, k).
+    """
 
     def solve(features: Array, targets: Array) -> Array:
         # Extra rows pin the dropped coordinates at zero. Householder QR is accurate row by row
@@ -74,6 +84,7 @@ def orthonormal_equations(X: Array, targets: Array) -> Equations:
     if n > d:
         return _by_svd(X, targets)
     fixed, identity = lax.stop_gradient(X), jnp.eye(n, dtype=X.dtype)
+    # If L L' is the Gram matrix of the unit rows, L⁻¹ makes them orthonormal.
     scale = safe_divide(1, safe_norm(fixed, axis=1))
     unit = fixed * scale[:, None]
     inverse = solve_triangular(jnp.linalg.cholesky(unit @ unit.T), identity, lower=True)
@@ -93,7 +104,10 @@ _Matrix = TypeVar("_Matrix", jax.Array, np.ndarray)
 
 
 def without_constant(matrix: _Matrix, constant: _Matrix) -> _Matrix:
-    """The n - 1 coordinates of each column that are orthogonal to a positive unit vector."""
+    """The n - 1 coordinates of each column that are orthogonal to a positive unit vector.
+
+    `matrix` is (n, k) and `constant` (n,). They may be JAX's arrays or NumPy's.
+    """
     centred = matrix - constant[:, None] * (constant @ matrix)[None, :]
     return centred[1:] - constant[1:, None] * centred[:1] / (1 + constant[0])
 
@@ -126,7 +140,10 @@ def _reflected(array: jax.Array) -> jax.Array:
 
 
 def centred(X: Inputs, y: ArrayLike, intercept: bool) -> Centred:
-    """With the same mean loss at the best intercept, and the result (weights, that intercept)."""
+    """With the same mean loss at the best intercept, and the result (weights, that intercept).
+
+    Without an intercept it changes nothing, so callers need no branch of their own.
+    """
     if not intercept:
         return Centred(X, y, lambda weights: weights)
     rows, targets, columns = gathered_data(X, y)

@@ -91,6 +91,7 @@ def general_interpolant(
             "each column with both signs, or use inorm.potentials.hyperbolic.",
         )
         weights = jnp.where(status.ok, weights, jnp.nan)
+    # From the ℓp norm back to the potential's own value, |w|^p / p.
     if power is not None:
         status = status._replace(
             value=status.value**power / power, gap=1 - (1 - status.gap) ** power
@@ -142,7 +143,10 @@ def _nearest_in_divergence(
 @jit
 @precise
 def least_move(equations: Equations, norm: Norm) -> tuple[Array, Array, Array]:
-    """The solution of least `solvable` norm, that norm, and the duality gap."""
+    """The solution of least `solvable` norm, that norm, and the duality gap.
+
+    The solution has shape (d, k), for the k columns of the equations' right-hand side.
+    """
     A, b, kept, _ = equations
     outputs = b.shape[1]
     if norm.depends_on == "entries":  # each output is a problem of its own

@@ -54,6 +54,12 @@ class Reduced(NamedTuple):
 
     `lift` takes c and, for weights that are smooth where the rank changes, the α with
     basis c = P X'α.
+
+    Attributes:
+        features: F = X basis, shape (n, m) for m = min(n, d), with zero columns beyond the rank.
+        residual: y - X w0, shape (n, k).
+        kept: which of the m columns count.
+        lift: maps coordinates (m, k) to the caller's result.
     """
 
     features: jax.Array
@@ -182,6 +188,7 @@ def min_norm_solution(
 def _closed_form_status(
     features: jax.Array, residual: jax.Array, kept: jax.Array, coordinates: jax.Array
 ) -> SolutionStatus:
+    """In these coordinates the solution's norm is Euclidean, and there is no gap."""
     misfit = safe_divide(safe_norm(features @ coordinates - residual), safe_norm(residual))
     return SolutionStatus(jnp.sum(kept), misfit, jnp.isfinite(misfit))._replace(
         value=safe_norm(coordinates),
@@ -221,7 +228,11 @@ def flow_filter(eigenvalues: jax.Array, time: ScalarLike) -> jax.Array:
 def filtered(
     reduced: Reduced, spectral_filter: Callable[..., jax.Array], *when: jax.Array
 ) -> Params:
-    """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`."""
+    """Weights with coordinates φ(F'F/n) F'r/n, for each entry of the arrays in `when`.
+
+    φ is `spectral_filter(eigenvalues, *scalars)`. The arrays broadcast, and their shape becomes the
+    leading axes of the result.
+    """
     features, residual, kept, lift = reduced
     n = len(features)
     U, singular, Vt = scaled_svd(stop_gradient(features))

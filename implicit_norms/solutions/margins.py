@@ -88,6 +88,7 @@ def solve_max_margin(
     """For rows (n, d) and signs (n,)."""
     centre = jnp.mean(rows, axis=0)
     Z = (rows - centre[None, :] if intercept else rows) * signs[:, None]
+    # The search runs on constants, in coordinates where the norm is Euclidean.
     A, lift, condition = _whiten(*lax.stop_gradient((Z, P)))
     warn_if_ill_conditioned(condition, "The preconditioned rows of X")
     if intercept:
@@ -144,7 +145,11 @@ def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
 
 
 def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator, Array]:
-    """A = Z L and u -> L u, for an L that makes the P⁻¹ norm Euclidean; a condition to warn of."""
+    """A = Z L and u -> L u, for an L that makes the P⁻¹ norm Euclidean; a condition to warn of.
+
+    L is the Cholesky factor of a dense P, or P's own factor. For a P with neither, it is a basis of
+    the span of P Z', which holds the solution.
+    """
     condition = jnp.ones((), Z.dtype)
     times: Operator
     transposed: Operator
@@ -184,7 +189,11 @@ def _inverse_gram_factor(A: Array) -> Array:
 def _with_derivatives(
     Z: Array, P: Preconditioner, A: Array, weights: Array, duals: Array, most_support: int
 ) -> tuple[Array, Array]:
-    """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V."""
+    """The same values, differentiable as the root of w = P V'α and V w = 1 on the support V.
+
+    Once the support is fixed those conditions are linear, so `lax.custom_root` differentiates them
+    without the search. `most_support` bounds its size, to give V a fixed shape.
+    """
     support_duals, index = lax.top_k(duals, most_support)
     active = (support_duals > 0)[:, None]
     V, whitened = jnp.where(active, Z[index], 0), jnp.where(active, A[index], 0)
@@ -245,6 +254,7 @@ def multiclass_margin(
 ) -> MaxMargin:
     """With (d, k) weights, and (n, k) duals that are 0 in each example's own class."""
     classes, own = one_hot.shape[1], jnp.argmax(one_hot, 1)
+    # Shape (n, k - 1): each example's rivals, in the order that follows its own class.
     others = (own[:, None] + jnp.arange(1, classes)[None, :]) % classes
     rivals = jax.nn.one_hot(others, classes, dtype=rows.dtype)
     unit, lengths, centre = _unit_rows(rows, intercept)
@@ -271,6 +281,7 @@ def _margin(
 
     For intercepts, `pairs` has each row's own class, its rival, and the number of classes.
     """
+    # On unit rows, a margin of 1 is a bound of 1 / length. Scaled so that the largest is 1.
     shortest = jnp.min(lengths)
     b = shortest / lengths
     if pairs is not None:

@@ -115,6 +115,7 @@ def max_margin_solution(
     rows, columns = gathered_rows(X)
     if isinstance(chosen, Preconditioner):
         require_fits(chosen, columns)
+    # The labels become one-hot rows (n, k) or signs (n,), and that shape chooses the formulation.
     if classes is not None or np.shape(y)[1:] > (1,):
         labels = as_one_hot(y, len(rows), classes)
     elif (numbers := _many_classes(y)) is not None:
@@ -149,6 +150,7 @@ def _solve(rows: Array, labels: Array, norm: Norm, intercept: bool) -> MaxMargin
         return solve(rows, labels, norm, intercept)
     if labels.ndim == 1:
         return solve_max_margin(rows, labels, norm, intercept)
+    # With w = P^½ u for every class, the norm of u is Euclidean.
     root = norm.sqrt()
     solution = multiclass_margin(root.matmul(rows.T).T, labels, LpNorm(2), intercept)
     weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
@@ -168,7 +170,10 @@ def _in_doubt(rows: Array, solution: MaxMargin, verdicts: Verdicts) -> bool:
 def _solve_in_float64(
     rows: Array, labels: Array, norm: Norm, intercept: bool
 ) -> tuple[MaxMargin, Verdicts]:
-    """The result in float32, whose gap includes the rounding of the weights."""
+    """The result in float32, whose gap includes the rounding of the weights.
+
+    That rounding moves each score by eps times the sum of its terms, against a margin of 1.
+    """
     with float64_on_cpu():
         found, verdicts = jax.device_get(_solve(*on_cpu((rows, labels, norm)), intercept))
     terms = np.abs(np.asarray(rows)) @ np.abs(found.weights) + np.abs(found.intercept)

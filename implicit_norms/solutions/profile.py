@@ -91,6 +91,7 @@ class _MarginShare(Share):
         _require_outputs(scores, self.labels)
         if self.intercept is not None:
             scores += self.intercept.reshape(1, -1).astype(scores.dtype)
+        # An example's margin is its signed score, or its own class's lead over the best rival.
         if self.labels.ndim == 1:
             margins = self.labels * scores[:, 0]
         else:
@@ -115,7 +116,11 @@ class _NormShare(Share):
         self.norm, self.best = norm, status.value * (1 - status.gap)
 
     def _parts(self, w: Params) -> tuple[Params, Array]:
-        """The nearest solution's move from the start, and how much of the fit w lacks."""
+        """The nearest solution's move from the start, and how much of the fit w lacks.
+
+        A share compares norms among solutions, so w is first moved onto them by the shortest
+        repair.
+        """
         matrix, restore = self.columns.matrix(as_arrays(w, "w"), "X", self.rows.dtype)
         _require_outputs(matrix, self.start)
         move = matrix - self.start
@@ -145,6 +150,7 @@ def _require_outputs(given: Array, like: Array) -> None:
 
 
 def _kind_of_target(loss: LossLike) -> str:
+    """The loss's `Loss.targets`. A plain function counts as a loss for regression."""
     if isinstance(loss, str):
         require_choice(loss, LOSSES, "loss")
         return LOSSES[loss].targets
@@ -204,6 +210,7 @@ def default_norms(matrix: bool) -> dict[str, Norm]:
 
 
 def _named(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, NormLike]:
+    """The norms by name, from a dictionary, a list or a single one."""
     if isinstance(norms, Mapping):
         return dict(norms)
     listed = [norms] if isinstance(norms, Norm) else list(norms)
@@ -217,6 +224,7 @@ def _named(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, N
 
 
 def _count_outputs(w: Params, columns: Columns) -> int:
+    """The number of columns of w as a (d, k) matrix, or an error that says what to pass."""
     try:
         return columns.matrix(w, "X")[0].shape[1]
     except ValueError as error:

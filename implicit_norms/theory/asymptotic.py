@@ -52,6 +52,8 @@ class Limit(NamedTuple):
     missed: Array
 
     def risk(self, noise_variance: Array, misspecification: Array) -> Risk:
+        """What goes unlearned acts as noise too, so it is amplified by the same q."""
+
         def amplified(value: Array) -> Array:
             # At d = n the amplification is infinite, but nothing times it is still nothing.
             return jnp.where(jnp.isinf(self.amplification) & (value == 0), 0, self.amplification)
@@ -149,6 +151,7 @@ def _ridges(ridge: ArrayLike, dtype: DType) -> Array:
 def _is_large_and_structured(
     n: ScalarLike, d: int, dtype: DType, *operators: Preconditioner
 ) -> bool:
+    """Whether the low-rank form applies, and is much smaller than the dense one."""
     known = [jax.eval_shape(lambda x: parts(x, d, dtype), operator) for operator in operators]
     if any(part is None for part in known) or (is_concrete(n) and d <= float(n)):
         return False
@@ -194,7 +197,11 @@ def _fixed_point(
 def solve_spectrum(
     n: Array, h: Array, ridge: ScalarLike = 0.0
 ) -> tuple[Array, Callable[[Array], Array]]:
-    """q - 1, and the map h -> 1/(1 + hm). At a rank of n or less, m is infinite unless λ > 0."""
+    """q - 1, and the map h -> 1/(1 + hm). At a rank of n or less, m is infinite unless λ > 0.
+
+    h holds the d eigenvalues of ΣP. Each is fitted by the share hm/(1 + hm), and m makes those
+    shares add up to n, less the ridge's part.
+    """
     positive = ~(h <= 0)
     rank = jnp.sum(positive).astype(h.dtype)
     wide = (rank > n) | (rank > 0) & (ridge != 0)
@@ -211,6 +218,7 @@ def solve_spectrum(
         fitted, unfitted = shares(log_m)
         return jnp.sum(fitted), jnp.sum(unfitted)
 
+    # The root lies between those for spectra that are all the largest h, and all the smallest.
     odds = jnp.log(rows / jnp.where(size > rows, size - rows, 1))
     low = odds - jnp.max(log_h, where=active, initial=-jnp.inf) - 1
     high = odds - jnp.min(log_h, where=active, initial=jnp.inf) + 1
@@ -305,6 +313,7 @@ def _structured_limit(
     penalty = _penalty(n, ridge, log_m)
     delta, a, b, fitted = resolvent(log_m)
     inner, moved = b.T @ a, jnp.sum(a * b, axis=1)
+    # tr(R - R²), term by term. With the penalty it is n / q.
     overlap = jnp.vdot(delta, fitted) + jnp.vdot(2 * delta - 1, moved) - jnp.vdot(inner, inner.T)
     overlap += penalty
 

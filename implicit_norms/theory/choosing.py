@@ -255,6 +255,7 @@ def _eigen(covariance: Preconditioner, d: int, dtype: DType) -> tuple[Array, Arr
     size = jnp.minimum(size + jnp.sqrt(s) * jnp.sqrt(s[-1]), s[-1])
     rounding = 8 * epsilon(s) * jnp.maximum(size[None, :], size[:, None])
     gaps = s[None, :] - s[:, None]
+    # First-order perturbation of the eigenvectors. Tied ones do not turn into each other.
     turn = safe_divide(change, jnp.where(jnp.abs(gaps) > rounding, gaps, 0))
     return jnp.where(s == 0, 0, s + jnp.diag(change)), U + U @ turn
 
@@ -298,6 +299,7 @@ def optimal_preconditioner(
     """
     rows, columns = gathered_rows(X)
     population = as_population(columns, rows.dtype, covariance, prior, teacher, noise_variance)
+    # A singular Σ gives a pseudo-inverse without complaint, so a probe tests the round trip.
     precision = population.covariance.inverse()
     probe = jnp.cos(jnp.arange(rows.shape[1], dtype=rows.dtype))[:, None]
     lost = precision.matmul(population.covariance.matmul(probe)) - probe

@@ -179,7 +179,11 @@ def _estimator(
 
 
 def _progress(kind: str, when: tuple[Array, ...], eigenvalues: Array) -> Array:
-    """How much of each mode an estimator has fitted."""
+    """How much of each mode an estimator has fitted.
+
+    `when` is (ridge,), (time,) or (learning rate, steps), as `kind` says. The result is shaped like
+    the eigenvalues.
+    """
     if kind == "ridge":
         return safe_divide(eigenvalues, eigenvalues + when[0])
     forever = jnp.isinf(when[-1])
@@ -235,6 +239,8 @@ def _risk(modes: _Modes, population: Population, progress: Array) -> Risk:
         fitted = progress * read if diagonal else progress @ read
         error = population.teacher - modes.basis @ fitted
         return risk_of(error @ population.covariance.matmul(error[:, None])[:, 0], variance)
+    # With a prior, expand the square: the start's risk, less twice the overlap, plus the
+    # estimate's.
     gain = jnp.vdot(progress, jnp.diag(modes.cross) if diagonal else modes.cross)
     bias = modes.initial - 2 * gain + spread(progress, modes.signal)
     # The difference above cancels as the bias tends to 0, which it does with a complete basis.
@@ -266,6 +272,7 @@ def _curve(
     kind: str,
     when: tuple[Array, ...],
 ) -> Risk:
+    """The risk at each setting, one at a time, so that memory does not grow with them."""
     modes = _modes(rows, P, bases, population, rotate=kind != "limit")
     if kind == "limit":
         return _risk(modes, population, jnp.ones_like(modes.eigenvalues))

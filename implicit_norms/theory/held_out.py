@@ -103,7 +103,10 @@ def _changes(modes: Modes, moved: Array, Y: Array, ridge: Array, gains: Array) -
 @jit
 @precise
 def ridge_residuals(modes: Modes, Y: Array, ridge: Array) -> Array:
-    """(S Y)ᵢ / Sᵢᵢ for S = λ(K + λ)⁻¹, or its limit at λ = 0. The shape is (ridges, n, outputs)."""
+    """(S Y)ᵢ / Sᵢᵢ for S = λ(K + λ)⁻¹, or its limit at λ = 0. The shape is (ridges, n, outputs).
+
+    Y is (n, outputs). `ridge` is a vector, which may be complex.
+    """
     U, eigenvalues, constant, spare, moved = modes
     Y = Y - constant[:, None] * (constant @ Y)[None, :]
     kept = eigenvalues[:, None] != 0
@@ -271,6 +274,7 @@ def _curve(
 
 
 def _modes(rows: Array, P: Preconditioner, intercept: bool) -> tuple[Modes, Array]:
+    """The modes of K, with an intercept's direction taken out, and the condition to warn of."""
     n = len(rows)
     constant = jnp.full(n, intercept / n**0.5, rows.dtype)
     reduced = without_constant(rows - rows[:1], constant) if intercept else rows
@@ -295,11 +299,13 @@ def _decompose(rows: Array, P: Preconditioner) -> _Factors:
         least_spare = jnp.maximum(1 - jnp.max(jnp.sum(U**2, axis=1)), 0)
     else:
         return _by_svd(rows, P)
+    # A residual divides by a row's spare leverage, which magnifies the Gram matrix's rounding.
     accurate = eigenvalues[0] * least_spare > epsilon(rows) ** 0.4 * eigenvalues[-1]
     return where_needed(~accurate, _by_svd, (U, eigenvalues, jnp.ones((), rows.dtype)), rows, P)
 
 
 def _by_svd(rows: Array, P: Preconditioner) -> _Factors:
+    """The slower factors, from the rows themselves, which hold at any rank."""
     (basis, _, kept), condition = conditioned_bases(rows, P)
     U, singular, _ = svd(rows @ basis)
     # Multiplying by the mask lets NaN show.

@@ -68,7 +68,13 @@ class Learned(Extended, _Fields):  # type: ignore[misc]
 
 
 class _Rows(NamedTuple):
-    """X = F Q'. The solution for P is E F⁺ y, with E = P Q (Q'P Q)⁻¹."""
+    """X = F Q'. The solution for P is E F⁺ y, with E = P Q (Q'P Q)⁻¹.
+
+    Attributes:
+        Q: an orthonormal basis of the rows, shape (d, m) for m = min(n, d).
+        kept: which of its columns count.
+        inverse: F⁺, shape (m, n).
+    """
 
     Q: Array
     kept: Array
@@ -189,6 +195,7 @@ def _set_aside(
 def _validation_data(
     rows: Array, columns: Columns, y: ArrayLike, validation: tuple[Inputs, ArrayLike]
 ) -> tuple[Array, ...]:
+    """The training targets, the validation rows and their targets, checked against each other."""
     inputs, given = gathered_rows(validation[0], "The validation X")
     given.require_same_leaves(columns, "The validation X", "X")
     targets = as_targets(gathered(y), len(rows))
@@ -202,6 +209,7 @@ def _validation_data(
 
 
 def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Entries:
+    """The free parameters at the start: `log_diagonal` (d,), `factors` (d, rank or d), or both."""
     d, dtype = rows.shape[1], rows.dtype
     if form == "full":
         return {"factors": jnp.eye(d, dtype=dtype) * (1 - _FLOOR) ** 0.5}
@@ -215,12 +223,14 @@ def _initial(form: str, rank: int | None, key: Array | None, rows: Array) -> Ent
 
 
 def _base(params: Entries) -> Array:
+    """The diagonal part of P, shape (d,)."""
     if "log_diagonal" not in params:
         return jnp.full(len(params["factors"]), _FLOOR, params["factors"].dtype)
     return jnp.exp(jnp.clip(params["log_diagonal"], -_LOG_RANGE, _LOG_RANGE))
 
 
 def _preconditioner(params: Entries) -> Preconditioner:
+    """P = diag(base) + factors factors', in its most compact form."""
     if "factors" not in params:
         return Diagonal(_base(params))
     factors = params["factors"]

@@ -96,7 +96,10 @@ class Paths:
         return self.U * self.s / self._roots[:, None]
 
     def in_norm(self, vectors: np.ndarray | None, roots: np.ndarray) -> Self:
-        """For P = vectors diag(roots²) vectors'. Without `vectors`, they are the rows' own."""
+        """For P = vectors diag(roots²) vectors'. Without `vectors`, they are the rows' own.
+
+        It reuses the rows' SVD, and needs at most one more of a small matrix.
+        """
         paths = copy.copy(self)
         if vectors is None:
             paths.s, paths.basis = self.s * roots, self.basis * roots
@@ -142,6 +145,7 @@ class Paths:
         return self._filtered(np.asarray(gains)[:, : len(self.s)])
 
     def _residuals(self, formula: Callable[..., jax.Array], *settings: np.ndarray) -> np.ndarray:
+        """A formula of `held_out` on padded factors. Rows and modes of zeros affect no others."""
         (n, rank), k = self.U.shape, self._targets.shape[1]
         rows, columns = shared_size(n, 128), shared_size(rank, 64)
         with float64_on_cpu():
@@ -165,7 +169,10 @@ _WORKING_ROWS, _LARGEST_KERNEL = 512, 5000
 
 
 def nearest_solution(basis: np.ndarray, W: np.ndarray, norm: Norm | Potential) -> np.ndarray:
-    """The least weights in `norm` that equal W (d, k) along the orthonormal `basis` (d, rank)."""
+    """The least weights in `norm` that equal W (d, k) along the orthonormal `basis` (d, rank).
+
+    That is, among all weights with W's predictions on the rows that `basis` spans.
+    """
     d, rank = basis.shape
     if isinstance(norm, Potential) or norm.depends_on != "entries":
         equations = pad(basis.T, min(shared_size(rank), d), d)
@@ -177,6 +184,7 @@ def nearest_solution(basis: np.ndarray, W: np.ndarray, norm: Norm | Potential) -
     free, rank, norm = (leverage > 1e-28) & ~fixed, rank - int(fixed.sum()), solvable(norm, None)
     if rank in (0, size := int(free.sum())):
         return W
+    # Orthonormal equations for the remaining entries.
     A = np.linalg.svd(basis[free], full_matrices=False)[0][:, :rank].T
     rows, columns = shared_size(rank, _NARROW), shared_size(size, _NARROW)
     b, kept = pad(A @ W[free], rows, W.shape[1]), np.arange(rows) < rank
@@ -190,7 +198,10 @@ def nearest_solution(basis: np.ndarray, W: np.ndarray, norm: Norm | Potential) -
 
 
 class Separator(NamedTuple):
-    """Weights (d, k) and intercepts (k,), with k = 1 for two classes."""
+    """Weights (d, k) and intercepts (k,), with k = 1 for two classes.
+
+    `margin` is 1 over the weights' norm, with each row's lead at least 1.
+    """
 
     weights: np.ndarray
     intercept: np.ndarray
@@ -200,7 +211,11 @@ class Separator(NamedTuple):
 def widest_separator(
     X: np.ndarray, labels: np.ndarray, classes: int, norm: Norm | None, intercept: bool
 ) -> Separator | None:
-    """For class numbers from 0, each of which occurs. None if the classes are inseparable."""
+    """For class numbers from 0, each of which occurs. None if the classes are inseparable.
+
+    The shape to pad to is a trade: a larger one is shared by more tables, but slower to solve.
+    Narrow tables are cheap at any length, so they are padded the most.
+    """
     n, d = X.shape
     rows = shared_size(n)
     if norm is not None and norm.depends_on is None:
@@ -243,7 +258,11 @@ def _solve(
 
 
 def _by_working_set(X: np.ndarray, labels: np.ndarray, intercept: bool) -> Separator | None:
-    """Solves on the rows that are likely to be support vectors, until the others agree."""
+    """Solves on the rows that are likely to be support vectors, until the others agree.
+
+    A rough fit by scikit-learn's SVM ranks the rows. The answer is exact all the same: it stands
+    only if no row outside the set has a smaller margin.
+    """
     from sklearn import exceptions, svm
 
     signs = 2.0 * labels - 1

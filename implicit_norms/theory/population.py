@@ -69,12 +69,14 @@ class Population(NamedTuple):
     noise_variance: Array
 
     def times_prior(self, matrix: Array) -> Array:
+        """T times a (d, k) matrix."""
         if self.prior is not None:
             return self.prior.matmul(matrix)
         assert self.teacher is not None
         return jnp.outer(self.teacher, self.teacher @ matrix)
 
     def prior_diagonal(self, d: int) -> Array:
+        """diag(T), shape (d,)."""
         if self.prior is not None:
             return diagonal(self.prior, d, self.noise_variance.dtype)
         assert self.teacher is not None
@@ -149,7 +151,11 @@ def population_without_data(
     noise_variance: ScalarLike,
     P: Preconditioner | None = None,
 ) -> tuple[Population, int]:
-    """The population, and d as its arguments reveal it."""
+    """The population, and d as its arguments reveal it.
+
+    There is no X to give the size, the layout or the type, so the first argument with a size sets
+    d, and the others are checked against it.
+    """
     covariance = as_operator(covariance, "covariance")
     prior = None if prior is None else as_operator(prior, "prior")
     known = [operator.columns for operator in (covariance, P, prior) if operator is not None]
@@ -232,7 +238,11 @@ def product_diagonal(A: Preconditioner, B: Preconditioner | None, d: int, dtype:
 def combined(
     operator: Preconditioner, scale: ScalarLike, shift: ScalarLike, factors: Array, core: Array
 ) -> Preconditioner:
-    """scale * operator + shift I + factors @ core @ factors', in the operator's own form."""
+    """scale * operator + shift I + factors @ core @ factors', in the operator's own form.
+
+    `factors` is (d, r) and `core` (r, r), where r may be 0. A diagonal that gains factors becomes a
+    `LowRank`, and an operator of unknown form a `MatrixFree`.
+    """
     d, dtype = len(factors), factors.dtype
     if isinstance(operator, Dense):
         total = scale * dense(operator, d, dtype) + shift * jnp.eye(d, dtype=dtype)

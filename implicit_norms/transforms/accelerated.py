@@ -23,6 +23,8 @@ from implicit_norms.transforms.projections import Constraint
 
 
 class AcceleratedState(NamedTuple):
+    """`weight` is Nesterov's t, and `lookahead` is v - w, shaped like the parameters."""
+
     step: jax.Array
     weight: jax.Array
     lookahead: Params

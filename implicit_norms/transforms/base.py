@@ -63,7 +63,10 @@ class Covariant:
 
 @dataclasses.dataclass(frozen=True)
 class InSpan:
-    """Any other optimizer, followed by a projection onto a span."""
+    """Any other optimizer, followed by a projection onto a span.
+
+    Nothing is known of the optimizer itself, so a sweep must prove what it needs from its trace.
+    """
 
     unprojected: Transformation
     span: Span
@@ -86,7 +89,14 @@ def transformation(
     *,
     widen_params: bool = True,
 ) -> Transformation:
-    """Compute in at least float32, keep the types of updates and state, and alias nothing."""
+    """Compute in at least float32, keep the types of updates and state, and alias nothing.
+
+    Args:
+        init, update: as in Optax. `update` always gets `params`, which may be None, and the extras.
+        description: what a sweep may assume of the method.
+        widen_params: false if `update` must see the type that the parameters are stored in, to
+            allow for its rounding.
+    """
 
     def checked_init(params: Params) -> PyTree:
         require_real(params)
@@ -144,6 +154,7 @@ def as_transformation(optimizer: Optimizer, name: str = "optimizer") -> Transfor
 
 
 def check_rate(learning_rate: ScalarOrSchedule, name: str = "learning_rate") -> None:
+    """Refuse a step size that is not one finite number of zero or more. A schedule passes."""
     if callable(learning_rate):
         return
     if isinstance(learning_rate, list | tuple) or jnp.ndim(learning_rate):
@@ -184,7 +195,11 @@ def _whole_params(value_fn: Any, params: Params) -> Params | None:
 
 
 def objective(extra: dict[str, Any], params: Params, name: str) -> Callable[[Params], jax.Array]:
-    """The loss as a function of `params`, with the extra arguments that it takes."""
+    """The loss as a function of `params`, with the extra arguments that it takes.
+
+    A keyword of `update` reaches `value_fn` if that names it, or takes any. `name` is the
+    optimizer's, for errors.
+    """
     if "value_fn" not in extra:
         raise ValueError(
             f"{name} needs the loss: call update(grads, state, params, value_fn=loss_function)."

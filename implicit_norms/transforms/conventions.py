@@ -80,7 +80,10 @@ def with_blank_measurements(state: PyTree, later: PyTree) -> PyTree:
 
 
 def carried(state: PyTree, params: Params) -> PyTree:
-    """What the optimizer takes and updates as its parameters."""
+    """What the optimizer takes and updates as its parameters.
+
+    That is `params` itself or, for `optax.lookahead`, a pair of fast and slow copies.
+    """
     is_lookahead = _parts(state, optax.LookaheadState)
     return optax.LookaheadParams.init_synced(params) if is_lookahead else params
 
@@ -100,6 +103,8 @@ def evaluation_point(state: PyTree, variables: PyTree) -> Params:
 
 
 def _averaged(state: ScheduleFreeState, params: Params) -> Params:
+    """The schedule-free average, for the leaves that this state trains."""
+
     def leaf(z: jax.Array | optax.MaskedNode, point: Params) -> Params:
         if isinstance(z, optax.MaskedNode):  # another part of a partition trains it
             return point

@@ -143,6 +143,7 @@ def natural_gradient(
     n, inverse = count_examples(inputs, "inputs"), bool(is_concrete(power) and power == 1)
 
     def is_exact(J: Jacobian) -> bool:
+        """Whether to factorise J. Either way it raises if that solver cannot work."""
         (rows, columns), itemsize = J.shape, J.dtype.itemsize
         size = rows * columns * itemsize
         fits = size <= min(_LARGEST_AUTOMATIC_BYTES, memory_limit() / (2 * _EXACT_COPIES))

@@ -121,7 +121,10 @@ class NormalizedState(NamedTuple):
 def usable_gradient(
     gradient: Params, params: Params, extra: dict[str, Any]
 ) -> tuple[Params, jax.Array]:
-    """g and c such that the gradient is exp(c) g. Once it underflows, g is that of the log loss."""
+    """g and c such that the gradient is exp(c) g. Once it underflows, g is that of the log loss.
+
+    That needs a `value_fn` that offers the logarithm, as `train`'s does. Otherwise c is 0.
+    """
     gradient, log_loss = in_common_type(gradient), base.log_objective(extra, params)
     if log_loss is None:
         return gradient, jnp.zeros((), working_dtype(gradient))
@@ -256,6 +259,7 @@ def _accumulate(
     decay, log_size = jnp.asarray(momentum, log_size.dtype), log_size + log_factor
     fixed = jax.lax.stop_gradient(decay)
     log_past = log_length + jnp.log(fixed)
+    # Both terms are taken relative to the larger, as in logsumexp.
     top = jax.lax.stop_gradient(jnp.maximum(log_past, log_size))
     top = jnp.where(jnp.isneginf(top), 0, top)
     past, present = jnp.exp(log_past - top) * safe_divide(decay, fixed), jnp.exp(log_size - top)
@@ -265,6 +269,8 @@ def _accumulate(
 
 
 class ArmijoState(NamedTuple):
+    """`step_size` is the last one tried, and 0 before the first search."""
+
     step: jax.Array
     step_size: jax.Array
 
@@ -334,6 +340,7 @@ def armijo_pgd(
             return jnp.ldexp(jnp.ones_like(first), -halvings) * first
 
         def accepts(halvings: jax.Array) -> jax.Array:
+            """Armijo's condition, with slack for rounding, so that a converged run passes."""
             point = optax.tree.add(params, scaled(-rate(halvings), direction))
             trial = stop_gradient(loss(point))
             target = value - rate(halvings) * scale * slope + epsilon(trial) * jnp.abs(value)

@@ -59,6 +59,7 @@ class Constraint(NamedTuple):
 
     @classmethod
     def of(cls, sets: Iterable[object]) -> "Constraint":
+        """From a factory's `*sets`. Refuses any whose intersection `project` would miss."""
         sets = list(sets)
         for item in sets:
             if not isinstance(item, Span | Ball):
@@ -209,6 +210,7 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     if not sets:
         raise ValueError("projected needs a span, a ball or both after the optimizer.")
     method = base.description_of(inner)
+    # True if the optimizer is descent in the sets' own norm, whose gradient needs no correction.
     exact: Flag = False
     if isinstance(method, Covariant) and not method.curvature and method.span is None:
         exact = constraint.shares_norm(method.preconditioner)
@@ -335,7 +337,10 @@ _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLin
 def _project_with_state(
     constraint: Constraint, point: Params, state: PyTree
 ) -> tuple[Params, PyTree]:
-    """Project the new point, and update the parts of Optax's states that describe it."""
+    """Project the new point, and update the parts of Optax's states that describe it.
+
+    A line search keeps the loss at the point that it chose, which the projection has just moved.
+    """
     targets = []
 
     def is_special(node: PyTree) -> bool:
@@ -346,6 +351,8 @@ def _project_with_state(
             # optax.value_and_grad_from_state recomputes a value that is not finite.
             return node._replace(value=jnp.full_like(node.value, jnp.inf))
         if is_special(node) and named_leaves(node.z).keys() == named_leaves(point).keys():
+            # Schedule-free trains a mixture of its average and z. If both are in the sets, so is
+            # that.
             average = constraint.project(optax.contrib.schedule_free_eval_params(node, point))
             z = constraint.project(node.z)
             targets.append(jax.tree.map(lambda x, z: z + node.b1 * (x - z), average, z))

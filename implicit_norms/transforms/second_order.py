@@ -38,7 +38,10 @@ def _check_span(span: Span | None) -> None:
 
 
 def _coordinates(tree: Params, span: Span | None) -> tuple[jax.Array, Restore]:
-    """A gradient as a vector in the span's basis, and the map from such vectors to updates."""
+    """A gradient as a vector in the span's basis, and the map from such vectors to updates.
+
+    Without a span the coordinates are all d entries. With one, there are min(n, d) for each output.
+    """
     if span is None:
         vector, lift = ravel(tree)
     else:
@@ -154,6 +157,7 @@ def _full_matrix(
         gradient, lift = _coordinates(updates, span)
         count, dtype = optax.safe_increment(state.step), gradient.dtype
         rate = base.rate_at(learning_rate, state.step, dtype)
+        # The new history is `fading` times the old, with `row` beneath it.
         if decays is None:
             fading = correction = jnp.ones((), dtype)
             row = mean = direction = gradient
@@ -169,6 +173,7 @@ def _full_matrix(
         real = singular > axis_floors(singular, axes)
         # The values must stay in order, so only those after the last real one are forgotten.
         singular = jnp.where(jax.lax.cummax(real.astype(jnp.int32), reverse=True) > 0, singular, 0)
+        # The factors have no derivatives, so the history's own are carried by `root`.
         change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
         root = singular[:, None] * axes + change
         state = FullMatrixState(count, root, singular, axes, remainder, mean)

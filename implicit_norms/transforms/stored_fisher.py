@@ -65,6 +65,7 @@ class FisherPoint(_Record):
         return cls(frozen, list(model.leaves))
 
     def parameters(self, like: Params) -> Params:
+        """The stored leaves, in the structure of `like`."""
         frozen, trainable = self[0], iter(self[1])
         count = len(frozen) + len(self[1])
         leaves = [frozen[index] if index in frozen else next(trainable) for index in range(count)]

@@ -25,6 +25,8 @@ from implicit_norms.transforms.projections import Constraint, refuse_frozen_leav
 
 
 class SwitchState(NamedTuple):
+    """The count of all updates, and both optimizers' states. The idle one does not change."""
+
     step: jax.Array
     first: PyTree
     second: PyTree

@@ -76,3 +76,14 @@ def test_a_pickled_problem_preconditioner_and_run_open():
     assert relative_error(run.params, expected) < 1e-5
     result = inorm.sweep(problem, {"pgd": inorm.pgd(0.1, P)}, steps=5, keep_params=True)
     assert relative_error(result.params[0, 0], expected) < 1e-5
+
+
+def test_whatever_a_released_pickle_names_is_found():
+    """These are the names in cloudpickles of that commit's optimizers, norms, problems and results.
+
+    The pickles themselves hold bytecode, which only one version of Python reads.
+    """
+    listed = json.loads((HERE / "commit_73da61a/pickled_names.json").read_text())
+    for module, names in listed.items():
+        for name in names:
+            assert pickle.loads(f"c{module}\n{name}\n.".encode()) is not None

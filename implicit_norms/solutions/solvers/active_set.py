@@ -19,7 +19,10 @@ RUNNING, SOLVED, INFEASIBLE = 0, 1, 2
 
 
 class Outcome(NamedTuple):
-    """A point u = A' duals and how the search ended. Duals of an infeasible problem prove it so."""
+    """A point u = A' duals and how the search ended. Duals of an infeasible problem prove it so.
+
+    `status` is RUNNING if the search gave up, and otherwise SOLVED or INFEASIBLE.
+    """
 
     point: Array
     duals: Array
@@ -28,6 +31,12 @@ class Outcome(NamedTuple):
 
 
 class _State(NamedTuple):
+    """An orthonormal basis of the active rows, and how to make it from them.
+
+    The two stand for a QR factorisation and its inverse triangle. So the part of an entering row
+    outside the active ones, and its coefficients on them, each take only matrix-vector products.
+    """
+
     point: Array  # (m,)
     basis: Array  # (m, m) orthonormal rows; those in `used` span the active constraints
     recipe: Array  # (m, m) with basis[used] = recipe[used] @ A[occupant]; zero elsewhere
@@ -53,6 +62,7 @@ def cancels(length: Array, total: Array) -> Array:
 def solve(A: Array, b: Array) -> Outcome:
     """Solve for unit rows `A` (n, d) and bounds `b` > 0."""
     n, d = A.shape
+    # The answer lies in the rows' span, so a wide problem shrinks to a square one.
     if d > n:
         Q, R = jnp.linalg.qr(A.T)
         reduced = solve(R.T, b)
@@ -85,8 +95,14 @@ def solve(A: Array, b: Array) -> Outcome:
 
 
 def _move(A: Array, b: Array, state: _State) -> _State:
-    """Raise the entering dual until its constraint holds or another dual reaches zero."""
+    """Raise the entering dual until its constraint holds or another dual reaches zero.
+
+    In the first case it joins the active set. In the second, that other constraint leaves. If
+    neither can ever happen, the problem is infeasible.
+    """
     row = A[state.entering]
+    # The entering row is `exchange` times the active rows, plus a part `outside` them. Moving along
+    # that part keeps the active constraints as they are.
     coordinates = state.basis @ row
     outside = jnp.where(state.used, 0, coordinates)
     exchange = coordinates @ state.recipe
@@ -144,6 +160,7 @@ def _add(state: _State, outside: Array, direction: Array, exchange: Array) -> _S
 
 
 def _drop(state: _State, slot: Array) -> _State:
+    """Frees a slot. The entering constraint stays the same, and goes on from where it was."""
     # Turn the basis so that only one of its rows involves the leaving constraint.
     v, c, _ = _mirror(state.recipe[:, slot], slot)
     used = state.used & (jnp.arange(v.size) != slot)

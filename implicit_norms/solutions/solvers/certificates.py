@@ -85,6 +85,8 @@ def _best_of(best: Certificate, new: Certificate) -> Certificate:
 
 
 class _Search(NamedTuple):
+    """What `iterate` carries. `idle` counts the steps since the bounds last improved by 1%."""
+
     state: PyTree
     best: Certificate
     nearest: tuple[PyTree, Array]  # the iterate with the least gap of its own, and that gap
@@ -98,7 +100,12 @@ def iterate(
     start: _State,
     limits: Limits,
 ) -> tuple[_State, Certificate]:
-    """The best iterate and the best bounds met: near rounding, an interior method can get worse."""
+    """The best iterate and the best bounds met: near rounding, an interior method can get worse.
+
+    Args:
+        step: advances the solver's own state.
+        check: gives a state's `Certificate`.
+    """
 
     def unfinished(search: _Search) -> Array:
         gap = search.best.gap

@@ -82,6 +82,7 @@ def least_distance(A: Array) -> Outcome:
 
 
 def _solve(rows: Array, bounds: Array) -> Outcome:
+    """For unit rows. The Gram matrix of a tall A is singular, so only a wide one is pivoted."""
     if rows.shape[0] > rows.shape[1]:
         return active_set.solve(rows, bounds)
     quick = by_pivoting(rows, bounds)
@@ -130,6 +131,8 @@ _GRAM_BLOCK = 256
 
 
 class _State(NamedTuple):
+    """The guessed support, and how many more rounds may pass without fewer wrong guesses."""
+
     outcome: Outcome
     support: Array
     fewest_wrong: Array
@@ -137,7 +140,11 @@ class _State(NamedTuple):
 
 
 def by_pivoting(A: Array, b: Array) -> Outcome:
-    """Try to solve for unit rows `A` (n, d) and bounds `b` > 0."""
+    """Try to solve for unit rows `A` (n, d) and bounds `b` > 0.
+
+    A guess is wrong if its constraint is in the support with a negative dual, or outside it and
+    violated.
+    """
     n, d = A.shape
     K = _gram(A)
     bound = jnp.max(jnp.sum(jnp.abs(K), axis=1))

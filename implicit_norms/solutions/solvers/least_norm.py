@@ -31,7 +31,10 @@ SOLVERS = {"linear_program": linear_programs, "newton": smooth_norms, "splitting
 
 
 class Flattened(Norm):
-    """A norm of a pytree, as a norm of its flattened entries."""
+    """A norm of a pytree, as a norm of its flattened entries.
+
+    The solvers know only vectors, but a matrix norm needs its shapes, which `like` supplies.
+    """
 
     def __init__(self, of_tree: Norm, like: object) -> None:
         self.of_tree, self.like = of_tree, like
@@ -67,7 +70,15 @@ def solvable(norm: Norm, like: object) -> Norm:
 
 
 class LeastNorm(NamedTuple):
-    """A `Certificate` whose point, value and duals have derivatives. Here b'ν = 1."""
+    """A `Certificate` whose point, value and duals have derivatives. Here b'ν = 1.
+
+    Attributes:
+        point, value: the optimal w and its norm.
+        duals: ν, one for each row of A.
+        gap: the relative duality gap.
+        found, refuted: whether there is a feasible point, or the proof that there is none. If
+            neither holds, the solver failed.
+    """
 
     point: Array
     value: Array
@@ -99,6 +110,7 @@ def least_norm(system: System, norm: Norm) -> LeastNorm:
     state, safe = jax.tree.map(lambda x: jnp.where(found, x, 1), (state, best))
     w, duals = jnp.where(found, best.point, 0), jnp.where(found, best.duals, 0)
     pull, unmet = system.A.transposed(duals), system.b - system.A.times(w)
+    # By the envelope theorem, the least norm changes as the duals times the constraints do.
     growth = safe.duals @ unmet
     if (solver := SOLVERS[norm.solver_name()]) is not splitting:
         move, change = solver.sensitivity(fixed, fixed_norm, state)(pull, unmet)
@@ -123,6 +135,7 @@ def is_accurate(gap: Array, norm: object) -> Array:
 
 
 def warn_if_inaccurate(accurate: Array) -> None:
+    """For the flag from `is_accurate`."""
     require(
         accurate,
         "The solver stopped short of the optimum: its duality gap says how far. Standardise the "

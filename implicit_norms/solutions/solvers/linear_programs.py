@@ -53,6 +53,7 @@ def _linearise(system: System, shared: bool, point: Point, refine: bool = False)
     `shared` is true for ℓ∞, whose entries all have the same bound.
     """
     (above, below, slack), (upper, lower, duals) = point
+    # Each bound acts on w as a spring, whose stiffness is its price over its room.
     a, c = upper / above, lower / below
     tilt, stiffness = (c - a) / (a + c), 4 / (1 / a + 1 / c)
     softness = system.softness(slack, duals)
@@ -104,6 +105,7 @@ def _step(system: System, shared: bool, point: Point) -> Point:
         return Point(along(room, change.room), along(prices, change.prices))
 
     direction = _linearise(system, shared, point)
+    # Of stationarity in w, of the constraints, and of stationarity in τ.
     residuals = (
         A.transposed(prices[2]) - prices[0] + prices[1],
         b + room[2] - A.times(point.w),
@@ -113,11 +115,13 @@ def _step(system: System, shared: bool, point: Point) -> Point:
     guess = direction(*residuals, jax.tree.map(jnp.negative, now))
     ratio = mean(products(moved(guess, 1.0))) / mean(now)
     target = jnp.minimum(ratio, 1) ** 3 * mean(now)
+    # The corrector also cancels the second-order term that the predictor's step would leave.
     wanted = jax.tree.map(lambda x, curve: target - x - curve, now, products(guess))
     return moved(direction(*residuals, wanted), 1 - jnp.clip(ratio / 10, 1e-4, 1e-2))
 
 
 def solve(system: System, norm: LpNorm, gap: float = 1e-9) -> tuple[Point, Certificate]:
+    """From w = 0, until the relative `gap`. The start need not meet the constraints."""
     (rows, columns), shared, dtype = system.A.shape, norm.p > 1, system.b.dtype
     price = 0.5 / columns if shared else 0.5
     ones, paired = jnp.ones(columns, dtype), jnp.full(rows, system.has_slack, dtype)

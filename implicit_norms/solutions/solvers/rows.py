@@ -27,6 +27,10 @@ class Intercepts(Node):
     """Constraint m gains `bounds[m]` times the intercept of class `own[m]` less that of its rival.
 
     Every ordered pair of different classes has a constraint.
+
+    Args:
+        own, rival: class numbers, one of each for every constraint.
+        bounds: the constraints' right-hand sides, by which their rows were scaled.
     """
 
     _static = ("classes",)
@@ -55,6 +59,7 @@ class Intercepts(Node):
         algorithm, and the shortest paths that it finds are the intercepts.
         """
         k = self.classes
+        # Entry (a, b) is the least lead of an example of class a over class b.
         leads = jnp.full(k * k, jnp.inf, image.dtype).at[self._pairs].min(image / self.bounds)
 
         def extend(paths: Array, _: None) -> tuple[Array, Array]:
@@ -73,6 +78,7 @@ class Intercepts(Node):
     def balanced(self, duals: Array) -> Array:
         """The duals, raised until they are orthogonal to the `columns`."""
         net = duals @ self._contrasts
+        # Each class that pushes too little makes that up against those that push too much.
         short, spare = jnp.maximum(-net, 0), jnp.maximum(net, 0)
         flow = short[self.own] * safe_divide(spare, jnp.sum(spare))[self.rival]
         counts = jnp.zeros(self.classes**2, duals.dtype).at[self._pairs].add(1)
@@ -83,7 +89,11 @@ _GRAM_BLOCK = 96
 
 
 class Rows(Node, abc.ABC):
-    """A matrix A that need not be stored. The rows of a margin may have free `intercepts`."""
+    """A matrix A that need not be stored. The rows of a margin may have free `intercepts`.
+
+    With `shape` (m, d), `times` maps a flat w of shape (d,) to (m,), and `transposed` maps duals
+    back. Neither counts the intercepts.
+    """
 
     intercepts: Intercepts | None = None
 
@@ -152,7 +162,11 @@ class DenseRows(Rows):
 
 
 class PairwiseRows(Rows):
-    """The rows xᵢ ⊗ cᵢⱼ for `contrasts` c of shape (n, j, k), on flattened (d, k) weights."""
+    """The rows xᵢ ⊗ cᵢⱼ for `contrasts` c of shape (n, j, k), on flattened (d, k) weights.
+
+    For a margin, cᵢⱼ is example i's own class less its rival j, so the row gives that lead. For
+    equations with k outputs, the contrasts are the identity.
+    """
 
     def __init__(self, X: Array, contrasts: Array) -> None:
         self.X, self.contrasts = X, contrasts
@@ -171,12 +185,14 @@ class PairwiseRows(Rows):
         return (pulls.T @ self.X).T.ravel()
 
     def row_gram(self, weights: Array) -> Array:
+        """From one (n, n) kernel for each class, so the d k columns are never formed."""
         X, C = self.X, self.contrasts
         kernels = lax.map(DenseRows(X).row_gram, weights.reshape(X.shape[1], -1).T)
         right = kernels.transpose(1, 0, 2)[..., None] * C.transpose(2, 0, 1)[None]
         return jnp.einsum("ica,iaje->icje", C, right).reshape(self.shape[0], -1)
 
     def column_gram(self, weights: Array) -> Array:
+        """Block (a, b) is X' diag(c) X, where c is how each example couples classes a and b."""
         X, C = self.X, self.contrasts
         couplings = jnp.einsum("ica,icb->aib", C * weights.reshape(len(X), -1, 1), C)
 
@@ -187,7 +203,7 @@ class PairwiseRows(Rows):
 
 
 class BorderedRows(Rows):
-    """[A, columns]."""
+    """[A, columns]: a few more unknowns, such as ℓ∞'s shared bound or the intercepts."""
 
     def __init__(self, rows: Rows, columns: Array, intercepts: Intercepts | None = None) -> None:
         self.rows, self.columns, self.intercepts = rows, columns, intercepts
@@ -249,6 +265,13 @@ def newton_solver(
 
     With more rows than columns, both must be positive. `refine` asks for a second pass, which
     float32 always gets: a large D magnifies the rounding of r + A'dν.
+
+    Args:
+        compliance: D, one entry for each column of A: the inverse of the objective's curvature.
+        softness: E, one entry for each row: how far that constraint gives. It is 0 for an equation.
+
+    Returns:
+        A function from (r, t) to (dw, dν). All its calls share one factorisation.
     """
     if A.intercepts is not None:
         return _with_free_columns(A, A.intercepts.columns, compliance, softness, refine)

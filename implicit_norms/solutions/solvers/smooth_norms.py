@@ -58,7 +58,10 @@ def sensitivity(system: System, norm: LpNorm, point: Point) -> NewtonSolve:
 
 
 class _Step(NamedTuple):
-    """Newton's changes in w, the duals and the slack, towards the barrier's new weight."""
+    """Newton's changes in w, the duals and the slack, towards the barrier's new weight.
+
+    They are full steps. The dual or the primal method then decides how much of each to take.
+    """
 
     w: Array
     duals: Array
@@ -67,6 +70,7 @@ class _Step(NamedTuple):
 
 
 def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
+    """For the residual r of stationarity. A margin takes a second solve, for the barrier's push."""
     (A, b, _), (w, _, duals, slack, barrier, error) = system, point
     solve = sensitivity(system, norm, point)
     move, change = solve(r, b - A.times(w))
@@ -162,6 +166,7 @@ def solve(system: System, norm: LpNorm, gap: float = -1.0) -> tuple[Point, Certi
         error=jnp.ones_like(b[0]),
     )
     if system.has_slack:
+        # A barrier needs a start strictly inside the constraints. Its weight shares out the gap.
         w = 1.2 * rough.point
         barrier = (norm.norm(w) - b @ duals) / len(b)
         slack = barrier / duals if norm.p <= 2 else A.image(w) - b

@@ -64,6 +64,8 @@ def _descend(system: System, norm: Norm, rough: Certificate) -> tuple[Point, Cer
     def step(_: Array, point: Point) -> Point:
         inside, image, pull, duals, penalty = point
         give = balance / penalty
+        # The w nearest to both copies, over-relaxed. Then each copy is projected onto its own set,
+        # and its multiplier takes up the difference.
         w, change = solve(inside - pull / penalty, image + give * duals)
         moved = A.times(w) if A.intercepts is None else image + give * duals - balance * change
         w, moved = inside + _RELAXATION * (w - inside), image + _RELAXATION * (moved - image)
@@ -125,6 +127,9 @@ def _response_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     """From the fixed point v = Π(u), with u - v along A'ν and w = |w| v, for the projection Π.
 
     Unlike the steepest direction, Π has derivatives where the solution is in a corner of the ball.
+
+    The linearised conditions may be singular, since the optimum need not be unique. So they are
+    solved by least squares.
     """
     (system, norm, found, r, t), (_, reshaped, _, pulled, unmet) = primals, tangents
     system, norm, found = lax.stop_gradient((system, norm, found))
