@@ -9,7 +9,6 @@ share them.
 """
 
 import functools
-import gzip
 import http.client
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from sklearn import datasets
 
 from implicit_norms.data.tables.cells import Dialect
 from implicit_norms.data.tables.reading import parse
+from implicit_norms.data.text import unpacked
 
 Arrays = tuple[np.ndarray, np.ndarray]
 _OPENML = {"mushroom": "mushroom", "mnist": "mnist_784", "cifar10": "CIFAR_10"}
@@ -44,8 +44,7 @@ def _images(name: str, pixels: np.ndarray, labels: np.ndarray) -> Arrays:
 
 
 def _bytes(path: Path) -> np.ndarray:
-    data = path.read_bytes()
-    return np.frombuffer(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data, np.uint8)
+    return np.frombuffer(unpacked(path.read_bytes()), np.uint8)
 
 
 def _labelled_pixels(path: Path) -> Arrays:

@@ -1,27 +1,39 @@
-"""Turns the bytes of a table or a config into text."""
+"""From a file's bytes to its content: unpacking, and decoding as text.
 
-import math
+Both go by the content and never by the name, since a browser may unpack a download and keep its
+suffix. Tables, published data sets and configs all come through here.
+"""
 
-import charset_normalizer
+import io
+import re
 
-# In order of preference.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+import chardet
+import xopen
+
+# Only these are tried. Among all code pages, a short table with one accent could be in any.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+
+def unpacked(data: bytes, limit: int = -1) -> bytes:
+    """Returns at most `limit` bytes of what `data` holds in gzip, bzip2 or xz, or else of itself.
+
+    Raises EOFError for an archive that is damaged or cut short.
+    """
+    try:
+        with xopen.xopen(io.BytesIO(data), "rb", threads=0) as file:
+            return file.read(limit)
+    except Exception as error:  # each decompressor has a class of its own
+        raise EOFError(str(error)) from error
 
 
 def decode(data: bytes, encoding: str | None = None) -> str:
     """Raises UnicodeError unless `data` is text in `encoding`, or else in a usual encoding."""
-    if encoding:
-        texts = [data.decode(encoding)]
-    else:
-        # The library's own ranking takes a short table with a "µ" for Chinese in UTF-16.
-        found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-        texts = [str(match) for match in sorted(found, key=lambda m: _ENCODINGS.index(m.encoding))]
-    # A wrong width or byte order loses the line breaks.
-    text = max((text for text in texts if "\0" not in text), key=_line_breaks, default=None)
-    if text is None or (b"\n" in data and not _line_breaks(text)):
+    if not encoding:
+        # All of it is read, since the only accent may be in the last row.
+        found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+        encoding = found["encoding"] or "cp1252"
+    text = data.decode(encoding)
+    # Nearly any bytes decode as UTF-16, but text in another encoding then loses its line breaks.
+    if "\0" in text or (b"\n" in data and not re.search(r"[\r\n]", text)):
         raise UnicodeError("this is not text")
     return text.replace("\ufeff", "").rstrip("\x1a")
-
-
-def _line_breaks(text: str) -> int:
-    return text.count("\n") + text.count("\r")

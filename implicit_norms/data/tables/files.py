@@ -6,16 +6,13 @@ recognised too, so that the error can say how to convert them. Sizes are checked
 expanded, since a small archive can hold a huge table.
 """
 
-import bz2
-import gzip
 import io
 import itertools
-import lzma
 import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +29,7 @@ from implicit_norms.data.tables.cells import (
 )
 from implicit_norms.data.tables.delimited import read_delimited
 from implicit_norms.data.tables.frames import read_arff
-from implicit_norms.data.text import decode
+from implicit_norms.data.text import decode, unpacked
 
 if TYPE_CHECKING:
     from openpyxl.worksheet._read_only import ReadOnlyWorksheet
@@ -89,12 +86,7 @@ def _read_workbook(data: bytes, sheet: str | None, known: Collection[str]) -> Li
         return Lines(_cells(book[chosen[0]]), None, (note,) if guessed else ())
 
 
-# Both tables go by how a file starts.
-_COMPRESSED: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
+# By how a file starts.
 _REFUSED = {
     rb"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as plain xlsx or CSV",
     rb"MATLAB \d\.\d MAT-file": "a MATLAB .mat file. Save it as CSV, with writetable",
@@ -102,18 +94,10 @@ _REFUSED = {
     rb"(RDX\d\n)?X\n\x00": "an R data file. Save it as CSV, with write.csv",
     rb"\x80[\x04\x05]\x95": "a pickle, which could run code. Save it as Parquet, npz or CSV",
 }
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, KeyError, SyntaxError)
+_DAMAGE = (EOFError, OSError, zlib.error, zipfile.BadZipFile, KeyError, SyntaxError)
 _SVMLIGHT = re.compile(r"[-+.\deE]+([ \t]+qid:\d+)?[ \t]+\d+:[-+.\deE]+(\s|$)")
 _ARFF = re.compile(r"@relation\s", re.IGNORECASE)
 _GEO = re.compile(r"!\w+_table_end\b")
-
-
-def _unpacked(data: bytes) -> bytes:
-    for start, unpack in _COMPRESSED.items():
-        if re.match(start, data):
-            data = unpack(io.BytesIO(data)).read(cells.MAX_BYTES + 1)
-            require_bytes(len(data))
-    return data
 
 
 def _binary(data: bytes, sheet: str | None, known: set[str]) -> Lines | pd.DataFrame | None:
@@ -164,7 +148,8 @@ def open_table(path: Path, dialect: Dialect, known: set[str]) -> Lines | pd.Data
     require_bytes(path.stat().st_size)
     data = path.read_bytes()
     try:
-        data = _unpacked(data)
+        data = unpacked(data, cells.MAX_BYTES + 1)
+        require_bytes(len(data))
         if (content := _binary(data, dialect.sheet, known)) is not None:
             return content
     except _DAMAGE as error:
