@@ -38,7 +38,8 @@ from implicit_norms.experiments.schema.config import (
 from implicit_norms.plots import style
 from implicit_norms.plots.grid_sensitivity import final_name
 from implicit_norms.reports.pages import Image
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.plan.grid import TRIAL
+from implicit_norms.sweeps.selection import is_stopped, select_best
 
 
 def _finals(config: Config, result: xr.Dataset, settings: Profile) -> dict[str, np.ndarray]:
@@ -49,7 +50,8 @@ def _finals(config: Config, result: xr.Dataset, settings: Profile) -> dict[str, 
         finals = best[list(settings.metric)].isel(step=-1).where(~best["diverged"])
         for name in config.optimizers:
             values = finals.sel(optimizer=name).to_dataarray().transpose("seed", "variable")
-            lost = int(best["diverged"].sel(optimizer=name).sum())
+            # If the best run of a seed is a stopped one, all that went on have diverged.
+            lost = int((best["diverged"] | is_stopped(best)).sel(optimizer=name).sum())
             words = [name, label, f"{lost} diverged" if lost else ""]
             rows[", ".join(filter(None, words))] = np.array(style.quartiles(values.values))
     return rows
@@ -163,7 +165,7 @@ def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: A
         label = os.path.commonprefix(settings.overlay).rpartition("_")[0] or "overlay"
         label = overlay if len(settings.metric) == 1 else label
         plots.predicted(part.assign({label: part[overlay]}), label, axis=axis, by=by, ax=ax)
-    if axis is not None and ax.get_xscale() == "log" and part.sizes[axis] <= _MOST_NAMED_TICKS:
+    if axis is not None and ax.get_xscale() == "log" and part[axis].size <= _MOST_NAMED_TICKS:
         # Over about one decade, matplotlib labels the minor ticks too, and those labels collide.
         ax.set_xticks(part[axis].values, [f"{value:g}" for value in part[axis].values])
         ax.set_xticks([], minor=True)
@@ -179,14 +181,16 @@ def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: A
 
 
 def _share_legend(figure: Figure, names: list[str]) -> None:
-    """One legend below all the panels. What a panel's own said of diverged runs goes above it."""
+    """One legend below all the panels. What a panel's own said of lost runs goes above it."""
     entries: dict[str, Artist | None] = {}
     for ax in figure.axes:
         legend = ax.get_legend()
         assert legend is not None
         labels = [" ".join(text.get_text().split()) for text in legend.get_texts()]
-        if any(label.endswith("diverged)") for label in labels):
-            ax.set_title("diverged runs left out", loc="right", fontsize="x-small", color="0.3")
+        notes = [label for label in labels if label.endswith(("diverged)", "stopped early)"))]
+        if lost := [word for word in ("diverged", "stopped") if word in "".join(notes)]:
+            text = f"{' and '.join(lost)} runs left out"
+            ax.set_title(text, loc="right", fontsize="x-small", color="0.3")
         shown = [*map(style.literal, names), *labels[len(names) :]]
         entries = entries | dict(zip(shown, legend.legend_handles, strict=True))
         title = legend.get_title().get_text()
@@ -213,7 +217,7 @@ def _usual_title(config: Config, settings: FigureKeys) -> str:
         return "Decision boundaries for the first seed"
     axis = settings.against or "step"
     title = f"{', '.join(settings.metric)} against {config.case_label if axis == CASE else axis}"
-    if set(config.tuned) - {axis, *settings.each}:
+    if set(config.tuned) - {TRIAL if axis in config.columns else axis, *settings.each}:
         title += f", tuned by {config.training.select_by}"
     return title[0].upper() + title[1:].replace("_", " ")
 

@@ -118,6 +118,7 @@ class _Tables(Keys):
     network: Subtable = {}
     training: Subtable = {}
     grid: Subtable = {}
+    trials: Subtable = {}
 
 
 class _Changes(_Tables):
@@ -186,6 +187,9 @@ def _read_cases(given: list[Toml]) -> dict[CaseName, _Case]:
             fail(f"{key}.name", "the names of cases must be all numbers or all text")
         for name in set(case.training) & set(_SHARED_TRAINING):
             fail(f"{key}.training.{name}", "all cases share this key; set it in [training]")
+        if case.trials or "prune" in case.training:
+            place = "trials" if case.trials else "training.prune"
+            fail(f"{key}.{place}", "all cases share one search; set this outside [[cases]]")
         cases[case.name] = case
     return cases
 

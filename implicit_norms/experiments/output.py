@@ -36,7 +36,7 @@ from implicit_norms.sweeps.store.netcdf import load_results
 # These keys came after the first release, and count only where a config sets them.
 _LATER = {
     "data": ("classes", "transpose", "nonzeros", "teacher_damping"),
-    "training": ("start", "keep_state", "stop_at_loss"),
+    "training": ("start", "keep_state", "stop_at_loss", "prune"),
     "optimizers": ("weight_decay", "schedule", "norm", "potential", "ball_norm"),
     "natural_gradient": ("by_kernel", "line_search"),
 }
@@ -93,7 +93,8 @@ def settings_key(config: Config) -> str:
         )
         for name, case in config.cases.items() or [(None, config)]
     ]
-    return _hashed((parts, [config.draws_weights, config.draws_predictions]))
+    # The tables hold the columns' values. Their names tell them from a grid of the same lists.
+    return _hashed((parts, [config.draws_weights, config.draws_predictions, *config.columns]))
 
 
 FOLDER = ".checkpoint"

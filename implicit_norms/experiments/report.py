@@ -21,7 +21,8 @@ from implicit_norms.experiments.output import CLAIMS, SIGNATURE
 from implicit_norms.experiments.schema.config import CASE, Config
 from implicit_norms.reports.pages import REPORT, Image, render_page
 from implicit_norms.reports.text import text_table
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.plan.grid import TRIAL
+from implicit_norms.sweeps.selection import is_stopped, select_best
 
 
 class FinalTable(NamedTuple):
@@ -74,6 +75,9 @@ def _typical(values: np.ndarray) -> str:
 def summarize(config: Config, result: xr.Dataset) -> FinalTable:
     """Returns a table of each optimizer's final metrics, at each seed's best grid point."""
     data_axes, tuned, training = config.untuned, config.tuned, config.training
+    chosen = [*(axis for axis in tuned if axis != TRIAL), *config.columns]
+    counted = ["diverged", "stopped"] if training.prune else ["diverged"]
+    result = result.assign(stopped=is_stopped(result) & ~result["diverged"])
     rows, edges = [], []
     reasons: dict[str, dict[str, None]] = {}
     for label, part in conditions(result, data_axes, config.case_label):
@@ -82,7 +86,9 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
             finals = own[list(training.metrics)].isel(step=-1).where(~own["diverged"])
             # An axis that an optimizer lacks repeats its runs; count each once.
-            flags = runs[["ran", "diverged"]].any([a for a in tuned if a not in optimizer.axes])
+            flags = runs[["ran", *counted]].any(
+                [a for a in tuned if a not in config.dimensions(name)]
+            )
             ran = flags["ran"]
             if tuned and (count := int(own["at_edge"].sum())):
                 where = f"{name}, {label}" if label else name
@@ -90,26 +96,26 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
             reasons.setdefault(str(runs["route_reason"].values.flat[0]), {})[name] = None
             rows.append(
                 ([label, name] if data_axes else [name])
-                + [_typical(own[axis].values) if axis in optimizer.axes else "-" for axis in tuned]
+                + [_typical(own[a].values) if a in optimizer.axes else "-" for a in chosen]
                 + [_spread(finals[metric].values) for metric in training.metrics]
-                + [f"{int((flags['diverged'] & ran).sum())}/{int(ran.sum())}"]
+                + [f"{int((flags[flag] & ran).sum())}/{int(ran.sum())}" for flag in counted]
                 + [str(runs["route"].values.flat[0])]
             )
-    header = [*(["data"] if data_axes else []), "optimizer", *tuned, *training.metrics]
+    header = [*(["data"] if data_axes else []), "optimizer", *chosen, *training.metrics]
     caption = f"After {training.steps:,} steps: median [quartiles] over seeds."
     if tuned:
         caption += (
             f" Each seed uses its best grid point by {training.select_by}; the median choice"
             " is shown. Diverged runs are counted over the whole grid."
         )
+    if rule := training.halving:
+        caption += f" Runs that were stopped early, by {rule.by}, are never chosen."
     warning = (
         f"The best value is on the edge of the grid for {'; '.join(edges)}. A wider grid might do "
         "better."
     )
     routes = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
-    return FinalTable(
-        caption, [*header, "diverged", "route"], rows, warning if edges else "", routes
-    )
+    return FinalTable(caption, [*header, *counted, "route"], rows, warning if edges else "", routes)
 
 
 QUICK_CAVEAT = "This quick run has fewer seeds and steps. No claim can fail in it."

@@ -25,7 +25,8 @@ from implicit_norms.experiments.building.problem import precision, problem_facto
 from implicit_norms.experiments.output import Checkpoints, growth_key
 from implicit_norms.experiments.schema.config import CASE, Config, Training
 from implicit_norms.sweeps.observers import ProgressLike
-from implicit_norms.sweeps.selection import select_best
+from implicit_norms.sweeps.plan.grid import TRIAL
+from implicit_norms.sweeps.selection import is_stopped, select_best
 from implicit_norms.sweeps.sweep import sweep
 
 _Devices = Sequence[jax.Device] | None
@@ -66,7 +67,7 @@ def _weights(config: Config, name: str, done: list[xr.Dataset]) -> xr.DataArray:
     """The final weights of a tuned optimizer, for each seed."""
     runs = next(part for part in done if name in part["optimizer"]).sel(optimizer=name)
     best = select_best(runs, by=config.training.select_by)
-    if best["diverged"].any():
+    if (best["diverged"] | is_stopped(best)).any():
         raise ValueError(f"{name!r} diverged, so it has no equivalent preconditioner.")
     return best["params"].transpose("seed", "parameter")
 
@@ -91,6 +92,8 @@ def _stage_sweep(
         problem_factory(config, weights),
         factories,
         grid=stage.grid or None,
+        trials=stage.trials or None,
+        prune=training.halving,
         metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
         keep_params=config.draws_weights or followed,
         # This is the default, but stored checkpoints are known by it.
@@ -114,7 +117,10 @@ def _completed(config: Config, done: list[xr.Dataset], devices: _Devices) -> xr.
     """The stages as one result, with the predictions, and with weights only if they are drawn."""
     result = done[0]
     if len(done) > 1:
-        result = _joined(done, "optimizer").sel(optimizer=list(config.optimizers))
+        # A stage has only the columns that its own optimizers take.
+        parts = [part.drop_vars(config.columns, errors="ignore") for part in done]
+        result = _joined(parts, "optimizer").sel(optimizer=list(config.optimizers))
+        result = result.assign_coords({n: (TRIAL, values) for n, values in config.trials.items()})
     if not config.draws_weights:
         result = result.drop_vars(["params", "leaf"], errors="ignore")
     wanted = [name for name in config.training.metrics if name in predictions.NAMES]

@@ -31,6 +31,8 @@ from implicit_norms.experiments.building.sampling import DataSource
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.sweeps.placement import Placement, one_blas_thread
+from implicit_norms.sweeps.plan.grid import TRIAL
+from implicit_norms.sweeps.selection import trial_columns
 
 _PARTS = {"bias": "bias", "variance": "variance", "risk": "total"}
 NAMES = tuple(f"{when}_{part}" for when in ("exact", "limit", "asymptotic") for part in _PARTS)
@@ -105,20 +107,26 @@ def predictions(
         if names and is_predictable(optimizer):
             compiled = jit(functools.partial(risks, optimizer))
             axes = {**data.axes, **optimizer.axes}
+            columns = {name: axes.pop(name) for name in trial_columns(result) if name in axes}
+            axes |= {TRIAL: tuple(range(result.sizes[TRIAL]))} if columns else {}
             if all(name.startswith(("limit", "asymptotic")) for name in names):
                 axes.pop("learning_rate", None)  # one answer serves every step size
             for seed, *values in itertools.product(result["seed"].values, *axes.values()):
-                runs.append((compiled, label, seed, dict(zip(axes, values, strict=True))))
+                place = {"optimizer": label, "seed": seed, **dict(zip(axes, values, strict=True))}
+                point = {axis: place[axis] for axis in axes}
+                point |= {name: column[place[TRIAL]] for name, column in columns.items()}
+                runs.append((compiled, place, point))
 
-    def predict(run: tuple[Callable[..., PyTree], str, int, _Point]) -> dict[str, np.ndarray]:
-        compiled, _, seed, point = run
+    def predict(run: tuple[Callable[..., PyTree], PyTree, _Point]) -> dict[str, np.ndarray]:
+        compiled, place, point = run
         # Both are settings of one thread, so a worker must repeat them.
         with jax.enable_x64(x64), jax.default_device(placement.devices[0]):
-            return jax.device_get(compiled(np.uint32(seed), point))
+            return jax.device_get(compiled(np.uint32(place["seed"]), point))
 
     with one_blas_thread(True), ThreadPoolExecutor(placement.workers) as pool:
-        for (_, label, seed, point), curves in zip(runs, pool.map(predict, runs), strict=True):
-            place = {"optimizer": label, "seed": seed, **point}
+        for (_, place, _), curves in zip(runs, pool.map(predict, runs), strict=True):
             for name, curve in curves.items():
                 found[name].loc[place] = xr.DataArray(curve, dims="step")
+    if "stopped_at" in result:  # a stopped run must not get a final value from theory either
+        return {name: x.where(~(x["step"] > result["stopped_at"])) for name, x in found.items()}
     return found

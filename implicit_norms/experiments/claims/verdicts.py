@@ -35,7 +35,7 @@ from implicit_norms.experiments.schema.keys import (
 )
 from implicit_norms.experiments.sweeping import over_cases
 from implicit_norms.reports.text import as_csv
-from implicit_norms.sweeps.plan.grid import as_seeds
+from implicit_norms.sweeps.plan.grid import TRIAL, as_seeds
 from implicit_norms.training.schedule import recorded_steps
 
 VERDICTS = ("holds", "corrected", "fails", "inconclusive", "skipped")
@@ -88,11 +88,12 @@ def _intervals(value: xr.DataArray, resampled: xr.DataArray, tail: float) -> lis
     return [f" [{low:.3g}, {high:.3g}]" if low < high else "" for low, high in ends.T]
 
 
-def _described(name: str, value: xr.DataArray, resampled: xr.DataArray, tail: float) -> str:
+def _described(name: str, value: xr.DataArray, resampled: Scope, tail: float) -> str:
     """Medians over seeds, or statistics with their intervals, and what they are listed along."""
-    intervals = _intervals(value, resampled, tail)
+    intervals = _intervals(value, resampled.values[name], tail)
     diverged = int(value.isnull().sum())
-    lost = f" [{diverged} of {value.size} diverged]" if diverged else ""
+    cause = "diverged or stopped" if "stopped_at" in resampled.result else "diverged"
+    lost = f" [{diverged} of {value.size} {cause}]" if diverged else ""
     value = value.median("seed", skipna=False) if "seed" in value.dims else value
     numbers = value.values.astype(float).ravel()
     shown = ", ".join(f"{x:.3g}{ends}" for x, ends in zip(numbers, intervals, strict=False))
@@ -127,7 +128,7 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
         value = scope.values[name] = evaluate(expression, f"values.{name}")
         resampled.values[name] = resampled.evaluate(expression) if resamples else value
     measured = "; ".join(
-        _described(name, value, resampled.values[name], tail)
+        _described(name, value, resampled, tail)
         for name, value in scope.values.items()
         if not name.startswith("_")
     )
@@ -138,7 +139,7 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
     if holds(claim.check, "check"):
         return measured, "holds"
     contradicted = not is_true(claim.check, "check") and resampled.support(claim.check) <= tail
-    # A diverged run refutes nothing.
+    # A run that diverged, or was stopped, refutes nothing.
     diverged = any(value.isnull().any() for value in (scope.values | scope.known).values())
     if diverged or not (contradicted and may_fail):
         return measured, "inconclusive"
@@ -161,7 +162,7 @@ def _rows(
             if case is not None and case in config.absent:
                 raise AbsentCase(config.absent[case])
             part = result if case is None else result.sel({CASE: case}, drop=True)
-            axes = {name: optimizer.axes for name, optimizer in config.optimizers.items()}
+            axes = {name: config.dimensions(name) for name in config.optimizers}
             missing = config.absent | dict.fromkeys(config.dropped, "")
             scope = Scope(part, axes, config.tuned, config.training.select_by, missing)
             outcome = _judge(claim, key, scope, resamples)
@@ -203,12 +204,16 @@ def _rehearsal(_: int, config: Config) -> xr.Dataset:
         "seed": as_seeds(training.seeds),
         **{a: sorted({v for t in tables for v in t.axes.get(a, ())}) for a in config.grid},
     }
+    if config.columns:
+        coords[TRIAL] = range(len(config.trials[config.columns[0]]))
     ran = xr.DataArray(np.ones([len(values) for values in coords.values()], bool), coords)
     for axis in config.grid:
         for name, optimizer in config.optimizers.items():
             if axis in optimizer.axes:
                 ran.loc[name] &= ran[axis].isin(optimizer.axes[axis])
     steps = recorded_steps(training.steps, training.record, training.spacing)
+    if rule := training.halving:
+        steps = np.union1d(steps, rule.rungs(training.steps)).astype(int)
     curves = ran * xr.DataArray(np.ones(len(steps), np.float32), {"step": steps})
     flags = {"ran": ran, "diverged": ran & False}
     return xr.Dataset(flags | dict.fromkeys(training.metrics, curves))

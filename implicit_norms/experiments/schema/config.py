@@ -45,7 +45,10 @@ from implicit_norms.experiments.schema.keys import (
     shown_key,
     suggest,
 )
+from implicit_norms.experiments.schema.search import Prune, read_trials
 from implicit_norms.losses.named import LOSSES
+from implicit_norms.sweeps.plan.grid import TRIAL
+from implicit_norms.sweeps.search import Halving
 
 CASE = "case"
 _count_or_list = functools.partial(by_type, list, Several[Whole])
@@ -61,6 +64,7 @@ class Top(Keys):
     network: Subtable | None = None
     training: Subtable
     grid: Subtable = {}
+    trials: Subtable | None = None
     optimizers: Subtables
     figures: Subtables | None = None
     claims: Subtables = []
@@ -109,6 +113,12 @@ class Training(Keys):
     route: Annotated[str, choice(("auto", "general"))] = "auto"
     float64: Boolean = False
     keep_state: Boolean = False
+    prune: Prune | None = None
+
+    @property
+    def halving(self) -> Halving | None:
+        """The `prune` of `sweep`."""
+        return None if self.prune is None else self.prune.rule(self.select_by)
 
     @property
     def signed(self) -> bool:
@@ -242,6 +252,7 @@ class Config:
         name, text: the file's stem and its content, which the result and the report keep.
         claims: as they were written. `claims.verdicts` reads them.
         case_label: what figures and tables call the dimension `case`.
+        columns: the axes of optimizers that come from [trials].
         cases: a whole `Config` for each case that runs.
         absent: the cases whose data are missing, each with the reason.
         dropped: the cases that [quick] leaves out.
@@ -259,6 +270,7 @@ class Config:
     figures: list[FigureKeys]
     claims: list[Toml]
     case_label: str
+    columns: tuple[str, ...]
     cases: dict[CaseName, "Config"] = dataclasses.field(default_factory=dict)
     absent: dict[CaseName, str] = dataclasses.field(default_factory=dict)
     dropped: list[CaseName] = dataclasses.field(default_factory=list)
@@ -311,8 +323,19 @@ class Config:
 
     @property
     def tuned(self) -> list[str]:
-        """The axes along which `select_best` chooses."""
-        return [axis for axis in self.grid if axis not in self.untuned]
+        """The dimensions along which `select_best` chooses."""
+        axes = [axis for axis in self.grid if axis not in self.untuned]
+        return [*axes, TRIAL] if self.columns else axes
+
+    def dimensions(self, optimizer: str) -> set[str]:
+        """Those along which an optimizer changes. Along any other, its runs are only repeated."""
+        return {TRIAL if axis in self.columns else axis for axis in self.optimizers[optimizer].axes}
+
+    @property
+    def trials(self) -> dict[str, list[float]]:
+        """The `trials` of `sweep`: each column that one of the optimizers takes."""
+        axes = {a: values for table in self.optimizers.values() for a, values in table.axes.items()}
+        return {name: list(axes[name]) for name in self.columns if name in axes}
 
     @property
     def grid(self) -> dict[str, list[float] | dict[str, list[float]]]:
@@ -324,6 +347,7 @@ class Config:
         return {
             axis: next(iter(lists.values())) if len(set(map(tuple, lists.values()))) == 1 else lists
             for axis, lists in owners.items()
+            if axis not in self.columns
         }
 
 
@@ -378,11 +402,24 @@ def _read_optimizers(given: list[Toml], grid: Toml, steps: int) -> dict[str, Opt
     return optimizers
 
 
+def _read_columns(top: Top) -> Toml:
+    """Returns the columns of [trials]. No name may be both a column and an axis."""
+    if top.trials is None:
+        return {}
+    columns = read_trials(top.trials, optimizer_axes(top.optimizers))
+    optimizers = {f"optimizers[{index}]": table for index, table in enumerate(top.optimizers, 1)}
+    for key, table in {"grid": top.grid, **optimizers}.items():
+        for name in columns:
+            if isinstance(table.get(name), list | dict):
+                fail(f"{key}.{name}", "is a column of [trials] too; keep one of them")
+    return columns
+
+
 def read_config(given: Toml, content: str, name: str) -> Config:
     """Returns the tables of one case. `name` is its title unless it has one.
 
-    The metrics are completed with those that the config itself reads afterwards: the one that
-    tunes, and the training loss if it decides which runs diverged.
+    The metrics are completed with those that the config itself reads: the ones that tune and prune,
+    and the training loss if it decides which runs diverged.
     """
     top = Top.read(given, "")
     # Only the names are checked here. Each table that takes an axis checks its values.
@@ -395,14 +432,17 @@ def read_config(given: Toml, content: str, name: str) -> Config:
     usual = ("train_loss", "test_loss") if data.test else ("train_loss",)
     watches_loss = training.diverges_above or training.stop_at_loss
     needed = [training.select_by, "train_loss"] if watches_loss else [training.select_by]
+    needed += [training.prune.by] if training.prune and training.prune.by else []
     metrics = tuple(dict.fromkeys([*(training.metrics or usual), *needed]))
-    optimizers = _read_optimizers(top.optimizers, grid, training.steps)
+    columns = _read_columns(top)
+    optimizers = _read_optimizers(top.optimizers, grid | columns, training.steps)
     axes = list(dict.fromkeys(a for part in (data, *optimizers.values()) for a in part.axes))
-    for axis in grid:
+    for axis in grid | columns:
         if axis not in axes:
-            fail(f"grid.{axis}", "no table takes this axis: each lacks the key, or sets it itself")
+            key = f"trials.{axis}" if axis in columns else f"grid.{axis}"
+            fail(key, "no table takes this axis: each lacks the key, or sets it itself")
     for axis in training.compare:
-        require_among(axis, axes, "training.compare")
+        require_among(axis, [axis for axis in axes if axis not in columns], "training.compare")
     figures = _usual_figures(metrics, axes) if top.figures is None else top.figures
     if top.cases:
         axes.append(CASE)
@@ -422,4 +462,5 @@ def read_config(given: Toml, content: str, name: str) -> Config:
         ],
         claims=top.claims,
         case_label=top.case_label,
+        columns=tuple(columns),
     )

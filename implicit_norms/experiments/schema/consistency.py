@@ -21,6 +21,7 @@ from implicit_norms.experiments.building.optimizers import NaturalGradient, Opti
 from implicit_norms.experiments.building.predictions import is_predictable
 from implicit_norms.experiments.schema.config import CASE, Config, Panels, is_predicted
 from implicit_norms.experiments.schema.keys import Keys, fail, require_among, show
+from implicit_norms.experiments.schema.search import Prune
 
 _MARGINS = ("margin", "max_margin_angle")
 _LINEAR_METRICS = (*_MARGINS, "outside_span", "min_norm_distance", *metrics.OWN)
@@ -47,6 +48,8 @@ def _check_training(config: Config) -> None:
         fail("training.select_by", 'is predicted, not recorded; the nearest is "excess_risk"')
     for metric in training.metrics:
         key = "training.select_by" if metric == training.select_by else "training.metrics"
+        if training.prune and metric == training.prune.by:
+            key = "training.prune.by"
         split = "test" if metric == "function_distance" else metric.partition("_")[0]
         if split in ("validation", "test") and not data.sizes[split]:
             fail(key, f"{metric} needs {split} rows; set data.{split} above 0")
@@ -74,6 +77,19 @@ def _check_training(config: Config) -> None:
             fail(key, "teacher_angle needs raw synthetic data with no intercept")
         if metric == "misspecification" and config.features.kind != "network":
             fail(key, 'misspecification needs features.kind = "network"')
+
+
+def _check_prune(config: Config, prune: Prune) -> None:
+    """Checks that there is a contest, and that it stops no run which the report must show."""
+    training = config.training
+    if prune.by in predictions.NAMES:
+        fail("training.prune.by", 'is predicted, not recorded; the nearest is "excess_risk"')
+    if (prune.first_step or 0) >= training.steps:
+        fail("training.prune.first_step", f"must be below training.steps, {training.steps}")
+    if set(training.compare) - set(config.data.axes):
+        fail("training.prune", "would stop the values that training.compare shows side by side")
+    if not config.tuned:
+        fail("training.prune", "has nothing to choose between; add [trials], or an axis to [grid]")
 
 
 def _check_start(config: Config) -> None:
@@ -178,6 +194,8 @@ def check_config(config: Config) -> None:
     _check_training(config)
     if config.training.start:
         _check_start(config)
+    if config.training.prune is not None:
+        _check_prune(config, config.training.prune)
     for index, optimizer in enumerate(config.optimizers.values(), 1):
         key = f"optimizers[{index}]"
         _check_optimizer(config, optimizer, key)
@@ -207,6 +225,8 @@ def _check_selections(config: Config, figure: Panels, key: str) -> None:
         tables += [case.data, *(case.optimizers[name] for name in figure.drawn or case.optimizers)]
     for name in ("where", "each"):
         for axis, wanted in getattr(figure, name).items():
+            if axis in config.columns:
+                fail(f"{key}.{name}.{axis}", "is a column of [trials]; select along a grid axis")
             if name == "each" and axis in (CASE, *config.data.axes):
                 fail(f"{key}.each.{axis}", "only an axis of optimizers can be drawn as lines")
             known: set[str | float] = {v for table in tables for v in table.axes.get(axis, ())}

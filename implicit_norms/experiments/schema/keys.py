@@ -87,7 +87,7 @@ _LARGEST_INTEGER = 2**31 - 1
 Toml: TypeAlias = dict[str, Any]
 
 
-def _expecting(wanted: str) -> WrapValidator:
+def expecting(wanted: str) -> WrapValidator:
     """Returns a validator that replaces the errors of those before it by one phrase."""
 
     def validate(value: object, check: ValidatorFunctionWrapHandler) -> object:
@@ -124,13 +124,13 @@ def by_type(kind: type, then: object, otherwise: object) -> PlainValidator:
 
 
 _Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-Number = Annotated[_Finite, _expecting("a number")]
-Positive = Annotated[_Finite, Field(gt=0), _expecting("a number above 0")]
-NonNegative = Annotated[_Finite, Field(ge=0), _expecting("a number at least 0")]
-AtLeastOne = Annotated[_Finite, Field(ge=1), _expecting("a number at least 1")]
-AboveOne = Annotated[_Finite, Field(gt=1), _expecting("a number above 1")]
-Share = Annotated[_Finite, Field(ge=0, le=1), _expecting("a number at least 0 and at most 1")]
-BelowOne = Annotated[_Finite, Field(ge=0, lt=1), _expecting("a number at least 0 and below 1")]
+Number = Annotated[_Finite, expecting("a number")]
+Positive = Annotated[_Finite, Field(gt=0), expecting("a number above 0")]
+NonNegative = Annotated[_Finite, Field(ge=0), expecting("a number at least 0")]
+AtLeastOne = Annotated[_Finite, Field(ge=1), expecting("a number at least 1")]
+AboveOne = Annotated[_Finite, Field(gt=1), expecting("a number above 1")]
+Share = Annotated[_Finite, Field(ge=0, le=1), expecting("a number at least 0 and at most 1")]
+BelowOne = Annotated[_Finite, Field(ge=0, lt=1), expecting("a number at least 0 and below 1")]
 
 
 def _as_integer(value: object) -> object:
@@ -154,7 +154,7 @@ def at_least(limit: int) -> PlainValidator:
             int,
             Field(strict=True, ge=limit),
             BeforeValidator(_as_integer),
-            _expecting(f"a whole number of at least {limit}"),
+            expecting(f"a whole number of at least {limit}"),
             at_most(_LARGEST_INTEGER),
         ]
     )
@@ -163,13 +163,13 @@ def at_least(limit: int) -> PlainValidator:
 
 Whole = Annotated[int, at_least(0)]
 Count = Annotated[int, at_least(1)]
-Boolean = Annotated[StrictBool, _expecting("true or false, without quotes")]
+Boolean = Annotated[StrictBool, expecting("true or false, without quotes")]
 Text = Annotated[
-    str, Field(strict=True, pattern=r"^\s*[^\s\x00][^\x00]*$"), _expecting("some text in quotes")
+    str, Field(strict=True, pattern=r"^\s*[^\s\x00][^\x00]*$"), expecting("some text in quotes")
 ]
 # A column or a class, by its name or its number.
 Label = Annotated[str | int, by_type(int, int, Text)]
-_Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63), _expecting("a smaller number")]
+_Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63), expecting("a smaller number")]
 # Text, or a number that a figure can put on an axis.
 CaseName = Annotated[
     str | float, by_type(str, Text, Annotated[float, by_type(int, _Int64, Number)])
@@ -209,11 +209,15 @@ def _is_tables(value: object) -> object:
     return value
 
 
-Subtable = Annotated[Toml, _expecting("a table, with its name in square brackets")]
+Subtable = Annotated[Toml, expecting("a table, with its name in square brackets")]
 Subtables = Annotated[list[Toml], PlainValidator(_is_tables)]
 
 
 _LONGEST_RANGE = 10_000
+
+
+class TrialColumn(list[object]):
+    """An axis that comes from [trials]. Unlike one of [grid], it may repeat a value."""
 
 
 class _KeyMistake(ValueError):
@@ -257,7 +261,7 @@ class Keys(BaseModel):
             given: the table as TOML gives it.
             key: its path, such as `optimizers[2]`, with which an error starts.
             grid: the shared axes. A tunable key that the table lacks comes from there, and is
-                checked by this table's own type. An error in it is blamed on [grid].
+                checked by this table's own type. An error is blamed on [grid] or [trials].
         """
         shared = {n: v for n, v in (grid or {}).items() if n in cls.tunable() and n not in given}
         for name, values in shared.items():
@@ -267,8 +271,9 @@ class Keys(BaseModel):
             return cls.model_validate(given | shared)
         except ValidationError as error:
             path, problem = cls._first_mistake(error)
-        table = "grid" if path and path[0] in shared else key
-        fail(".".join(filter(None, [table, *path])), problem)
+        if path and path[0] in shared:
+            key = "trials" if isinstance(shared[path[0]], TrialColumn) else "grid"
+        fail(".".join(filter(None, [key, *path])), problem)
 
     @classmethod
     def _first_mistake(cls, error: ValidationError) -> tuple[list[str], str]:
@@ -312,9 +317,9 @@ def _one_or_an_axis(value: object, check: ValidatorFunctionWrapHandler) -> objec
     if not isinstance(value, list):
         return check(value)
     values = tuple(map(check, value))
-    if any(isinstance(value, str) for value in values):
+    if any(isinstance(entry, str) for entry in values):
         raise ValueError(f"a list of values may hold only numbers, got {show(values)}")
-    return _distinct(_not_empty(values))
+    return values if isinstance(value, TrialColumn) else _distinct(_not_empty(values))
 
 
 _AXIS = WrapValidator(_one_or_an_axis)
