@@ -86,6 +86,7 @@ _data_option = click.option(
 
 
 def _usual_folder(name: str, quick: bool) -> Path:
+    """A quick result gets a folder of its own, since it may not replace one of full size."""
     return Path("results", f"{name}-quick" if quick else name)
 
 

@@ -30,7 +30,12 @@ def _make_private(folder: Path) -> None:
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has placed or refused one."""
+    """Turns on JAX's persistent compilation cache, unless the user has placed or refused one.
+
+    JAX by default keeps only programs that took a second to compile. An experiment has many that
+    take less, so the threshold is lowered. A cache that cannot be made private is a warning, not an
+    error.
+    """
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return

@@ -69,6 +69,7 @@ class Comparison:
         A few folds can agree by chance, so it is never narrower than the rows themselves allow.
         """
         by_row = self.row_errors[method] - self.row_errors[reference]
+        # Two methods can be the same map. Their rounding errors must not pass for a difference.
         rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
         if np.abs(by_row).mean() <= rounding:
             return Difference(0.0, 0.0, 0.0)

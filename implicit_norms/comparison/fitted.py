@@ -1,4 +1,7 @@
-"""A fitted linear model with its preprocessing, on raw or NTK features."""
+"""A fitted linear model with its preprocessing, on raw or NTK features.
+
+Whichever method wins, it ends in this one form, so applying it needs none of the methods' code.
+"""
 
 from typing import NamedTuple
 

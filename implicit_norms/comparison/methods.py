@@ -74,7 +74,12 @@ def _descend(name: str, X: jax.Array, Y: jax.Array, rates: jax.Array) -> jax.Arr
 def _adaptive_weights(
     name: str, X: np.ndarray, Y: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
-    """Shape (step sizes, d, k). X is padded to `shape`, so that all folds share one program."""
+    """Returns weights of shape (step sizes, d, k), for rows X (n, d) and targets Y (n, k).
+
+    X is padded to `shape`, so that all folds share one program. Both are scaled to unit size first:
+    these optimizers' steps do not grow with the gradient, so only then does one list of step sizes
+    suit every table.
+    """
     rates, d, k = ADAPTIVE[name][1], X.shape[1], Y.shape[1]
     x_size, y_size = (np.sqrt(np.mean(array**2)) or 1.0 for array in (X, Y))
     arrays = (
@@ -170,7 +175,10 @@ class Task:
 
 
 def lost_directions(task: Task) -> int:
-    """How many directions that the rows do span are too small for any method to fit."""
+    """How many directions that the rows do span are too small for any method to fit.
+
+    The minimum norm then fails to interpolate where a user would expect it to, which gets a note.
+    """
     inputs = fit_inputs(task.X, task.features, task.standardize)
     with threadpool_limits(1):
         if inputs.anchors is None:

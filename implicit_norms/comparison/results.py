@@ -36,6 +36,7 @@ def _metric(result: Comparison) -> str:
 
 
 def _summary_rows(result: Comparison) -> list[tuple[str, ...]]:
+    """The header, and a row for each method, best first. The terminal and the page share them."""
     rows: list[tuple[str, ...]] = [("method", _metric(result), "minus the best (95%)", "verdict")]
     for name, errors in result.scores.items():
         gap = result.difference(name, result.best)
@@ -94,6 +95,7 @@ def _held_out(ax: Axes, result: Comparison, saved: Saved, Y: np.ndarray) -> str:
 
 
 def _image(figure: Figure, title: str) -> Image:
+    """The figure as SVG, without the date and the random names that would make two runs differ."""
     figure.axes[0].spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)
     # As SVG text, names in any script are drawn by the browser, which has the fonts.
@@ -139,6 +141,8 @@ _MARKS = {
 
 
 class _ComparisonFolder(ResultFolder):
+    """The folder of `compare`. The scores and the model decide whether a result is a repeat."""
+
     work = "comparison"
 
     def wrote(self, file: Path) -> bool:
@@ -155,6 +159,7 @@ def check_output(out: Path) -> None:
 
 
 def _tables(result: Comparison) -> dict[str, str]:
+    """The text of both CSV files, by name. Unlike the page, they hold numbers in full."""
     scores = [
         (name, split // result.folds + 1, split % result.folds + 1, float(error), setting)
         for name, errors in result.scores.items()

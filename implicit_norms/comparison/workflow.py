@@ -67,6 +67,7 @@ def _subsample(Y: np.ndarray, classify: bool, limit: int, folds: int, seed: int)
     classes, priority = class_numbers(Y)[order], np.empty(len(Y))
     if limit < (least := folds * (classes.max() + 1)):
         raise ValueError(f"{folds} folds of these classes need --max-rows {least} or more.")
+    # A row's priority is its quantile within its class, so the lowest ones keep the shares.
     for number, count in enumerate(np.bincount(classes)):
         rank = np.arange(count)
         priority[classes == number] = np.where(rank < folds, 0, (rank + 0.5) / count)

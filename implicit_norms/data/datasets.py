@@ -87,6 +87,7 @@ def _from_folder(name: str, folder: Path) -> Arrays:
 
 
 def _from_openml(name: str) -> Arrays:
+    """Downloads into scikit-learn's cache. Mushrooms are one-hot encoded, as from their file."""
     try:
         bunch = datasets.fetch_openml(_OPENML[name], version=1, as_frame=name == "mushroom")
     except (OSError, http.client.HTTPException) as error:
@@ -141,6 +142,7 @@ def _stamp(folder: Path) -> tuple[tuple[Path, int, int], ...]:
 
 @functools.lru_cache(len(NAMES))
 def _load(name: str, folder: str | None, stamp: object) -> Dataset:
+    """The cached part of `load_dataset`. `stamp` is only there to be part of the cache's key."""
     if name in _BUNDLED:
         bunch = getattr(datasets, f"load_{name}")()
         inputs, labels = bunch.images[..., None] if name == "digits" else bunch.data, bunch.target

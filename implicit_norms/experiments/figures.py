@@ -95,7 +95,11 @@ _MOST_NAMED_TICKS = 3
 
 
 def figure_names(config: Config) -> list[str]:
-    """Returns a file name for each figure, made only of checked words."""
+    """Returns a file name for each figure, made only of checked words.
+
+    A title never enters a name, so a config cannot write outside its folder. The names are known
+    before any work, which lets `check_output` look for a user's files in their way.
+    """
     names: list[str] = []
     counts: collections.Counter[str] = collections.Counter()
     for figure in config.figures:
@@ -195,6 +199,7 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
         entries = entries | dict(zip(shown, legend.legend_handles, strict=True))
         title = legend.get_title().get_text()
         legend.remove()
+    # An entry takes about 0.9 inches for its line, and 0.075 for each letter.
     fitting = int(figure.get_figwidth() / (0.9 + 0.075 * max(map(len, entries))))
     figure.legend(
         list(filter(None, entries.values())),
@@ -232,6 +237,7 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure
     count = len(parts) * metrics
     columns = metrics if metrics > 1 else 2 if count == 4 else min(count, _MOST_COLUMNS)
     rows, lines = -(-count // columns), result.sizes["optimizer"]
+    # In inches. A single panel has its legend beside it, and several share one below.
     size = (8.5, 0.4 + max(3.9, 0.3 * lines))
     if count > 1:
         size = (max(8.5, 3.7 * columns), 1.0 + 3.0 * rows + 0.2 * -(-lines // columns))

@@ -40,7 +40,7 @@ _DEEPEST = 20
 
 
 def bundled_configs() -> dict[str, Path]:
-    """Returns the file of each bundled config, by name."""
+    """Returns the file of each bundled config, by name. `reproduce` runs them in this order."""
     package = Path(__file__).resolve().parents[1]
     # A wheel holds the configs inside the package; a checkout holds them beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
@@ -48,7 +48,10 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def _find_config(name: str | os.PathLike[str]) -> Path:
-    """Returns the file at `name`, or else the bundled config of that name."""
+    """Returns the file at `name`, or else the bundled config of that name.
+
+    A folder does not hide a bundled config, since results are often kept in one of the same name.
+    """
     path, bundled = Path(name), bundled_configs()
     if os.path.exists(path) and not os.path.isdir(path):
         return path
@@ -73,7 +76,11 @@ def read_text(path: Path) -> str:
 
 
 def _check_size(value: object, key: str, depth: int) -> None:
-    """Refuses what no key takes, and what could not even be shown in an error."""
+    """Refuses what no key takes, and what could not even be shown in an error.
+
+    TOML allows integers of any length and tables of any depth. The one overflows a float, and the
+    other Python's stack, and neither may end in a traceback.
+    """
     if depth > _DEEPEST:
         fail(key[:60], "is nested too deeply")
     if isinstance(value, int) and abs(value) > sys.float_info.max:

@@ -176,7 +176,11 @@ def _attribute(path: Path, name: str) -> str:
 
 
 def _holds(new: xr.Dataset, old: xr.Dataset) -> bool:
-    """Whether every number of `old` is in `new`, as after more seeds, values or optimizers."""
+    """Whether every number of `old` is in `new`, as after more seeds, values or optimizers.
+
+    Numbers need only be close, since a run in a batch of another width may round differently. A
+    coordinate that `new` lacks is a KeyError, which the caller takes for a no.
+    """
     part = new.sel({axis: old[axis].values for axis in old.indexes})
     return all(
         part[name].dims == values.dims

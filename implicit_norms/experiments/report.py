@@ -73,7 +73,12 @@ def _typical(values: np.ndarray) -> str:
 
 
 def summarize(config: Config, result: xr.Dataset) -> FinalTable:
-    """Returns a table of each optimizer's final metrics, at each seed's best grid point."""
+    """Returns a table of each optimizer's final metrics, at each seed's best grid point.
+
+    The columns are the chosen value of each tuned axis, the metrics, the counts of runs that
+    diverged or were stopped, and the route. The counts cover all of an optimizer's runs, and not
+    only the best: they show how hard it is to tune.
+    """
     data_axes, tuned, training = config.untuned, config.tuned, config.training
     chosen = [*(axis for axis in tuned if axis != TRIAL), *config.columns]
     counted = ["diverged", "stopped"] if training.prune else ["diverged"]

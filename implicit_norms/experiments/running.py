@@ -99,7 +99,10 @@ def finished(config: Config, out: Path, device: str | None) -> xr.Dataset | None
 def compute(
     config: Config, out: Path, progress: ProgressLike = None, device: str | None = None
 ) -> xr.Dataset:
-    """Returns the sweep of a checked config, with a checkpoint in `out`."""
+    """Returns the sweep of a checked config, with a checkpoint in `out`.
+
+    It writes nothing else there, so an earlier result stays whole until `publish`.
+    """
     devices = _devices(config, device)
     if devices != choose_devices(device):
         warn(f"{config.name} runs on the CPU: it sets training.float64, which a TPU lacks.")

@@ -55,7 +55,10 @@ def _has_own_metrics(config: Config) -> bool:
 
 
 def _stages(config: Config) -> list[list[str]]:
-    """The optimizers that can share a sweep. One that follows another's solution comes later."""
+    """The optimizers that can share a sweep. One that follows another's solution comes later.
+
+    The order is stable, since release 0.1.0 named a checkpoint by its stage's number.
+    """
     later = [name for name, table in config.optimizers.items() if isinstance(table, Equivalent)]
     first = [name for name in config.optimizers if name not in later]
     if _has_own_metrics(config):

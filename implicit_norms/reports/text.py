@@ -22,7 +22,11 @@ def text_table(
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Returns CSV text that is safe to open in a spreadsheet.
+
+    A cell of text that starts with =, +, - or @ would be run as a formula, so it gets a leading
+    apostrophe. A signed number is left as it is.
+    """
 
     def inert(cell: object) -> object:
         risky = isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@"))

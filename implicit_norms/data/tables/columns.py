@@ -180,7 +180,11 @@ def _plain_labels(grid: Grid, index: int) -> np.ndarray:
 
 
 def as_label(written: str) -> str:
-    """The label that `as_labels` gives a cell in single quotes. Saved models may hold such."""
+    """The label that `as_labels` gives a cell in single quotes. Saved models may hold such.
+
+    The reader now takes those quotes off. A level that was stored with them must go the same way,
+    or it would match no cell of a new table.
+    """
     if (bare := unquoted(written)) == written:
         return written
     grid = Grid([""], [np.array([bare], object)], np.array([1]), ".", [], {})
@@ -326,6 +330,7 @@ def encode(grid: Grid, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarra
             blocks.append(as_numbers(grid, index)[:, None])
             missing = np.isnan(blocks[-1][:, 0])
         else:
+            # A level that was kept as written, such as 1.10, must be matched before 1.1 is.
             known = np.array([as_label(level) for level in levels])
             written = _as_written(grid, index)
             labels = np.where(np.isin(written, known), written, _plain_labels(grid, index))

@@ -101,7 +101,11 @@ _GEO = re.compile(r"!\w+_table_end\b")
 
 
 def _binary(data: bytes, sheet: str | None, known: set[str]) -> Lines | pd.DataFrame | None:
-    """None for what can only be text."""
+    """Reads a binary format, or returns None for what can only be text.
+
+    xlsx and npz are both zip archives, and are told apart by their members. A CSV file may well
+    start with a column named PAR1, so Parquet needs its footer too.
+    """
     if data.startswith(b"PK\x03\x04"):
         members = zipfile.ZipFile(io.BytesIO(data)).infolist()
         require_bytes(sum(member.file_size for member in members))

@@ -182,7 +182,11 @@ def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKe
 def _plainly_projected(
     optimizer: optax.GradientTransformation, *sets: Span | Ball
 ) -> optax.GradientTransformation:
-    """Projection as Vaswani et al. print it, which has false fixed points around Adam."""
+    """Projection as Vaswani et al. print it, which has false fixed points around Adam.
+
+    It only pulls each new point back into the sets. `mend = false` chooses it, so that a
+    reproduction can show the difference from `projected`.
+    """
 
     def update(step: Updates, params: Params) -> Updates:
         moved = functools.reduce(lambda w, s: s.project(w), sets, optax.apply_updates(params, step))
@@ -222,6 +226,7 @@ def _build(
         norm = named_norm(keys.ball_norm or "") or own_norm(keys, parts.preconditioner)
         if isinstance(radius, str):
             radius = 1 / max_margin(as_linear(problem), norm).margin
+        # The ball lies around the start. For a linear model, None stands for zero.
         origin = problem.extras.get("start") if isinstance(problem, LinearProblem) else problem.w0
         parts.sets.append(norm_ball(radius, norm=norm, origin=origin))
     optimizer = keys.build(parts)
@@ -239,5 +244,9 @@ def _build(
 def optimizer_factory(
     keys: OptimizerKeys, network: Architecture | None = None, stop_at_loss: float | None = None
 ) -> Callable[..., optax.GradientTransformation]:
-    """Returns the function from a problem, and the optimizer's axes, to its transformation."""
+    """Returns the function from a problem, and the optimizer's axes, to its transformation.
+
+    This is what `sweep` takes as an optimizer. `network` and `stop_at_loss` are the two things that
+    an optimizer needs of the config's other tables.
+    """
     return with_axes(functools.partial(_build, network, stop_at_loss), keys)

@@ -60,6 +60,7 @@ def _misspecification(view: View) -> Reading:
 
 
 def _max_margin(problem: Problem) -> jax.Array:
+    """The solution that the problem carries, or zeros if its rows cannot be separated."""
     solution = problem.extras["max_margin"]
     return jnp.where(solution.separable, solution.weights, 0)
 
@@ -119,7 +120,10 @@ def _own(optimizer: OptimizerKeys) -> dict[str, object]:
 
 
 def for_sweep(names: Collection[str], optimizer: OptimizerKeys, softmax: bool) -> dict[str, object]:
-    """Returns the `metrics` of a sweep. `optimizer` matters only to those in `OWN`."""
+    """Returns the `metrics` of a sweep. `optimizer` matters only to those in `OWN`.
+
+    A metric of `sweep` itself is passed by its name, and a predicted one is left out.
+    """
     known = _SHARED | _own(optimizer)
     known |= {name: _share(name) for name in names if norm_in(name)}
     if softmax:  # only the margin of two signed classes is solved with the data

@@ -67,6 +67,7 @@ class StaxNetwork(NamedTuple):
 
 
 def _activation(name: str) -> StaxNetwork:
+    """A layer whose kernel has a closed form, or else one whose kernel is found by quadrature."""
     stax = ntk.stax
     if name in _CLOSED_FORM:
         return getattr(stax, _CLOSED_FORM[name])()
@@ -78,7 +79,12 @@ def _activation(name: str) -> StaxNetwork:
 
 
 def build_layers(network: Architecture, outputs: int = 1) -> list[StaxNetwork]:
-    """Returns convolutions, then dense layers, then the outputs, in the NTK parameterisation."""
+    """Returns convolutions, then dense layers, then the outputs, in the NTK parameterisation.
+
+    There the weights start as standard normals, and a layer multiplies them by weight_std /
+    sqrt(its inputs). Without convolutions, dense layers and activations alternate, which `_kernel`
+    relies on.
+    """
     stax = ntk.stax
     scales = {"W_std": network.weight_std, "b_std": network.bias_std or None}
     window, activation = (network.kernel_size,) * 2, _activation(network.activation)

@@ -174,7 +174,11 @@ def max_margin(problem: LinearProblem, norm: Norm | None) -> MaxMargin:
 def limit(
     problem: LinearProblem, keys: OptimizerKeys, preconditioner: Preconditioner | None
 ) -> jax.Array:
-    """Returns the smallest least-squares solution, or maximum margin, in the table's geometry."""
+    """Returns the smallest least-squares solution, or maximum margin, in the table's geometry.
+
+    That is where an optimizer with this geometry is expected to end. The kind `solution` jumps
+    there, and the metrics `solution_distance` and `solution_angle` measure the way to it.
+    """
     norm = own_norm(keys, preconditioner)
     if problem.loss == "squared":
         targets = problem.y if problem.offset is None else problem.y - problem.offset
@@ -209,6 +213,10 @@ class _FromFactory(OptimizerKeys):
             fail(f"{key}.nesterov", "has no effect unless momentum is set too")
 
     def build(self, parts: Parts) -> optax.GradientTransformation:
+        """The table may also hold keys of its preconditioner, or of a ball, under any name.
+
+        So the factory's signature decides what is passed, and not the table's fields.
+        """
         factory = type(self).factory
         arguments: dict[str, object] = {}
         for name in inspect.signature(factory).parameters:
@@ -409,6 +417,11 @@ class NaturalGradient(Rated):
         return self._descent(parts, self.rate)
 
     def _descent(self, parts: Parts, rate: ScalarOrSchedule) -> optax.GradientTransformation:
+        """The steps themselves, with F taken on the first `fisher_rows` rows of a split.
+
+        `by_kernel` takes the same steps through `KernelFisher`, which knows the network's layers.
+        Otherwise the model is a black box to `natural_gradient`.
+        """
         problem = parts.problem
         inputs = rows(problem, self.fisher)[: self.fisher_rows]
         if self.by_kernel:

@@ -45,7 +45,10 @@ _DETOURS = ("momentum", "project", "switch_at", "schedule", "weight_decay", "nor
 
 
 def is_predictable(optimizer: OptimizerKeys) -> bool:
-    """Returns whether it is plain GD or PGD, or their limit, whose risks have closed forms."""
+    """Returns whether it is plain GD or PGD, or their limit, whose risks have closed forms.
+
+    An `equivalent` preconditioner depends on the noisy targets, over which those forms average.
+    """
     plain = all(getattr(optimizer, name, None) in (None, ()) for name in _DETOURS)
     return plain and optimizer.kind in _PLAIN_KINDS and not isinstance(optimizer, Equivalent)
 

@@ -108,6 +108,7 @@ def problem_factory(config: Config, weights: xr.DataArray | None = None) -> Call
             for split, at in rows.items()
         }
         x, y = splits.pop("train")
+        # `extras` are keywords of the problem's class, and `carried` becomes its own `.extras`.
         extras = {"unlabeled": splits.pop("unlabeled", [None])[0], **sample.population}
         loss = training.loss
         if config.features.kind == "network":

@@ -160,6 +160,11 @@ class Gaussian(DataSource):
         return self
 
     def draw(self, key: Key) -> Sample:
+        """Test targets are x'w exactly, and the others have noise of deviation `noise`.
+
+        The teacher's entries have variance 1 / their number, so the signal keeps its size as the
+        dimension grows.
+        """
         _require_room(self.rows, self.dimension)
         input_key, teacher_key, noise_key = jax.random.split(key, 3)
         variances = self.condition_number ** -jnp.linspace(0, 1, self.dimension)
@@ -220,6 +225,11 @@ class IllConditioned(Generated):
 
 
 class Aligned(Generated):
+    """Data whose teacher is drawn from a prior that `alignment` tilts along the covariance.
+
+    The prior goes into the sample's extras, for the preconditioner `prior` and for predicted risks.
+    """
+
     generator = synthetic.aligned
 
     dimension: Annotated[int, at_least(2)] = 600
@@ -235,6 +245,11 @@ class Aligned(Generated):
 
 
 class Rkhs(Generated):
+    """Kernel regression in its eigenbasis, with a target of a given smoothness.
+
+    Its extras hold the damping that theory prescribes for this many rows, for `damping = "rkhs"`.
+    """
+
     generator = synthetic.rkhs
 
     dimension: Count = 512
@@ -259,6 +274,8 @@ class SeparableMixture(Generated):
 
 
 class RelativeMargin(Generated):
+    """Two classes in the plane. Its `dimension` is no key, but figures of boundaries ask for it."""
+
     generator = synthetic.relative_margin
     has_classes = True
     dimension: ClassVar[int] = 2
@@ -288,6 +305,12 @@ class _AlongFisher(TeacherKeys):
     def outputs(
         self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
     ) -> jax.Array:
+        """With `teacher_damping`, the direction comes from `KernelFisher`, which stores no
+        Jacobian.
+
+        It is then scaled so that, to first order, the outputs move by `teacher_distance` in root
+        mean square.
+        """
         inputs, apply = student.shaped(inputs), build_network(student).apply
         if self.teacher_damping is not None:
             fisher = KernelFisher(student, inputs, self.teacher_damping, -self.alignment / 2)
@@ -315,6 +338,11 @@ class _Trained(TeacherKeys):
     def outputs(
         self, key: Key, student: Architecture, start: Params, inputs: jax.Array, y: jax.Array
     ) -> jax.Array:
+        """The teacher has the student's architecture, but for the layers that its keys replace.
+
+        It is fitted on the rows of all splits. That leaks nothing, since it only defines the
+        targets.
+        """
         if self.teacher_resnet:
             own = build_resnet20()
         else:

@@ -43,6 +43,7 @@ class Schedule(Keys):
         return schedule
 
     def factor(self) -> optax.Schedule:
+        """Returns the whole factor, as a function of the step."""
         decay = self._decay(self.steps - self.warmup_steps)
         if not self.warmup_steps:
             return decay
@@ -72,12 +73,16 @@ class _Exponential(Schedule):
 
 
 class _InverseSqrt(Schedule):
+    """sqrt(w / (w + t)), t steps after a warm-up of w steps, with w at least 1."""
+
     def _decay(self, steps: int) -> optax.Schedule:
         scale = max(self.warmup_steps, 1)
         return lambda count: jax.lax.rsqrt(1 + jnp.clip(count, 0, steps) / scale)
 
 
 class _Piecewise(Schedule):
+    """Multiplies by `scale` at each of `boundaries`, which count from step 0, warm-up included."""
+
     boundaries: Several[Count]
     scale: Positive = 0.1
 

@@ -81,6 +81,11 @@ class NamedData(DataSource):
         return datasets.Dataset(whole.inputs[kept], whole.labels[kept])
 
     def resolve(self, softmax: bool) -> Self:
+        """Loads the data set, to check the classes and count the rows.
+
+        A failure to load is `MissingData`, so that `loading` can set aside a case, and run the
+        others.
+        """
         try:
             present = np.unique(self._whole().labels).tolist()
         except (ValueError, OSError) as error:
@@ -200,6 +205,10 @@ class TableFile(DataSource):
         return self.with_test_rows(self.path, len(self._read(softmax)[1]))
 
     def draw(self, key: Key, softmax: bool = False) -> Sample:
+        """Shuffles the rows, and fills in and scales the columns by the training rows.
+
+        A column with no value in those rows is filled with 0.
+        """
         with warnings.catch_warnings():
             # `resolve` has given the table's notes already.
             warnings.simplefilter("ignore", UserWarning)

@@ -214,6 +214,7 @@ class Scope:
         for axis, wanted in chosen.items():
             if axis in self.tuned and axis not in self.own_axes[optimizer]:
                 raise ValueError(f"{show(optimizer)} has no axis {axis}")
+            # Optimizers may have different values of an axis, and `all` means this one's own.
             ran = runs["ran"].any([dim for dim in runs["ran"].dims if dim != axis])
             runs = runs.isel({axis: ran.values})
             runs = runs if wanted is None else self._select(runs, axis, wanted)

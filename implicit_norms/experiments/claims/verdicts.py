@@ -89,7 +89,11 @@ def _intervals(value: xr.DataArray, resampled: xr.DataArray, tail: float) -> lis
 
 
 def _described(name: str, value: xr.DataArray, resampled: Scope, tail: float) -> str:
-    """Medians over seeds, or statistics with their intervals, and what they are listed along."""
+    """Medians over seeds, or statistics with their intervals, and what they are listed along.
+
+    As in "gap 0.12 [0.08, 0.17], 0.3 [0.21, 0.4] (by noise)". Many entries are shown as their
+    range.
+    """
     intervals = _intervals(value, resampled.values[name], tail)
     diverged = int(value.isnull().sum())
     cause = "diverged or stopped" if "stopped_at" in resampled.result else "diverged"

@@ -87,6 +87,7 @@ class EmpiricalFeatures(Features):
     offset: Boolean = False
 
 
+# Only the kinds with keys of their own need a subclass. `building.problem` goes by the name.
 FEATURES: dict[str, type[Features]] = {
     "raw": RawFeatures,
     "empirical_ntk": EmpiricalFeatures,

@@ -80,7 +80,11 @@ def _check_training(config: Config) -> None:
 
 
 def _check_prune(config: Config, prune: Prune) -> None:
-    """Checks that there is a contest, and that it stops no run which the report must show."""
+    """Checks that there is a contest, and that it stops no run which the report must show.
+
+    An axis of [data] is safe, since `halving` holds a contest for each of its values. It knows
+    nothing of `training.compare`, and would let those values compete.
+    """
     training = config.training
     if prune.by in predictions.NAMES:
         fail("training.prune.by", 'is predicted, not recorded; the nearest is "excess_risk"')

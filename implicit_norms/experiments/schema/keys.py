@@ -114,7 +114,11 @@ def choice(choices: Collection[str], also: Callable[[str], object] | None = None
 
 
 def by_type(kind: type, then: object, otherwise: object) -> PlainValidator:
-    """Returns a union that reports only the error of the branch that the value's type selects."""
+    """Returns a union that reports only the error of the branch that the value's type selects.
+
+    `by_type(list, Several[Whole], Count)` takes a list of whole numbers, or a count. The type must
+    match exactly, so that true is not taken for an int.
+    """
 
     @functools.cache
     def branch(is_kind: bool) -> TypeAdapter[object]:
@@ -296,7 +300,10 @@ class Keys(BaseModel):
         return {name: value for name, value in values.items() if isinstance(value, tuple)}
 
     def at(self, **values: object) -> Self:
-        """Returns a copy with these values, which may be traced, and so are not checked."""
+        """Returns a copy with these values, which may be traced, and so are not checked.
+
+        pydantic counts them as set afterwards, as if the config had given them.
+        """
         return self.model_copy(update=values)
 
 

@@ -56,6 +56,8 @@ class _Sampling(Keys):
 
 
 class _Interval(Keys):
+    """The ends of a range to sample from. A table gives exactly one of the two keys."""
+
     uniform: Several[Number] = ()
     log_uniform: Several[Positive] = ()
 
@@ -74,7 +76,15 @@ def _space(given: object, key: str) -> Any:
 
 
 def read_trials(given: Toml, tunable: Collection[str]) -> dict[str, TrialColumn]:
-    """Returns columns of equal length, each named after one of the `tunable` keys of optimizers."""
+    """Returns columns of equal length, each named after one of the `tunable` keys of optimizers.
+
+    With `count`, a list is a set of values to draw from. Without it, a list is the column itself:
+
+      learning_rate = [0.1, 0.01]   # two trials: (0.1, 0) and (0.01, 0.9)
+      momentum = [0, 0.9]
+
+    The values are not checked here, since their type is that of the key which takes them.
+    """
     options = {name: value for name, value in given.items() if name in _Sampling.model_fields}
     sampling = _Sampling.read(options, "trials")
     spaces = {}
