@@ -7,9 +7,6 @@ suffix. Tables, published data sets and configs all come through here.
 import io
 import re
 
-import chardet
-import xopen
-
 # Only these are tried. Among all code pages, a short table with one accent could be in any.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -19,6 +16,8 @@ def unpacked(data: bytes, limit: int = -1) -> bytes:
 
     Raises EOFError for an archive that is damaged or cut short.
     """
+    import xopen
+
     try:
         with xopen.xopen(io.BytesIO(data), "rb", threads=0) as file:
             return file.read(limit)
@@ -28,6 +27,8 @@ def unpacked(data: bytes, limit: int = -1) -> bytes:
 
 def decode(data: bytes, encoding: str | None = None) -> str:
     """Raises UnicodeError unless `data` is text in `encoding`, or else in a usual encoding."""
+    import chardet
+
     if not encoding:
         # All of it is read, since the only accent may be in the last row.
         found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
