@@ -32,6 +32,7 @@ def decode(data: bytes, encoding: str | None = None) -> str:
     if not encoding:
         # All of it is read, since the only accent may be in the last row.
         found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+        # A few control characters, such as DOS's end mark, make chardet call a short file binary.
         encoding = found["encoding"] or "cp1252"
     text = data.decode(encoding)
     # Nearly any bytes decode as UTF-16, but text in another encoding then loses its line breaks.

@@ -407,6 +407,7 @@ def _read_columns(top: Top) -> Toml:
     """Returns the columns of [trials]. No name may be both a column and an axis."""
     if top.trials is None:
         return {}
+    # Keys of [data] are no columns: the best trial would only be the easiest problem.
     columns = read_trials(top.trials, optimizer_axes(top.optimizers))
     optimizers = {f"optimizers[{index}]": table for index, table in enumerate(top.optimizers, 1)}
     for key, table in {"grid": top.grid, **optimizers}.items():
