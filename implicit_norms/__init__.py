@@ -44,7 +44,7 @@ from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.solutions.profile import norm_profile
 from implicit_norms.sweeps.search import halving, sample_trials
 from implicit_norms.sweeps.selection import restore, select_best
-from implicit_norms.sweeps.store.netcdf import load_results, save_results
+from implicit_norms.sweeps.store.files import load_results, save_results
 from implicit_norms.sweeps.sweep import sweep
 from implicit_norms.training import metrics
 from implicit_norms.training.schedule import batch_indices

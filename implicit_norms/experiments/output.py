@@ -30,8 +30,8 @@ from implicit_norms.experiments.building.sources import Points
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.keys import ConfigError, Keys
 from implicit_norms.reports.folders import ResultFolder, is_marked
+from implicit_norms.sweeps.store.files import load_results
 from implicit_norms.sweeps.store.folder import AnotherSweep
-from implicit_norms.sweeps.store.netcdf import load_results
 
 # These keys came after the first release, and count only where a config sets them.
 _LATER = {

@@ -39,7 +39,7 @@ from implicit_norms.experiments.sweeping import sweep_config
 from implicit_norms.reports.pages import REPORT, Image
 from implicit_norms.sweeps.observers import ProgressLike
 from implicit_norms.sweeps.placement import choose_devices, one_blas_thread
-from implicit_norms.sweeps.store.netcdf import load_results, provenance, save_results
+from implicit_norms.sweeps.store.files import load_results, provenance, save_results
 
 
 @functools.cache

@@ -18,8 +18,7 @@ import jax.numpy as jnp
 from implicit_norms.core.arrays import epsilon, safe_divide
 from implicit_norms.core.types import Inputs, Key, Params, PyTree
 from implicit_norms.models.network import ApplyFn, Model, StatefulApplyFn, running_statistics
-from implicit_norms.tracing.staging import propagate, trace
-from implicit_norms.tracing.summaries import all_equations
+from implicit_norms.tracing.staging import all_equations, propagate, trace
 
 if TYPE_CHECKING:
     from flax import nnx

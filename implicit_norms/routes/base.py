@@ -10,7 +10,7 @@ import jax
 
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.routes.traits import Reduction, reduction_of
+from implicit_norms.routes.proving import Reduction, reduction_of
 from implicit_norms.routes.views import View
 from implicit_norms.tracing.staging import shapes_of, trace
 from implicit_norms.transforms.base import Transformation

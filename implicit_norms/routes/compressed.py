@@ -8,8 +8,7 @@ from implicit_norms.core.compiler import jit
 from implicit_norms.problems.base import Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
-from implicit_norms.routes.coordinates import weighted_rows
-from implicit_norms.routes.views import Reading, View
+from implicit_norms.routes.views import Reading, View, weighted_rows
 
 
 class CompressedRoute(Route):

@@ -7,7 +7,7 @@ from implicit_norms.core.types import OptState, Params, PyTree, Updates
 from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
 from implicit_norms.routes.eigenbasis import refusal_unless
-from implicit_norms.routes.traits import acts_on_columns, holds_rows
+from implicit_norms.routes.proving import acts_on_columns, holds_rows
 from implicit_norms.routes.views import ProjectedView, View
 from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.transforms.base import InSpan, Transformation, description_of

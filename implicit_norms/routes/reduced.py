@@ -12,10 +12,9 @@ from implicit_norms.linalg.rank import is_resolved
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route
-from implicit_norms.routes.coordinates import ModeView, ReducedView, weighted_rows
 from implicit_norms.routes.eigenbasis import eigenbasis, refusal_unless
-from implicit_norms.routes.traits import Reduction, holds_rows, is_fixed
-from implicit_norms.routes.views import ProjectedView, View
+from implicit_norms.routes.proving import Reduction, holds_rows, is_fixed
+from implicit_norms.routes.views import ModeView, ProjectedView, ReducedView, View, weighted_rows
 from implicit_norms.transforms.projections import same_point
 
 

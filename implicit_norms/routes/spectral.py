@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from implicit_norms.core.compiler import jit
 from implicit_norms.routes.base import Plan, Request
-from implicit_norms.routes.coordinates import DiagonalProblem
-from implicit_norms.routes.equivariance import Equivariant
+from implicit_norms.routes.proving import Reduction
+from implicit_norms.routes.proving.equivariance import Equivariant
 from implicit_norms.routes.reduced import ReducedRoute
-from implicit_norms.routes.traits import Reduction
+from implicit_norms.routes.views import DiagonalProblem
 from implicit_norms.solutions.least_squares import descent_filter
 
 # The closed form's program grows with the cube of this.

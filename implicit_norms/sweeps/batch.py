@@ -26,8 +26,8 @@ from implicit_norms.sweeps.plan.jobs import padded
 from implicit_norms.sweeps.plan.sources import Portion, raise_failures
 from implicit_norms.sweeps.programs import Compiler, Stages, Widths, is_key, without_keys
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.summaries import summarise
-from implicit_norms.training.blocks import Blocks
+from implicit_norms.tracing.staging import summarise
+from implicit_norms.training.loop import Blocks
 from implicit_norms.training.trajectory import Final, has_blown_up
 
 # A call that would take longer goes in stretches, so that it can be stopped, saved and watched.

@@ -23,11 +23,17 @@ from implicit_norms.sweeps.plan.sources import Arrays, stacked_flags
 from implicit_norms.sweeps.plan.traces import TracedRun
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.programs import CompilerOptions, Program, compiled
-from implicit_norms.tracing.staging import evaluate, propagate, shapes_of, type_of
-from implicit_norms.tracing.summaries import all_equations, flops_of, summarise
+from implicit_norms.tracing.staging import (
+    all_equations,
+    evaluate,
+    flops_of,
+    propagate,
+    shapes_of,
+    summarise,
+    type_of,
+)
 from implicit_norms.tracing.unbatching import drawing_like_a_loop
-from implicit_norms.training.blocks import Blocks
-from implicit_norms.training.loop import no_shuffles, run_stretch, run_whole
+from implicit_norms.training.loop import Blocks, no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Final, Trajectory
 
 # A CPU computes this many in less time, unoptimised, than optimising the program would take.

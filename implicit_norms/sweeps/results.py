@@ -20,7 +20,7 @@ from implicit_norms.sweeps.plan import Task
 from implicit_norms.sweeps.plan.grid import RESERVED, TRIAL, Axis
 from implicit_norms.sweeps.plan.traces import Settings, TracedRun
 from implicit_norms.sweeps.programs import without_keys
-from implicit_norms.sweeps.store.netcdf import FORMAT_VERSION, provenance
+from implicit_norms.sweeps.store.files import FORMAT_VERSION, provenance
 
 if TYPE_CHECKING:
     import xarray

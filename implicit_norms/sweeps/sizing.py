@@ -13,7 +13,7 @@ from implicit_norms.sweeps.plan import Task
 from implicit_norms.sweeps.plan.jobs import even_chunks
 from implicit_norms.sweeps.plan.traces import TracedRun
 from implicit_norms.sweeps.programs import Compiler, Widths
-from implicit_norms.tracing.summaries import summarise
+from implicit_norms.tracing.staging import summarise
 
 # A decomposition that takes less than this is made whatever the budget.
 _NEGLIGIBLE_BYTES = 2**25

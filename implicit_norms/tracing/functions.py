@@ -19,8 +19,7 @@ from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import PyTree, TreeDef
 from implicit_norms.tracing.digests import content_hash, digest
-from implicit_norms.tracing.staging import Atom, evaluate, shapes_of, trace, type_of
-from implicit_norms.tracing.summaries import all_equations
+from implicit_norms.tracing.staging import Atom, all_equations, evaluate, shapes_of, trace, type_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import PyTree
-from implicit_norms.tracing.summaries import all_equations
+from implicit_norms.tracing.staging import all_equations
 
 PREFIX = "implicit_norms_"
 _owners: contextvars.ContextVar[list[object] | None] = contextvars.ContextVar(

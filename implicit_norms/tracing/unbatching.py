@@ -14,12 +14,16 @@ import jax
 from jax.extend import core
 
 from implicit_norms.core.types import PyTree
-from implicit_norms.tracing.staging import evaluate, opened, trace, type_of, with_equations
-from implicit_norms.tracing.summaries import (
+from implicit_norms.tracing.staging import (
     all_equations,
+    evaluate,
     inner_jaxprs,
     is_batched_factorisation,
+    opened,
     summarise,
+    trace,
+    type_of,
+    with_equations,
 )
 
 _DRAWS = ("random_bits", "random_split", "random_fold_in")

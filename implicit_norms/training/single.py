@@ -20,8 +20,7 @@ from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.training.blocks import Blocks
-from implicit_norms.training.loop import run_whole
+from implicit_norms.training.loop import Blocks, run_whole
 from implicit_norms.training.metrics import MetricsLike, resolve
 from implicit_norms.training.schedule import RecordLike, check_batch_size, recorded_steps
 from implicit_norms.training.trajectory import (

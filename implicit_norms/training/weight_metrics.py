@@ -20,8 +20,7 @@ from implicit_norms.losses.named import LOSSES
 from implicit_norms.losses.targets import as_signs
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.routes.coordinates import weighted_rows
-from implicit_norms.routes.views import Reading, Snapshot, View
+from implicit_norms.routes.views import Reading, Snapshot, View, weighted_rows
 from implicit_norms.solutions.least_squares import min_norm_solution
 from implicit_norms.solutions.max_margin import max_margin_solution
 from implicit_norms.solutions.profile import Share, share_of_optimum

@@ -13,8 +13,7 @@ from implicit_norms.routes.base import ACCELERATOR, CPU, Request
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
 from implicit_norms.routes.eigenbasis import Refusal
 from implicit_norms.tracing import programs
-from implicit_norms.training.blocks import Blocks
-from implicit_norms.training.loop import run_whole
+from implicit_norms.training.loop import Blocks, run_whole
 from implicit_norms.training.metrics import resolve
 from implicit_norms.training.trajectory import Outputs, trajectory_of
 from tests.oracles import gaussian

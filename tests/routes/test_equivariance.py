@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from optax import contrib
 
 import implicit_norms as inorm
-from implicit_norms.routes import equivariance
+from implicit_norms.routes.proving import equivariance
 from implicit_norms.transforms.base import as_transformation
 from tests.oracles import definite, descend, gaussian, optax_loop, relative_error
 

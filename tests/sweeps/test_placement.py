@@ -85,7 +85,8 @@ if len(sys.argv) > 3:
     jax.distributed.initialize(
         address, 2, int(sys.argv[4]), coordinator_bind_address=address, initialization_timeout=100
     )
-from tests.sweeps.test_placement import Batch, fresh, inorm, run
+from implicit_norms.sweeps.batch import Batch
+from tests.sweeps.test_placement import fresh, inorm, run
 used, original = set(), Batch.start
 Batch.start = lambda *args: used.add(args[0].device) or original(*args)
 for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):

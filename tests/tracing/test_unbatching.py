@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from implicit_norms.tracing.programs import Program
-from implicit_norms.tracing.staging import evaluate, trace
-from implicit_norms.tracing.summaries import summarise
+from implicit_norms.tracing.staging import evaluate, summarise, trace
 from implicit_norms.tracing.unbatching import without_batched_factorisations
 
 

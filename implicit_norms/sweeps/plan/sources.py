@@ -25,12 +25,10 @@ from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.sweeps.placement import Placement, mesh_of, off_mesh
 from implicit_norms.sweeps.plan.grid import Factory
 from implicit_norms.sweeps.plan.jobs import Points, even_chunks, number_shapes, padded
+from implicit_norms.sweeps.plan.numbers import RoundingCheck, type_tested_axes
 from implicit_norms.tracing.digests import content_hash, digest
-from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.programs import Program, compiled
-from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, trace
-from implicit_norms.tracing.summaries import summarise
-from implicit_norms.tracing.type_tests import type_tested_axes
+from implicit_norms.tracing.staging import Traced, evaluate, propagate, shapes_of, summarise, trace
 from implicit_norms.tracing.unbatching import drawing_like_a_loop, has_rbg_draws
 from implicit_norms.training.measuring import Metric, with_solutions
 from implicit_norms.training.schedule import check_batch_size

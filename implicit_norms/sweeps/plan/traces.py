@@ -30,11 +30,15 @@ from implicit_norms.routes.views import Snapshot, View
 from implicit_norms.sweeps.placement import Placement
 from implicit_norms.sweeps.plan.grid import Axis
 from implicit_norms.sweeps.plan.jobs import Job, Points, number_shapes
+from implicit_norms.sweeps.plan.numbers import (
+    RoundingCheck,
+    code_of,
+    tried_points,
+    type_tested_axes,
+)
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.numbers import RoundingCheck
 from implicit_norms.tracing.staging import propagate, trace
-from implicit_norms.tracing.type_tests import code_of, tried_points, type_tested_axes
 from implicit_norms.tracing.unbatching import has_rbg_draws
 from implicit_norms.training.metrics import Metric, resolve
 from implicit_norms.training.schedule import check_batch_size

@@ -28,9 +28,9 @@ from implicit_norms.sweeps.plan import Group, Task
 from implicit_norms.sweeps.plan.jobs import Points, label_of
 from implicit_norms.sweeps.plan.sources import Portion
 from implicit_norms.sweeps.plan.traces import TracedRun
-from implicit_norms.sweeps.store import archives, old_formats
+from implicit_norms.sweeps.store import files, old_formats
+from implicit_norms.sweeps.store.files import provenance
 from implicit_norms.sweeps.store.folder import Folder
-from implicit_norms.sweeps.store.netcdf import provenance
 
 # Raise it when a change of ours makes any run trace differently. Otherwise that change would be
 # taken for the user's, and their checkpoint refused.
@@ -71,14 +71,14 @@ class Checkpoint(Observer):
 
     def __init__(self, folder: Folder, same_seeds: bool) -> None:
         self.folder, self._same_seeds = folder, same_seeds
-        self._environment = archives.short_hash(provenance(folder.device), TRACE_REVISION)
+        self._environment = files.short_hash(provenance(folder.device), TRACE_REVISION)
         self._identities: dict[TracedRun, _Identity] = {}
         self._files: dict[str, list[tuple[Path, Json]]] = collections.defaultdict(list)
         self._programs: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._shared_data: dict[str, str] = {}
         self.proven: set[str] = set()
         for path in sorted(folder.path.glob("*.npz")):
-            if header := archives.read_header(path):
+            if header := files.read_header(path):
                 self._index(path, header)
 
     def _index(self, path: Path, header: Json) -> None:
@@ -127,7 +127,7 @@ class Checkpoint(Observer):
 
     def _context(self, portion: Portion, traced: list[str]) -> str:
         shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(portion.shapes)]
-        return archives.short_hash(self._environment, shapes, traced)
+        return files.short_hash(self._environment, shapes, traced)
 
     def _programs_as_stored(
         self, run: TracedRun, portion: Portion, header: Json, row: int, lanes: np.ndarray
@@ -195,28 +195,28 @@ class Checkpoint(Observer):
             "answer": int(outcome.attempt.answer),
             "fell_back": outcome.fell_back,
         }
-        arrays = archives.numbered("metric", values.metrics) | {"diverged": values.diverged}
+        arrays = files.numbered("metric", values.metrics) | {"diverged": values.diverged}
         runs = header["instances"], header["lanes"]
-        state_file = self.folder.path / f"{archives.short_hash(*runs)}.state.npz"
+        state_file = self.folder.path / f"{files.short_hash(*runs)}.state.npz"
         self.folder.claim()
         if leaves := outcome.state and outcome.state({}):
             state = {f"state {path}": leaf for path, leaf in leaves.items()}
-            state |= archives.numbered("losses", jax.tree.leaves(values.losses))
-            archives.write_archive(state_file, header | {"step": outcome.step}, arrays | state)
+            state |= files.numbered("losses", jax.tree.leaves(values.losses))
+            files.write_archive(state_file, header | {"step": outcome.step}, arrays | state)
         if outcome.finished:
-            arrays |= archives.numbered("leaf", values.params)
-            arrays |= archives.numbered("model", values.model_state)
-            name = archives.short_hash(*runs, header["steps"])
-            archives.write_archive(self.folder.path / f"{name}.npz", header, arrays)
+            arrays |= files.numbered("leaf", values.params)
+            arrays |= files.numbered("model", values.model_state)
+            name = files.short_hash(*runs, header["steps"])
+            files.write_archive(self.folder.path / f"{name}.npz", header, arrays)
             if not leaves:
                 state_file.unlink(missing_ok=True)
 
     def _candidates(self, run: TracedRun, portion: Portion) -> Iterator[_Candidate]:
         """The files that hold some of these runs."""
         keys = self._instance_keys(portion.instances)
-        files = {path: header for key in keys for path, header in self._files.get(key, ())}
-        places = _places(self._identities[run].keys if files else [])
-        for path, header in files.items():
+        held = {path: header for key in keys for path, header in self._files.get(key, ())}
+        places = _places(self._identities[run].keys if held else [])
+        for path, header in held.items():
             rows = _pairs(_places(keys), header["instances"])
             self._require_same_data(portion, header, rows)
             if header["context"] == self._identities[run].context:
@@ -228,7 +228,7 @@ class Checkpoint(Observer):
                 if not self._has_same_programs(run, portion, header, rows[0, 0], lanes[:, 0]):
                     known = (run.job.label, header["context"], header["programs"])
                     is_upgrade = header["environment"] != self._environment
-                    doubts.add(archives.short_hash(*known) if is_upgrade else path.name)
+                    doubts.add(files.short_hash(*known) if is_upgrade else path.name)
                 if "traced" not in header and (
                     run.draws_by_rbg or "rbg" in str(run.trajectory.key.dtype)
                 ):
@@ -262,14 +262,12 @@ class Checkpoint(Observer):
         wanted = [each for each in recorded if each <= step]
         if step > recorded[-1] or not set(wanted) <= set(steps) or (finished and steps != recorded):
             return None
-        arrays = archives.read_arrays(
-            path, "metric", "diverged", "losses", "leaf", "model", "record"
-        )
+        arrays = files.read_arrays(path, "metric", "diverged", "losses", "leaf", "model", "record")
         if arrays is None:
             return None
         arrays = old_formats.arrays_of_format_2(arrays, len(steps))
         metrics, diverged, losses = (
-            archives.in_order("metric", arrays),
+            files.in_order("metric", arrays),
             arrays["diverged"],
             arrays.get("losses 0"),
         )
@@ -280,8 +278,8 @@ class Checkpoint(Observer):
             lanes=np.arange(len(header["lanes"])),
             step=step,
             values=values._replace(
-                params=archives.in_order("leaf", arrays),
-                model_state=archives.in_order("model", arrays),
+                params=files.in_order("leaf", arrays),
+                model_state=files.in_order("model", arrays),
             ),
             attempt=Attempt((header["route"],), header["answer"]),
             fell_back=header["fell_back"],
@@ -328,11 +326,11 @@ def _pairs(places: Mapping[str, list[int]], stored: list[str]) -> np.ndarray:
 
 def _read_state(path: Path, header: Json, layout: Layout) -> Leaves | None:
     # Another call that shares the folder may have replaced the file since.
-    if (archives.read_header(path) or {}).get("step") != header["step"]:
+    if (files.read_header(path) or {}).get("step") != header["step"]:
         return None
     if "how" in header:
         return old_formats.state_of_format_2(path, header, layout)
-    arrays, leaves = archives.read_arrays(path, "state ") or {}, {}
+    arrays, leaves = files.read_arrays(path, "state ") or {}, {}
     for name, (like, _) in layout.items():
         leaf = arrays.get(f"state {name}")
         if leaf is None or (leaf.shape[2:], leaf.itemsize) != (like.shape, like.dtype.itemsize):

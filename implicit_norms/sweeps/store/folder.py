@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from implicit_norms.core.types import Device, Json
-from implicit_norms.sweeps.store.archives import read_header
-from implicit_norms.sweeps.store.netcdf import (
+from implicit_norms.sweeps.store.files import (
     as_netcdf,
     load_results,
     provenance,
+    read_header,
     require_readable,
     written_atomically,
 )

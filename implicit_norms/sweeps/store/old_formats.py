@@ -18,7 +18,7 @@ from implicit_norms.sweeps.outcomes import Layout, Leaves
 from implicit_norms.sweeps.plan import Group
 from implicit_norms.sweeps.plan.grid import Axis, make_axis
 from implicit_norms.sweeps.plan.jobs import Job, Points, even_chunks, padded
-from implicit_norms.sweeps.store import archives
+from implicit_norms.sweeps.store import files
 from implicit_norms.sweeps.store.folder import Folder
 
 _ROUTES = ("spectral", "reduced", "deferred", "general")
@@ -33,8 +33,8 @@ def header_of_format_2(header: Json) -> Json:
 
 def arrays_of_format_2(arrays: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
     """A state's records had the steps first, and `diverged` was known only at the last step."""
-    if records := [np.moveaxis(x, 0, 2) for x in archives.in_order("record", arrays)]:
-        arrays = archives.numbered("metric", records[:-1]) | {"losses 0": records[-1]}
+    if records := [np.moveaxis(x, 0, 2) for x in files.in_order("record", arrays)]:
+        arrays = files.numbered("metric", records[:-1]) | {"losses 0": records[-1]}
         return arrays | {"diverged": np.zeros(records[-1].shape, bool)}
     if (diverged := arrays["diverged"]).ndim == 2:
         return arrays | {"diverged": diverged[:, :, None] & (np.arange(steps) == steps - 1)}
@@ -43,8 +43,8 @@ def arrays_of_format_2(arrays: dict[str, np.ndarray], steps: int) -> dict[str, n
 
 def state_of_format_2(path: Path, header: Json, layout: Layout) -> Leaves | None:
     """The leaves were numbered in their order, and had an axis only where they varied."""
-    arrays, (rows, lanes) = archives.read_arrays(path, "carry", ANCHOR) or {}, header["widths"]
-    stored = [*archives.in_order("carry", arrays), *([arrays[ANCHOR]] if ANCHOR in arrays else [])]
+    arrays, (rows, lanes) = files.read_arrays(path, "carry", ANCHOR) or {}, header["widths"]
+    stored = [*files.in_order("carry", arrays), *([arrays[ANCHOR]] if ANCHOR in arrays else [])]
     if len(stored) != len(layout):
         return None
     leaves = {}
@@ -81,9 +81,7 @@ def chunks_of_format_1(
             of_rows, of_lanes = map(_padded_chunks, (instances.size, len(keys)), shape)
             for rows, lanes, route in itertools.product(of_rows, of_lanes, _ROUTES):
                 cells = {name: at[rows].tolist() for name, at in instances.places.items()}
-                name = archives.short_hash(
-                    archives.short_hash(settings), job.label, route, cells, lanes
-                )
+                name = files.short_hash(files.short_hash(settings), job.label, route, cells, lanes)
                 path = folder.path / f"{name}.npz"
                 if path in flags and flags[path].shape == shape and flags[path].all():
                     header = _header(settings, route, [keys[lane] for lane in np.unique(lanes)])
@@ -102,13 +100,13 @@ def _validity(folder: Folder) -> dict[Path, np.ndarray]:
         try:
             with np.load(path, allow_pickle=False) as file:
                 flags[path] = file["valid"]
-        except archives.DAMAGE:
+        except files.DAMAGE:
             continue
     return flags
 
 
 def _data_hash(path: Path) -> str:
-    arrays = archives.read_arrays(path, "origin")
+    arrays = files.read_arrays(path, "origin")
     return "" if arrays is None else str(arrays["origin"][2])
 
 

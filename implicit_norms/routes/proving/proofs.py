@@ -5,10 +5,19 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 
+from implicit_norms.routes.proving.rotations import (
+    LINEAR,
+    Behaviour,
+    Invariant,
+    Labeller,
+    Piece,
+    Term,
+    Unknown,
+    inputs_of,
+    reachable,
+)
 from implicit_norms.tracing.functions import Recipe
-from implicit_norms.tracing.rotations import Behaviour, Invariant, Labeller, Piece, Unknown
 from implicit_norms.tracing.staging import type_of
-from implicit_norms.tracing.terms import LINEAR, Term, inputs_of, reachable
 
 PRECONDITIONED = "preconditioned_vector"
 

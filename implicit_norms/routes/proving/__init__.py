@@ -1,4 +1,14 @@
-"""What an optimizer is known to be, from its own description or from a proof."""
+"""Whether an optimizer may run in the span of the data, and how it acts there.
+
+This library's own optimizers describe themselves. Any other is proved from its trace to commute
+with rotations of the parameters, in three steps:
+
+1. `rotations` labels each value of a jaxpr by what a rotation does to it;
+2. `proofs` does so for `init` and `update`, until the labels of the state settle;
+3. `equivariance` runs the proved terms again, on coordinates in place of parameters.
+
+Trying numbers would prove nothing: `optax.clip` looks like plain descent until it binds.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +22,7 @@ from implicit_norms.core.types import Flag
 from implicit_norms.geometry.preconditioners import Preconditioner, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, BasisSpan, Span
 from implicit_norms.problems.linear import LinearProblem
-from implicit_norms.routes.equivariance import Equivariant, prove
+from implicit_norms.routes.proving.equivariance import Equivariant, prove
 from implicit_norms.transforms.base import Covariant, InSpan, Transformation, description_of
 
 _OTHER_COLUMNS = "its span or preconditioner does not act on exactly the columns of X"

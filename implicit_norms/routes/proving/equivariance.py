@@ -14,11 +14,11 @@ from implicit_norms.core.types import OptState, Params, PyTree, Updates
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Penalty
-from implicit_norms.routes.proofs import PRECONDITIONED, Proof, proof_of
+from implicit_norms.routes.proving.proofs import PRECONDITIONED, Proof, proof_of
+from implicit_norms.routes.proving.rotations import evaluate_terms
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.marks import all_owned_by, noting_owners, opaque
 from implicit_norms.tracing.staging import shapes_of
-from implicit_norms.tracing.terms import evaluate_terms
 from implicit_norms.transforms.base import Transformation
 from implicit_norms.transforms.conventions import extra_arguments, scores_other_weights
 

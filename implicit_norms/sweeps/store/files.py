@@ -1,7 +1,8 @@
-"""Results on disk, as NetCDF."""
+"""The two kinds of file: a result as NetCDF, and an archive of arrays with a JSON header."""
 
 import contextlib
 import functools
+import hashlib
 import importlib.metadata
 import io
 import json
@@ -9,7 +10,8 @@ import numbers
 import os
 import urllib.parse
 import uuid
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -142,3 +144,45 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     mixed = {name: each for name, each in result.variables.items() if _AS_JSON in each.attrs}
     result = result.assign({name: _restored(each) for name, each in mixed.items()})
     return result.rename(json.loads(result.attrs.pop("true_names", "{}")))
+
+
+DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def write_archive(path: Path, header: Json, arrays: Mapping[str, np.ndarray]) -> None:
+    contents: Json = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
+    with written_atomically(path) as partial, partial.open("wb") as file:
+        np.savez(file, **contents)
+
+
+def read_header(path: Path) -> Json:
+    """None if the file is damaged, or has no header."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return json.loads(file["header"].tobytes())
+    except DAMAGE:
+        return None
+
+
+def read_arrays(path: Path, *prefixes: str) -> dict[str, np.ndarray] | None:
+    """Those whose names start with any of the prefixes, or None if the file is damaged."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return {name: file[name] for name in file.files if name.startswith(prefixes)}
+    except DAMAGE:
+        return None
+
+
+def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """NumPy's format has no bfloat16, so narrow types are stored as float32, which holds them."""
+    floats = [x.astype(np.float32) if x.itemsize < 4 else x for x in arrays]
+    return {f"{prefix} {index}": array for index, array in enumerate(floats)}
+
+
+def in_order(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    count = sum(name.startswith(f"{prefix} ") for name in arrays)
+    return [arrays[f"{prefix} {index}"] for index in range(count)]
