@@ -60,15 +60,17 @@ class Comparison:
     best: str
     model: FittedModel
     held_out: np.ndarray
-    row_errors: dict[str, np.ndarray]
-    classify: bool
+    # A pickle from an earlier release lacks these two, and reads their defaults from the class.
+    row_errors: dict[str, np.ndarray] | None = None
+    classify: bool = False
 
     def difference(self, method: str, reference: str) -> Difference:
         """Nadeau and Bengio's corrected t interval, which allows for overlapping training sets.
 
         A few folds can agree by chance, so it is never narrower than the rows themselves allow.
         """
-        by_row = self.row_errors[method] - self.row_errors[reference]
+        finest = self.row_errors or self.scores
+        by_row = finest[method] - finest[reference]
         # Two methods can be the same map. Their rounding errors must not pass for a difference.
         rounding = 1e-6 * self.scores[reference].mean() + 1e-12 * self.scores[BASELINE].mean()
         if np.abs(by_row).mean() <= rounding:
@@ -76,7 +78,7 @@ class Comparison:
         paired = self.scores[method] - self.scores[reference]
         spread = np.sqrt((1 / len(paired) + 1 / (self.folds - 1)) * paired.var(ddof=1))
         mean, half = float(paired.mean()), float(stats.t.ppf(0.975, len(paired) - 1) * spread)
-        low, high = paired_interval(by_row, self.classify)
+        low, high = paired_interval(by_row, self.classify) if self.row_errors else (mean, mean)
         return Difference(mean, min(mean - half, low), max(mean + half, high))
 
     def findings(self) -> list[str]:

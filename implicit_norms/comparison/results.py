@@ -31,13 +31,13 @@ from implicit_norms.reports.pages import REPORT, Image, render_page
 from implicit_norms.reports.text import as_csv, text_table
 
 
-def _metric(result: Comparison) -> str:
-    return "error rate" if result.classify else "mean squared error"
+def _metric(saved: Saved) -> str:
+    return "error rate" if saved.classes else "mean squared error"
 
 
-def _summary_rows(result: Comparison) -> list[tuple[str, ...]]:
+def _summary_rows(result: Comparison, saved: Saved) -> list[tuple[str, ...]]:
     """The header, and a row for each method, best first. The terminal and the page share them."""
-    rows: list[tuple[str, ...]] = [("method", _metric(result), "minus the best (95%)", "verdict")]
+    rows: list[tuple[str, ...]] = [("method", _metric(saved), "minus the best (95%)", "verdict")]
     for name, errors in result.scores.items():
         gap = result.difference(name, result.best)
         against = (
@@ -47,7 +47,7 @@ def _summary_rows(result: Comparison) -> list[tuple[str, ...]]:
     return rows
 
 
-def _differences(ax: Axes, result: Comparison) -> str:
+def _differences(ax: Axes, result: Comparison, saved: Saved) -> str:
     """Draws each method's interval against the minimum norm, and returns the title."""
     names = [name for name in result.scores if name not in (BASELINE, MIN_NORM)]
     marks = {"better": (0, "o"), "worse": (3, "s"), "no real difference": (6, "D")}
@@ -60,7 +60,7 @@ def _differences(ax: Axes, result: Comparison) -> str:
     ax.axvline(0, color="0.5", linewidth=1)
     ax.set_yticks(range(len(names)), names)
     ax.invert_yaxis()
-    ax.set_xlabel(f"{_metric(result)} minus that of the minimum norm")
+    ax.set_xlabel(f"{_metric(saved)} minus that of the minimum norm")
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
     return "Paired differences from the minimum-norm solution, with 95% intervals"
 
@@ -110,9 +110,9 @@ def _image(figure: Figure, title: str) -> Image:
 
 def _page(compared: "Compared") -> str:
     result = compared.result
-    header, *rows = _summary_rows(result)
+    header, *rows = _summary_rows(result, compared.saved)
     figures = [Figure(figsize=(8.5, 4.2), layout="constrained") for _ in range(2)]
-    first = _differences(figures[0].add_subplot(), result)
+    first = _differences(figures[0].add_subplot(), result, compared.saved)
     second = _held_out(figures[1].add_subplot(), result, compared.saved, compared.targets)
     return render_page(
         "comparison.html",
@@ -227,6 +227,6 @@ class Compared:
                 (staged / name).write_bytes(text.encode())
 
     def __repr__(self) -> str:
-        header, *lines = _summary_rows(self.result)
+        header, *lines = _summary_rows(self.result, self.saved)
         findings, notes = "\n".join(self.result.findings()), "\n".join(self.notes)
         return "\n\n".join([self.setup, text_table(lines, header), findings, notes]).rstrip()
