@@ -48,6 +48,7 @@ nav:
   - margins.md
   - norms.md
   - sweeps.md
+  - search.md
   - networks.md
   - theory.md
   - your-data.md

@@ -118,6 +118,7 @@ def test_accelerators_get_the_highest_matmul_precision(platform):
 PAGES = [pytest.param(ROOT / "README.md", id="README.md")] + [
     pytest.param(page, id=page.name, marks=pytest.mark.slow)
     for page in sorted(ROOT.glob("docs/*.md"))
+    if page.name != "search.md"  # tests/sweeps/test_recipes.py runs that one
 ]
 
 

@@ -86,6 +86,8 @@ def _quantiles(name: str, space: PyTree, shares: np.ndarray) -> "np.ndarray | pa
 
 @dataclasses.dataclass(frozen=True)
 class Halving:
+    """What `halving` returns. Pass it to `sweep` as `prune=`."""
+
     by: str
     factor: float
     first_step: int | None
@@ -121,6 +123,9 @@ def halving(
         factor: at least 2.
         first_step: the first rung; by default steps / factor³. Put it after any warm-up.
         direction: `min` or `max`, as in `select_best`.
+
+    Returns:
+        The rule, to pass as `prune=`.
 
     >>> import implicit_norms as inorm
     >>> result = inorm.sweep(
