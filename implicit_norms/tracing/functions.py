@@ -55,6 +55,11 @@ class Staged(Node):
         """Zeros in place of its outputs."""
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.shapes)
 
+    def rewritten(self, rewrite: Callable[[core.Jaxpr], core.Jaxpr]) -> Self:
+        """With another jaxpr for the same values. It keeps its identity."""
+        jaxpr = rewrite(self.recipe.jaxpr)
+        return self._replace(recipe=dataclasses.replace(self.recipe, jaxpr=jaxpr))
+
     def with_numbers_as_leaves(self) -> Self:
         """Python numbers become leaves too, so functions that differ only in them are equal."""
         jaxpr, numbers, variables = self.recipe.jaxpr, [], []

@@ -19,6 +19,7 @@ from implicit_norms.core.compiler import safe_options
 from implicit_norms.core.memory import emptied_with_jax, make_room
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
+from implicit_norms.tracing.tuning import tuned_for_cpu
 from implicit_norms.tracing.unbatching import without_batched_factorisations
 
 CompilerOptions: TypeAlias = tuple[tuple[str, int | str], ...]
@@ -51,7 +52,7 @@ class Program:
         sharding = self._on_mesh or jax.sharding.make_single_device_sharding(device)
         on_cpu = next(iter(sharding.device_set)).platform == "cpu"
         # The jaxpr is kept because digests refer to its callbacks by identity.
-        self._jaxpr = without_batched_factorisations(jaxpr) if on_cpu else jaxpr
+        self._jaxpr = without_batched_factorisations(tuned_for_cpu(jaxpr)) if on_cpu else jaxpr
         self._lowered = jax.jit(
             lambda *inputs: evaluate(self._jaxpr, *constants, *inputs),
             in_shardings=sharding,

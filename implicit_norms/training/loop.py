@@ -19,6 +19,7 @@ from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.types import Key, PyTree
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.staging import summarise
+from implicit_norms.tracing.tuning import tuned_for_cpu
 from implicit_norms.training.schedule import epoch_orders
 from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
 
@@ -211,6 +212,9 @@ def run_whole(
     With `rematerialise`, reverse mode stores one state for each block and for each step of one.
     """
     steps = np.asarray(blocks.recorded, np.int32)
+    if jax.default_backend() == "cpu":
+        step = trajectory.step and trajectory.step.rewritten(tuned_for_cpu)
+        trajectory = trajectory._replace(step=step, read=trajectory.read.rewritten(tuned_for_cpu))
     if trajectory.step is None:
         largest = summarise(trajectory.read.recipe.jaxpr).largest_array
         together = max(1, min(len(steps), _CLOSED_FORM_WORKSPACE // max(largest, 1)))

@@ -83,7 +83,7 @@ def test_the_library_is_right_however_jax_started_and_says_when_a_users_jit_is_n
 
 def test_every_program_is_compiled_with_the_safe_options():
     # These three compile with `safe_options`, or only ever inside another program.
-    exempt = {"core/compiler.py", "tracing/programs.py", "tracing/unbatching.py"}
+    exempt = {"core/compiler.py", "tracing/programs.py", "tracing/rewriting.py"}
     for path in (ROOT / "implicit_norms").rglob("*.py"):
         code = re.sub(r'""".*?"""', "", path.read_text(), flags=re.DOTALL)
         assert "jax.jit" not in code or "/".join(path.parts[-2:]) in exempt, path
