@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import jax
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.proving import Reduction, reduction_of
-from implicit_norms.routes.views import View
+from implicit_norms.routes.views import Reading, View
 from implicit_norms.tracing.staging import shapes_of, trace
 from implicit_norms.transforms.base import Transformation
 from implicit_norms.transforms.conventions import needs_each_example
@@ -47,7 +48,7 @@ class Request:
     Attributes:
         runs: how many runs one decomposition would serve.
         needs_state: something reads the optimizer's own state.
-        differentiable: the caller may take derivatives in the data.
+        differentiable: the caller may take derivatives, in anything.
         answer: what the data said to the last try of the same route.
     """
 
@@ -68,7 +69,11 @@ class Request:
             return obstacle
         if self.needs_state:
             return "a metric or `evaluate` reads the optimizer's state"
-        return reduction_of(self.linear_problem, self.optimizer)
+        found = reduction_of(self.linear_problem, self.optimizer)
+        proof = None if isinstance(found, str) else found.proof
+        if self.differentiable and proof is not None and not proof.keeps_derivatives:
+            return "it branches, or sets derivatives of its own, and the proof covers only values"
+        return found
 
     @functools.cached_property
     def needs_each_example(self) -> bool:
@@ -111,6 +116,7 @@ class Plan(NamedTuple):
         refusal: the data's answer, a `Refusal`, or None if the route is exact on any data.
         closed_form: the variables after any number of steps, if no loop is needed.
         anchor: numbers that tell one choice of coordinates from another.
+        opt_state: the state of the user's own optimizer, or None if the route does not know it.
     """
 
     problem: Problem
@@ -119,6 +125,7 @@ class Plan(NamedTuple):
     refusal: jax.Array | None = None
     closed_form: Callable[[jax.Array], jax.Array] | None = None
     anchor: jax.Array | None = None
+    opt_state: Reading = operator.attrgetter("opt_state")
 
 
 class Route(abc.ABC):

@@ -8,6 +8,8 @@ from implicit_norms.core.compiler import jit
 from implicit_norms.problems.base import Split
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
+from implicit_norms.routes.eigenbasis import refusal_if_in_doubt
+from implicit_norms.routes.premises import held_constant
 from implicit_norms.routes.views import Reading, View, weighted_rows
 
 
@@ -18,8 +20,6 @@ class CompressedRoute(Route):
     def obstacle(self, request: Request) -> str | None:
         if obstacle := nonlinearity(request.problem) or request.least_squares_obstacle:
             return obstacle
-        if request.differentiable:
-            return "its decomposition has no derivatives"
         n, columns = _joined_shape(request.linear_problem)
         if n <= columns:
             return "there are no more examples than features and outputs"
@@ -36,10 +36,16 @@ class CompressedRoute(Route):
 
     def plan(self, request: Request) -> Plan:
         problem = request.linear_problem
-        y = problem.y if problem.offset is None else problem.y - problem.offset
-        X, y = _compressed(weighted_rows(problem, problem.X), weighted_rows(problem, y))
+
+        def factorised() -> tuple[tuple[jax.Array, jax.Array], bool]:
+            y = problem.y if problem.offset is None else problem.y - problem.offset
+            return _compressed(weighted_rows(problem, problem.X), weighted_rows(problem, y)), True
+
+        (X, y), holds = held_constant(factorised) if request.differentiable else factorised()
         small = problem._replace(X=X, y=y, offset=None, sample_weight=None)
-        return Plan(small, request.optimizer, _CompressedView(problem, small))
+        return Plan(
+            small, request.optimizer, _CompressedView(problem, small), refusal_if_in_doubt(holds)
+        )
 
 
 def _joined_shape(problem: LinearProblem) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.compiler import jit
@@ -33,6 +34,13 @@ class Refusal(enum.IntEnum):
 
 def refusal_unless(holds: Flag, refusal: Refusal | jax.Array = Refusal.PREMISE) -> jax.Array:
     return jnp.where(holds, 0, jnp.asarray(refusal, jnp.int32))
+
+
+def refusal_if_in_doubt(holds: Flag) -> jax.Array | None:
+    """As `refusal_unless`, but a bool gives an answer that can be read inside a trace."""
+    if isinstance(holds, bool):
+        return None if holds else np.int32(Refusal.PREMISE)  # type: ignore[return-value]
+    return refusal_unless(holds)
 
 
 class Eigenbasis(NamedTuple):

@@ -1,10 +1,13 @@
 """The reduced route: the loop in a basis of the data span."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import precise
-from implicit_norms.core.types import Flag
+from implicit_norms.core.arrays import epsilon, precise, safe_norm
+from implicit_norms.core.checks import is_concrete
+from implicit_norms.core.types import Flag, OptState
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Diagonal, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, Span, norm_ball
@@ -12,9 +15,17 @@ from implicit_norms.linalg.rank import is_resolved
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.base import Plan, Request, Route
-from implicit_norms.routes.eigenbasis import eigenbasis, refusal_unless
+from implicit_norms.routes.eigenbasis import (
+    Eigenbasis,
+    Refusal,
+    eigenbasis,
+    refusal_if_in_doubt,
+    refusal_unless,
+)
+from implicit_norms.routes.premises import held_constant, is_constant
 from implicit_norms.routes.proving import Reduction, holds_rows, is_fixed
 from implicit_norms.routes.views import ModeView, ProjectedView, ReducedView, View, weighted_rows
+from implicit_norms.tracing.staging import shapes_of, trace
 from implicit_norms.transforms.projections import same_point
 
 
@@ -32,8 +43,8 @@ class ReducedRoute(Route):
             return reduction
         n, d = request.problem.X.shape
         bare = not (reduction.span or reduction.ball or reduction.coordinates)
-        if request.differentiable and not (reduction.curvature and bare and n < d):
-            return "its decomposition has no derivatives"
+        if request.differentiable and reduction.curvature and not (bare and n < d):
+            return "its basis has derivatives only for wide data, with no span or ball"
         return None
 
     def seconds(self, request: Request) -> float:
@@ -46,44 +57,97 @@ class ReducedRoute(Route):
             return float("inf")  # there are no fewer coordinates
         return request.speeds.decomposing(n, d) + request.loop_seconds(rows, min(n, d))
 
-    @precise
     def plan(self, request: Request) -> Plan:
         problem, reduction = request.linear_problem, request.reduction
         assert isinstance(reduction, Reduction)
-        if request.differentiable:
+        if request.differentiable and reduction.curvature:
             return _differentiable_plan(problem, reduction)
-        diagonal = request.least_squares_obstacle is None
+        plan, view = plan_in_eigenbasis(request, reduction)
+        return plan._replace(opt_state=lambda at: own_state(request, view, at.opt_state))
+
+
+@precise
+def plan_in_eigenbasis(request: Request, reduction: Reduction) -> tuple[Plan, ReducedView]:
+    """The plan, and its view before any projection."""
+    problem, diagonal = request.linear_problem, request.least_squares_obstacle is None
+
+    def decomposed(answer: int) -> Eigenbasis:
         rows = weighted_rows(problem, problem.X) if diagonal else problem.X
-        P = reduction.preconditioner
-        found = eigenbasis(rows, P, request.answer, reduction.curvature)
-        view: View
-        solved: Problem
-        if diagonal:
-            view = ModeView(
-                problem, found.basis, found.modes, found.singular, reduction.holds_start
-            )
-            solved = view.modes
-        else:
-            # U s, not X B: each column is then accurate relative to its own length.
-            features = found.modes * found.singular[None, :]
-            view = ReducedView(problem, found.basis, features, reduction.holds_start)
-            solved = view.reduced_problem()
-        valid = _sets_fit(problem, reduction, found.basis * (found.singular > 0)[None, :])
-        if reduction.span is not None and not _feeds_back(reduction):
-            view = ProjectedView(view, reduction.span)
-        optimizer = reduction.whitened(_small_ball(reduction))
-        anchor = found.modes[0] + found.modes[-1] / 3
-        refusal = found.refusal
-        if valid is not True:
-            refusal = jnp.maximum(refusal, refusal_unless(valid))
-        return Plan(solved, optimizer, view, refusal, anchor=anchor)
+        return eigenbasis(rows, reduction.preconditioner, answer, reduction.curvature)
+
+    def at_best() -> tuple[Eigenbasis, Flag]:
+        """A traced caller cannot be sent back to try again."""
+        quick = decomposed(Refusal.NONE)
+        from_rows = functools.partial(decomposed, Refusal.NEEDS_ROWS)
+        found = jax.lax.cond(quick.refusal > int(Refusal.PREMISE), from_rows, lambda: quick)
+        return found, found.refusal == 0
+
+    def sets_fit() -> Flag:
+        return _sets_fit(problem, reduction, found.basis * (found.singular > 0)[None, :])
+
+    if request.differentiable:
+        found, holds = held_constant(at_best)
+        if reduction.span or reduction.ball:
+            holds &= held_constant(lambda: (None, sets_fit()))[1]
+        if diagonal:  # the root of a weight of 0 would send back NaN, even from an unused branch
+            problem = problem._replace(sample_weight=jax.lax.stop_gradient(problem.sample_weight))
+    else:
+        found = decomposed(request.answer)
+    reduced: ReducedView
+    solved: Problem
+    if diagonal:
+        reduced = ModeView(problem, found.basis, found.modes, found.singular, reduction.holds_start)
+        solved = reduced.modes
+    else:
+        # U s, not X B: each column is then accurate relative to its own length.
+        features = found.modes * found.singular[None, :]
+        reduced = ReducedView(problem, found.basis, features, reduction.holds_start)
+        solved = reduced.reduced_problem()
+    refusal: jax.Array | None = found.refusal
+    if request.differentiable:
+        refusal = refusal_if_in_doubt(holds & _follows_start(reduced, reduction, found))
+    elif (valid := sets_fit()) is not True:
+        refusal = jnp.maximum(found.refusal, refusal_unless(valid))
+    view: View = reduced
+    if reduction.span is not None and not _feeds_back(reduction):
+        view = ProjectedView(view, reduction.span)
+    optimizer = reduction.whitened(_small_ball(reduction))
+    anchor = found.modes[0] + found.modes[-1] / 3
+    return Plan(solved, optimizer, view, refusal, anchor=anchor), reduced
+
+
+def _follows_start(view: ReducedView, reduction: Reduction, found: Eigenbasis) -> Flag:
+    """The basis holds the direction of w0's part outside the span, which jumps where that is 0."""
+    features, rank = found.basis.shape
+    if not reduction.holds_start or rank == features or is_concrete(view.problem.w0):
+        return True
+    is_outside = jnp.max(view.start[-1]) > epsilon(view.start) ** 0.5 * safe_norm(view.start)
+    return is_outside | is_constant(view.problem.w0)
+
+
+def own_state(request: Request, view: ReducedView, state: OptState) -> OptState:
+    """The state of the user's optimizer, from that of the one in the basis. None if not known."""
+    reduction = request.reduction
+    assert isinstance(reduction, Reduction)
+    if reduction.span or reduction.ball or reduction.curvature:
+        return None
+    like = trace(request.optimizer.init, shapes_of(request.problem.w0)).shapes
+    if reduction.proof is not None:
+        return reduction.proof.own_state(state, view.vector, like)
+    if any(leaf.ndim for leaf in jax.tree.leaves(like)):
+        return None
+    # Counts and step sizes are the same in any basis.
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(state))
 
 
 def _differentiable_plan(problem: LinearProblem, reduction: Reduction) -> Plan:
+    """In a basis that moves with the data, since the plain loop would need a d x d matrix."""
     (basis, _, _), condition = conditioned_bases(problem.X, reduction.preconditioner)
     view = ReducedView(problem, basis, problem.X @ basis, holds_start=False)
     refusal = refusal_unless(is_resolved(condition))
-    return Plan(view.reduced_problem(), reduction.whitened(None), view, refusal)
+    return Plan(
+        view.reduced_problem(), reduction.whitened(None), view, refusal, opt_state=lambda at: None
+    )
 
 
 def _feeds_back(reduction: Reduction) -> bool:

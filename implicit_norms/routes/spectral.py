@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.compiler import jit
+from implicit_norms.core.types import OptState
 from implicit_norms.routes.base import Plan, Request
 from implicit_norms.routes.proving import Reduction
 from implicit_norms.routes.proving.equivariance import Equivariant
-from implicit_norms.routes.reduced import ReducedRoute
-from implicit_norms.routes.views import DiagonalProblem
+from implicit_norms.routes.reduced import ReducedRoute, own_state, plan_in_eigenbasis
+from implicit_norms.routes.views import DiagonalProblem, Snapshot
 from implicit_norms.solutions.least_squares import descent_filter
 
 # The closed form's program grows with the cube of this.
@@ -36,18 +37,31 @@ class SpectralRoute(ReducedRoute):
         return request.speeds.decomposing(*request.problem.X.shape)
 
     def plan(self, request: Request) -> Plan:
-        plan, reduction = super().plan(request), request.reduction
-        assert isinstance(reduction, Reduction)
+        reduction = request.reduction
+        assert isinstance(reduction, Reduction) and reduction.proof is not None
+        (plan, view), proof = plan_in_eigenbasis(request, reduction), reduction.proof
         bits = request.steps.bit_length()
-        solve = functools.partial(_solve, plan.problem, reduction.proof, bits)
-        return plan._replace(closed_form=solve)
+        solve = functools.partial(_solve, plan.problem, proof, bits, request.differentiable)
+
+        def opt_state(at: Snapshot) -> OptState:
+            state = proof.init(view.start)  # its scalars never change
+            for row, index in enumerate(proof.vector_states, 1):
+                state[index] = solve(row, at.step)
+            return own_state(request, view, state)
+
+        return plan._replace(closed_form=functools.partial(solve, 0), opt_state=opt_state)
 
 
-@jit(static_argnums=2)
+@jit(static_argnums=(2, 3, 4))
 def _solve(
-    modes: DiagonalProblem, optimizer: Equivariant, bits: int, steps: jax.Array
+    modes: DiagonalProblem,
+    optimizer: Equivariant,
+    bits: int,
+    smooth: bool,
+    row: int,
+    steps: jax.Array,
 ) -> jax.Array:
-    """The coordinates after `steps` < 2 ** `bits` steps.
+    """A row of z after `steps` < 2 ** `bits` steps. If `smooth`, all its derivatives are exact.
 
     In each mode a step maps z = (coordinate, vector states) to z + E z + u. So after t steps z has
     moved by the sum of (I + E)^i over i < t, times its first move.
@@ -57,13 +71,16 @@ def _solve(
     update, following = optimizer.update(modes.gradient_at(start), state, start)
     moves = [update, *(following[i] - state[i] for i in vectors)]
     change = _change_in_a_step(optimizer, state, modes.X**2)
-    if vectors:
-        gains = _summed_powers(change, steps, bits)
+    if vectors or smooth:  # a polynomial, so that not even critical damping is a special case
+        gains = _summed_powers(change, row, steps, bits)
     else:
         gains = [descent_filter(-change[0][0], 1, steps.astype(start.dtype))]
     # An unstable mode that nothing excites stays where it is, although its gain overflows.
     pairs = zip(gains, moves, strict=True)
-    return start + sum(jnp.where(move == 0, 0, gain * move) for gain, move in pairs)
+    moved = sum(
+        jnp.where((move == 0) & ~jnp.isfinite(gain), 0, gain) * move for gain, move in pairs
+    )
+    return [start, *(state[i] for i in vectors)][row] + moved
 
 
 _Matrix = list[list[jax.Array]]
@@ -88,8 +105,8 @@ def _times(row: list[jax.Array], matrix: _Matrix) -> list[jax.Array]:
     return [functools.reduce(jnp.add, map(jnp.multiply, row, column)) for column in columns]
 
 
-def _summed_powers(change: _Matrix, steps: jax.Array, bits: int) -> list[jax.Array]:
-    """The first row of the sum of (I + E)^i over i < `steps`, by repeated squaring.
+def _summed_powers(change: _Matrix, index: int, steps: jax.Array, bits: int) -> list[jax.Array]:
+    """One row of the sum of (I + E)^i over i < `steps`, by repeated squaring.
 
     Squaring I + E as E -> 2E + E², and never forming the sum, keeps slow modes accurate.
     """
@@ -104,6 +121,6 @@ def _summed_powers(change: _Matrix, steps: jax.Array, bits: int) -> list[jax.Arr
         total = [jnp.where(due, new, old) for new, old in zip(longer, total, strict=True)]
         return [advanced(row, row, E) for row in E], [advanced(block, block, E), total]
 
-    first = [jnp.full_like(entry, column == 0) for column, entry in enumerate(change[0])]
+    first = [jnp.full_like(entry, column == index) for column, entry in enumerate(change[0])]
     start = (change, [first, [jnp.zeros_like(entry) for entry in first]])
     return jax.lax.fori_loop(0, bits, double, start)[1][1]

@@ -145,11 +145,14 @@ class ReducedView(View):
         return inside if outside is None else inside + c[-1, 0] * outside
 
     @precise
-    def params(self, at: Snapshot) -> Params:
-        moved = self._combined(self._basis, self._outside, at.variables)
+    def vector(self, c: jax.Array, origin: jax.Array | None = None) -> Params:
+        """The vector with these coordinates, such as a momentum, shaped like the parameters."""
+        moved = self._combined(self._basis, self._outside, c)
         _, restore = self.problem.columns.matrix(self.problem.w0, "X")
-        weights = moved + self._origin if self._outside is None else moved
-        return cast_like(restore(weights), self.problem.w0)
+        return cast_like(restore(moved if origin is None else moved + origin), self.problem.w0)
+
+    def params(self, at: Snapshot) -> Params:
+        return self.vector(at.variables, self._origin if self._outside is None else None)
 
     @precise
     def outputs(self, split: Split) -> Reading:

@@ -39,13 +39,17 @@ class Stretch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Every recorded step ends a block. One with fewer than `length` steps to take idles first."""
+    """Every recorded step ends a block. One with fewer than `length` steps to take idles first.
+
+    If `is_shifted`, the steps count from one that is known only when the program runs.
+    """
 
     recorded: tuple[int, ...]
     length: int
     examples: int
     batch_size: int | None
     resumed_at: int = 0
+    is_shifted: bool = False
 
     @classmethod
     def of(
@@ -86,6 +90,8 @@ class Blocks:
     @functools.cached_property
     def epochs(self) -> int:
         """The most epochs that one block touches."""
+        if self.is_shifted:
+            return (self.length + self.batches - 2) // self.batches + 1
         first, last = (self.ends - self.counts) // self.batches, (self.ends - 1) // self.batches
         return int(np.max(last - first, initial=0)) + 1
 
@@ -205,11 +211,12 @@ def run_stretch(
 
 
 def run_whole(
-    trajectory: Trajectory, blocks: Blocks, rematerialise: bool = False
+    trajectory: Trajectory, blocks: Blocks, rematerialise: bool = False, begin: int | jax.Array = 0
 ) -> tuple[Record, Final]:
     """The records, stacked over the recorded steps, and the end of the run.
 
     With `rematerialise`, reverse mode stores one state for each block and for each step of one.
+    `begin` is the number of steps that led to the trajectory's start, if the blocks are shifted.
     """
     steps = np.asarray(blocks.recorded, np.int32)
     if jax.default_backend() == "cpu":
@@ -221,9 +228,9 @@ def run_whole(
         records = _in_batches(trajectory.read, steps, together)
         return records, trajectory.finish([], steps[-1])
     if trajectory.refusal is None or rematerialise:
-        return _loop(trajectory, blocks, rematerialise)
+        return _loop(trajectory, blocks, rematerialise, begin)
     # A run that will be discarded need not take any steps.
-    run = Staged(lambda: _loop(trajectory, blocks, rematerialise))
+    run = Staged(lambda: _loop(trajectory, blocks, rematerialise, begin))
     return jax.lax.cond(any_lane(trajectory.refusal == 0), run, run.zeros)
 
 
@@ -238,10 +245,12 @@ def _in_batches(read: Staged, steps: np.ndarray, together: int) -> Record:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(steps)], records)
 
 
-def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[Record, Final]:
-    step, read, last = trajectory.step, trajectory.read, jnp.int32(blocks.recorded[-1])
+def _loop(
+    trajectory: Trajectory, blocks: Blocks, rematerialise: bool, begin: int | jax.Array
+) -> tuple[Record, Final]:
+    step, read, last = trajectory.step, trajectory.read, jnp.int32(begin + blocks.recorded[-1])
     assert step is not None
-    first = jax.tree.map(lambda x: jnp.asarray(x)[None], read(trajectory.start, jnp.int32(0)))
+    first = jax.tree.map(lambda x: jnp.asarray(x)[None], read(trajectory.start, jnp.int32(begin)))
     if not len(blocks.ends):
         return first, trajectory.finish(trajectory.start, last)
 
@@ -258,7 +267,7 @@ def _loop(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> tuple[
     (carry, _), records = jax.lax.scan(
         jax.checkpoint(block) if rematerialise else block,
         (trajectory.start, no_shuffles(blocks)),
-        (blocks.ends, blocks.counts, blocks.is_recorded),
+        (begin + blocks.ends, blocks.counts, blocks.is_recorded),
     )
     if not blocks.is_recorded.all():
         records = jax.tree.map(lambda x: x[np.flatnonzero(blocks.is_recorded)], records)

@@ -3,25 +3,28 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from implicit_norms.core.arrays import any_lane, promoting_as_usual
-from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verdicts
+from implicit_norms.core.checks import Verdicts, is_concrete, require, require_choice, with_verdicts
 from implicit_norms.core.compiler import is_transforming, jit
 from implicit_norms.core.flatten import gathered, is_sharded
-from implicit_norms.core.types import Key, ModelState, Params, PyTree
-from implicit_norms.models.network import Settings, with_settings, without_settings
+from implicit_norms.core.types import Key, PyTree
 from implicit_norms.problems.base import Problem, require_problem
+from implicit_norms.problems.stepping import Progress
 from implicit_norms.routes.base import ACCELERATOR, CPU, Request, nonlinearity
 from implicit_norms.routes.choice import ROUTES, Attempt, choose_route
+from implicit_norms.routes.premises import evaluated
+from implicit_norms.routes.views import Snapshot, View
 from implicit_norms.tracing.functions import Staged
+from implicit_norms.training.implicit import at_minimum
 from implicit_norms.training.loop import Blocks, run_whole
 from implicit_norms.training.metrics import MetricsLike, resolve
+from implicit_norms.training.run import Run, progress_of, showing_settings
 from implicit_norms.training.schedule import RecordLike, check_batch_size, recorded_steps
 from implicit_norms.training.trajectory import (
     Evaluate,
@@ -31,58 +34,14 @@ from implicit_norms.training.trajectory import (
     has_blown_up,
     trajectory_of,
 )
-from implicit_norms.transforms.base import as_transformation
+from implicit_norms.transforms.base import Covariant, as_transformation, description_of
 
-# One run takes a shortcut only if that also repays the longer compilation.
-_LEAST_GAIN_SECONDS = 0.5
-# Under a transformation the plain loop is compiled beside a shortcut, up to this many features.
+# One run takes a shortcut only if that also repays the longer compilation. A traced one is usually
+# called many times, and its derivative costs many times what the estimate counts.
+_LEAST_GAIN_SECONDS, _LEAST_TRACED_GAIN_SECONDS = 0.5, 0.01
+# A method with a d x d matrix has its plain loop compiled beside a shortcut up to this d.
 _MOST_FEATURES_TO_FALL_BACK = 2048
-
-
-class _Fields(NamedTuple):
-    params: Params
-    metrics: dict[str, jax.Array]
-    steps: jax.Array
-    diverged: jax.Array
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Run(_Fields):
-    """What `train` returns. It unpacks as (params, metrics, steps, diverged).
-
-    Attributes:
-        params: the final parameters, shaped like `problem.w0`. An Equinox module gets its
-            activations and other settings back, so that it can be called.
-        metrics: each metric by name, with the recorded steps along its first axis.
-        steps: the recorded steps, a vector of integers.
-        diverged: whether the last loss is not finite, or a million times the first.
-        state: the model's final state, or None if it has none.
-    """
-
-    state: ModelState = None
-    _settings: Settings = ()
-
-    def _replace(self, **changes: PyTree) -> Self:  # type: ignore[misc, override]
-        state = changes.pop("state", self.state)
-        run = super()._replace(**changes)
-        run.state, run._settings = state, self._settings  # noqa: SLF001
-        return run
-
-    __replace__ = _replace
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Settings]:
-        children = {**self._asdict(), "state": self.state}
-        children["params"] = without_settings(self.params, self._settings)
-        keyed = [(jax.tree_util.GetAttrKey(name), child) for name, child in children.items()]
-        return keyed, self._settings
-
-    @classmethod
-    def tree_unflatten(cls, settings: Settings, children: PyTree) -> Self:
-        params, *fields, state = children
-        # A traced function may return `params` alone, and can return nothing but arrays.
-        run = cls(with_settings(params, settings) if is_concrete(params) else params, *fields)
-        run.state, run._settings = state, settings
-        return run
+_SUBJECT = "The optimizer"
 
 
 @promoting_as_usual
@@ -98,6 +57,8 @@ def train(
     metrics: MetricsLike = None,
     evaluate: Evaluate | str | None = None,
     route: str = "auto",
+    resume: Run | None = None,
+    differentiate: str = "unrolled",
 ) -> Run:
     """Runs an optimizer on a problem, from `problem.w0`. It works under jit, vmap and grad.
 
@@ -120,108 +81,200 @@ def train(
             names that default.
         route: which exact shortcut to take, as in `sweep`. `auto` takes one only for a long run, or
             for Newton and the full-matrix methods.
+        resume: an earlier `Run`, from which to take `steps` more. With the same `key` and
+            `batch_size`, the two equal one long run. `record` counts from where this part begins,
+            and the result's `.steps` from the very start.
+        differentiate: `unrolled` differentiates every step. `implicit` takes dw = -H⁻¹ dg at the
+            end, from the objective's Hessian H and gradient g, and records only the last step. If
+            the run has not reached a strict minimum it raises, or under jit or vmap gives NaN.
 
     Returns:
         A `Run`, with the final `.params`, each metric's values in `.metrics` at the recorded
-        `.steps`, `.diverged`, and the model's `.state`.
+        `.steps`, `.diverged`, the model's `.state` and the optimizer's `.opt_state`.
 
     >>> import implicit_norms as inorm
-    >>> run = inorm.train(inorm.LinearProblem([[1.0, 0.0]], [4.0]), inorm.pgd(0.5), steps=2)
+    >>> problem = inorm.LinearProblem([[1.0, 0.0]], [4.0])
+    >>> run = inorm.train(problem, inorm.pgd(0.5), steps=2)
     >>> run.params.tolist(), run.metrics["train_loss"].tolist()
     ([3.0, 0.0], [8.0, 2.0, 0.5])
+    >>> inorm.train(problem, inorm.pgd(0.5), steps=1, resume=run).params.tolist()
+    [3.5, 0.0]
     """
     require_problem(problem)
+    require_choice(differentiate, ("unrolled", "implicit"), "differentiate")
     method, attempt = as_transformation(optimizer), Attempt.of(route)
     recorded = recorded_steps(steps, record, spacing)
     batch_size = check_batch_size(batch_size, len(problem.y))
     if batch_size is not None and key is None:
         raise ValueError("Mini-batches need a key, such as key=jax.random.key(0).")
-    outputs = Outputs(resolve(metrics, problem), True, as_evaluate(evaluate), {})
+    outputs = Outputs(resolve(metrics, problem), True, as_evaluate(evaluate), {}, resumable=True)
     for name, metric in outputs.metrics.items():
         require(not metric.axes, f"The metric {name!r} takes {metric.axes}, but train has no grid.")
-    traced = is_transforming()
-    longest = math.isqrt(steps) if traced else steps
-    blocks = Blocks.of(tuple(recorded.tolist()), len(problem.y), batch_size, longest)
-    speeds = CPU if jax.default_backend() == "cpu" else ACCELERATOR
-    request = functools.partial(
-        Request, problem, method, int(steps), batch_size, 1, speeds, outputs.needs_state, traced
+    first = None
+    if resume is not None:
+        require(
+            route not in ("spectral", "reduced", "deferred"),
+            f"A resumed run cannot take the {route} route, which starts at w0. Use route='auto'.",
+        )
+        first = progress_of(resume, problem, method)
+    request = Request(
+        problem=problem,
+        optimizer=method,
+        steps=int(steps),
+        batch_size=batch_size,
+        speeds=CPU if jax.default_backend() == "cpu" else ACCELERATOR,
+        needs_state=outputs.needs_state or resume is not None,
+        differentiable=is_transforming(),
     )
-    if route == "auto" and not _is_worth_a_shortcut(request()):
+    begin = 0 if resume is None else resume.steps[-1]
+    call = _Call(request, outputs, tuple(recorded.tolist()), key, first, begin)
+    if route == "auto" and not call.is_worth_a_shortcut:
         attempt = Attempt.of("general")
-
-    def prepare(attempt: Attempt) -> tuple[str, Trajectory]:
-        asked = request(attempt.answer)
-        chosen = choose_route(asked, attempt, _LEAST_GAIN_SECONDS, "The optimizer").route
-        if chosen.name != "general" and is_sharded(problem):  # a factorisation needs all of X
-            asked = dataclasses.replace(asked, problem=gathered(problem))
-        stream = jax.random.key(0) if key is None else key
-        return chosen.name, trajectory_of(chosen.plan(asked), outputs, batch_size, stream)
-
-    run = (_traced_run if traced else _concrete_run)(prepare, attempt, blocks)
-    values = dict(zip(outputs.metrics, run.metrics, strict=True))
-    fields = (run.params, values, jax.device_put(recorded), run.diverged, run.state)
-    return Run.tree_unflatten(problem.settings, fields)
+    run = call.run(attempt) if differentiate == "unrolled" else _implicit_run(call, attempt)
+    if resume is not None:
+        run = run._replace(diverged=run.diverged | resume.diverged)
+    # Passing through a compiled program has sorted the names.
+    run = run._replace(metrics={name: run.metrics[name] for name in outputs.metrics})
+    return showing_settings(run, problem.settings)
 
 
-def _is_worth_a_shortcut(request: Request) -> bool:
-    if nonlinearity(request.problem):
-        return False
-    seconds = ROUTES["general"].seconds(request)
-    return math.isinf(seconds) if is_sharded(request.problem) else seconds > _LEAST_GAIN_SECONDS
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """A checked call of `train`. A resumed one starts from `first`, after `begin` steps."""
+
+    request: Request
+    outputs: Outputs
+    recorded: tuple[int, ...]
+    key: Key | None
+    first: Progress | None
+    begin: int | jax.Array
+
+    @property
+    def least_gain(self) -> float:
+        return _LEAST_TRACED_GAIN_SECONDS if self.request.differentiable else _LEAST_GAIN_SECONDS
+
+    @property
+    def is_worth_a_shortcut(self) -> bool:
+        if nonlinearity(self.request.problem):
+            return False
+        seconds = ROUTES["general"].seconds(self.request)
+        return (
+            math.isinf(seconds) if is_sharded(self.request.problem) else seconds > self.least_gain
+        )
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        request = self.request
+        longest = math.isqrt(request.steps) if request.differentiable else request.steps
+        blocks = Blocks.of(self.recorded, len(request.problem.y), request.batch_size, longest)
+        return dataclasses.replace(blocks, is_shifted=self.first is not None)
+
+    def prepare(self, attempt: Attempt) -> tuple[str, Trajectory]:
+        """The first route that suits, and the run on it."""
+        request = dataclasses.replace(self.request, answer=attempt.answer)
+        chosen = choose_route(request, attempt, self.least_gain, _SUBJECT).route
+        if chosen.name != "general" and is_sharded(request.problem):  # it factorises all of X
+            request = dataclasses.replace(request, problem=gathered(request.problem))
+        key = jax.random.key(0) if self.key is None else self.key
+        plan = chosen.plan(request)
+        return chosen.name, trajectory_of(plan, self.outputs, request.batch_size, key, self.first)
+
+    def run(self, attempt: Attempt) -> Run:
+        return (_traced_run if self.request.differentiable else _concrete_run)(self, attempt)
 
 
-_Prepare = Callable[[Attempt], tuple[str, Trajectory]]
-
-
-class _Ending(NamedTuple):
-    params: Params
-    metrics: list[jax.Array]
-    diverged: jax.Array
-    state: ModelState
-
-
-def _ending(trajectory: Trajectory, blocks: Blocks, rematerialise: bool) -> _Ending:
-    records, final = run_whole(trajectory, blocks, rematerialise)
+def _ending(
+    trajectory: Trajectory,
+    blocks: Blocks,
+    names: tuple[str, ...],
+    begin: int | jax.Array,
+    rematerialise: bool,
+) -> Run:
+    records, final = run_whole(trajectory, blocks, rematerialise, begin)
     diverged = has_blown_up(records.loss, trajectory.scale)[-1] | jnp.logical_not(final.finite)
-    return _Ending(final.params, records.metrics, diverged, final.state)
+    metrics = dict(zip(names, records.metrics, strict=True))
+    run = Run(
+        final.params, metrics, jnp.asarray(begin + np.asarray(blocks.recorded, np.int32)), diverged
+    )
+    return run._replace(state=final.state, opt_state=final.opt_state, _trained=final.trained)
 
 
-def _concrete_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
+def _concrete_run(call: _Call, attempt: Attempt) -> Run:
     """One program for the whole run. If the data refuse its route, the next is tried."""
     tried: list[str] = []
 
     def set_up() -> Trajectory:
-        name, trajectory = prepare(attempt)
+        name, trajectory = call.prepare(attempt)
         tried.append(name)
         return trajectory
 
-    ending, refusal, verdicts = _compiled_run(Staged(with_verdicts(set_up)), blocks)
+    staged, names = Staged(with_verdicts(set_up)), tuple(call.outputs.metrics)
+    run, refusal, verdicts = _compiled_run(staged, call.blocks, names, call.begin)
     if refusal:
-        following = attempt.after(tried[0], "The optimizer", int(refusal))
-        return _concrete_run(prepare, following, blocks)
+        return _concrete_run(call, attempt.after(tried[0], _SUBJECT, int(refusal)))
     verdicts.repeat()
-    return ending
+    return run
 
 
-@jit(static_argnums=1)
-def _compiled_run(set_up: Staged, blocks: Blocks) -> tuple[_Ending, PyTree, Verdicts]:
+@jit(static_argnums=(1, 2))
+def _compiled_run(
+    set_up: Staged, blocks: Blocks, names: tuple[str, ...], begin: jax.Array
+) -> tuple[Run, PyTree, Verdicts]:
     trajectory, verdicts = set_up()
-    return _ending(trajectory, blocks, False), trajectory.refusal, verdicts
+    return _ending(trajectory, blocks, names, begin, False), trajectory.refusal, verdicts
 
 
-def _traced_run(prepare: _Prepare, attempt: Attempt, blocks: Blocks) -> _Ending:
-    _, trajectory = prepare(attempt)
-    if trajectory.refusal is None:
-        return _ending(trajectory, blocks, True)
-    valid = trajectory.refusal == 0
-    features = sum(leaf.size for leaf in jax.tree.leaves(trajectory.finish.shapes.params))
-    if features > _MOST_FEATURES_TO_FALL_BACK or len(attempt.allowed) == 1:
-        ending = _ending(trajectory, blocks, True)
+def _traced_run(call: _Call, attempt: Attempt) -> Run:
+    """If only the running program can tell whether a shortcut holds, it has the plain loop too."""
+
+    def ending(trajectory: Trajectory) -> Run:
+        return _ending(trajectory, call.blocks, tuple(call.outputs.metrics), call.begin, True)
+
+    name, trajectory = call.prepare(attempt)
+    if is_concrete(trajectory.refusal):
+        if not trajectory.refusal:
+            return ending(trajectory)
+        # Naming a route does not give up the derivatives that it lacks.
+        return ending(call.prepare(Attempt.of("general"))[1])
+    valid, method = trajectory.refusal == 0, description_of(call.request.optimizer)
+    is_dense = name == "reduced" and isinstance(method, Covariant) and method.curvature
+    features = call.request.problem.X.shape[1]
+    if is_dense and (features > _MOST_FEATURES_TO_FALL_BACK or len(attempt.allowed) == 1):
         # With no loop to fall back on, a run that is not exact must not pass for one.
-        params, metrics = jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), ending[:2])
-        return _Ending(params, metrics, ending.diverged | jnp.logical_not(valid), ending.state)
-    return jax.lax.cond(
-        any_lane(jnp.logical_not(valid)),
-        lambda: _ending(prepare(Attempt.of("general"))[1], blocks, True),
-        lambda: _ending(trajectory, blocks, True),
+        run = ending(trajectory)
+        params, metrics = jax.tree.map(lambda x: x * jnp.where(valid, 1, jnp.nan), run[:2])
+        return run._replace(params=params, metrics=metrics, diverged=run.diverged | ~valid)
+
+    def by_loop() -> Run:
+        run = ending(call.prepare(Attempt.of("general"))[1])
+        return run._replace(opt_state=None) if trajectory.finish.shapes.opt_state is None else run
+
+    return jax.lax.cond(any_lane(~valid), by_loop, lambda: ending(trajectory))
+
+
+def _implicit_run(call: _Call, attempt: Attempt) -> Run:
+    """The run with no derivatives, whose end point then gets those of a minimum."""
+    problem, outputs = call.request.problem, call.outputs
+    require(
+        not (problem.draws_randomness or outputs.needs_state),
+        "An implicit derivative needs a fixed objective, and results that depend on its minimum "
+        "alone. With a stateful or random model, evaluate= or a metric of opt_state, use "
+        "differentiate='unrolled'.",
     )
+    plain = dataclasses.replace(
+        call,
+        outputs=dataclasses.replace(outputs, metrics={}),
+        recorded=tuple(sorted({0, call.request.steps})),
+    )
+    if call.request.differentiable:
+        run = evaluated(jax.lax.stop_gradient(Staged(lambda: plain.run(attempt))))
+    else:
+        run = plain.run(attempt)
+    params, view = at_minimum(problem, call.request.optimizer, run.params), View(problem)
+    at = Snapshot(params, run.steps[-1], run.state, None, {})
+    with jax.default_matmul_precision("highest"):
+        metrics = {
+            name: jnp.asarray(m.reading(name, view)(at))[None]
+            for name, m in outputs.metrics.items()
+        }
+    return run._replace(params=params, metrics=metrics, steps=run.steps[-1:])

@@ -23,7 +23,7 @@ from implicit_norms.core.types import (
 from implicit_norms.losses.base import mean_value
 from implicit_norms.losses.named import Exponential
 from implicit_norms.problems.base import Problem
-from implicit_norms.problems.stepping import first_progress, take_step
+from implicit_norms.problems.stepping import Progress, first_progress, take_step
 from implicit_norms.routes.base import Plan
 from implicit_norms.routes.views import Snapshot
 from implicit_norms.tracing.functions import Staged
@@ -47,9 +47,13 @@ class Record(NamedTuple):
 
 
 class Final(NamedTuple):
+    """`trained` is what the optimizer updates, if that is not `params`."""
+
     params: Params
     state: ModelState
     finite: Flag
+    opt_state: OptState = None
+    trained: PyTree = None
 
 
 @jax.tree_util.register_static
@@ -88,6 +92,7 @@ class Outputs:
     keep_params: bool
     evaluate: Evaluate | None
     grid: Mapping[str, GridValue]
+    resumable: bool = False
 
     @property
     def needs_state(self) -> bool:
@@ -105,15 +110,16 @@ def as_evaluate(evaluate: Evaluate | str | None) -> Evaluate | None:
     return None
 
 
-def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key) -> Trajectory:
+def trajectory_of(
+    plan: Plan, outputs: Outputs, batch_size: int | None, key: Key, first: Progress | None = None
+) -> Trajectory:
     problem, view = plan.problem, plan.view
     require(
         batch_size is None or not problem.has_own_objective,
         f"{type(problem).__name__} overrides train_loss, which cannot be split into mini-batches. "
         "Leave out batch_size, or state the objective with loss=, sample_weight= and penalty=.",
     )
-    first = None
-    if plan.closed_form is None:
+    if first is None and plan.closed_form is None:
         first = first_progress(problem, plan.optimizer, problem.starting_state(key))
     start, structure = jax.tree.flatten(jax.tree.map(_strongly_typed, first))
 
@@ -146,7 +152,12 @@ def trajectory_of(plan: Plan, outputs: Outputs, batch_size: int | None, key: Key
             outputs_now = view.outputs(view.problem.training_split)(at)
             finite.append(jnp.max(jnp.abs(outputs_now)) * epsilon(outputs_now) < 1)
         params, state = (view.params(at), at.state) if outputs.keep_params else (None, None)
-        return Final(params, state, jnp.all(jnp.stack(finite)))
+        final = Final(params, state, jnp.all(jnp.stack(finite)))
+        if not outputs.resumable:
+            return final
+        if outputs.evaluate or conventions.scores_other_weights(at.opt_state):
+            final = final._replace(trained=jax.tree.unflatten(structure, carry).variables)
+        return final._replace(opt_state=plan.opt_state(at))
 
     index = jax.ShapeDtypeStruct((), jnp.int32)
     step = None

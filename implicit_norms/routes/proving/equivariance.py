@@ -1,11 +1,12 @@
 """Proving from its trace that an optimizer commutes with rotations, and running it in any basis."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
 from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.flatten import cast_like
@@ -15,10 +16,10 @@ from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Penalty
 from implicit_norms.routes.proving.proofs import PRECONDITIONED, Proof, proof_of
-from implicit_norms.routes.proving.rotations import evaluate_terms
+from implicit_norms.routes.proving.rotations import Piece, evaluate_terms
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.marks import all_owned_by, noting_owners, opaque
-from implicit_norms.tracing.staging import shapes_of
+from implicit_norms.tracing.marks import PREFIX, all_owned_by, noting_owners, opaque
+from implicit_norms.tracing.staging import inner_jaxprs, shapes_of
 from implicit_norms.transforms.base import Transformation
 from implicit_norms.transforms.conventions import extra_arguments, scores_other_weights
 
@@ -29,12 +30,19 @@ class Equivariant(Node):
     If it has a `preconditioner` P, the basis must be P⁻¹-orthonormal, so that P is the identity.
     """
 
-    _static = ("_proof",)
+    _static = ("_proof", "_recipes")
 
     def __init__(
-        self, proof: Proof, constants: dict[Hashable, jax.Array], P: Preconditioner | None
+        self, proof: Proof, init: Staged, update: Staged, P: Preconditioner | None
     ) -> None:
-        self._proof, self._constants, self.preconditioner = proof, constants, P
+        self._proof, self._recipes, self.preconditioner = proof, (init.recipe, update.recipe), P
+        self._constants = {f"init {i}": value for i, value in enumerate(init.constants)}
+        self._constants |= {f"update {i}": value for i, value in enumerate(update.constants)}
+
+    @property
+    def keeps_derivatives(self) -> bool:
+        """Whether the proved terms have the optimizer's derivatives, and not only its values."""
+        return not any(_bends_derivatives(recipe.jaxpr) for recipe in self._recipes)
 
     @property
     def reads_parameters(self) -> bool:
@@ -51,7 +59,8 @@ class Equivariant(Node):
 
     def init(self, params: jax.Array) -> list[jax.Array]:
         terms = [self._proof.start[name] for name in self._proof.live]
-        return evaluate_terms(terms, {**self._constants, "params": params}, params, _MEANINGS)
+        inputs: PyTree = {**self._constants, "params": params}
+        return evaluate_terms(terms, inputs, params, _MEANINGS)
 
     def update(
         self,
@@ -74,6 +83,45 @@ class Equivariant(Node):
 
     def transformation(self) -> Transformation:
         return Transformation(self.init, self.update)  # type: ignore[arg-type]
+
+    def own_state(
+        self, state: Sequence[jax.Array], vector: Callable[[jax.Array], Params], like: OptState
+    ) -> OptState:
+        """The state as the optimizer itself keeps it, given the vector that coordinates stand for.
+
+        It is None if a part that no update reads was left out, or if a preconditioner's basis
+        leaves open whether a vector is a gradient or a step.
+        """
+        proof = self._proof
+        if len(state) < len(proof.start) or (proof.is_preconditioned and self.vector_states):
+            return None
+        values = dict(zip(proof.live, state, strict=True))
+        pieces = {proof.live[i]: jax.tree.leaves(vector(state[i])) for i in self.vector_states}
+        shapes, structure = jax.tree.flatten(like)
+
+        def leaf(slot: PyTree, shape: jax.ShapeDtypeStruct) -> jax.Array:
+            if isinstance(slot, Piece):
+                parts = [pieces[slot.term.detail][i].ravel() for i in slot.leaves]
+                return jnp.concatenate(parts).reshape(shape.shape).astype(shape.dtype)
+            return jnp.zeros_like(shape) if slot.is_zero else values[slot.term.detail]
+
+        return jax.tree.unflatten(structure, map(leaf, proof.slots, shapes))
+
+
+def _bends_derivatives(jaxpr: core.Jaxpr) -> bool:
+    """Terms drop custom rules and `stop_gradient`, and compute both sides of a `cond`."""
+
+    def is_mark(eqn: core.JaxprEqn) -> bool:
+        if eqn.primitive.name.startswith("custom_"):
+            return all(is_mark(inside) for body in inner_jaxprs(eqn) for inside in body.eqns)
+        return eqn.primitive.name == "jit" and eqn.params["name"].startswith(PREFIX)
+
+    return any(
+        eqn.primitive.name.startswith(("custom_", "stop_gradient", "cond"))
+        or any(map(_bends_derivatives, inner_jaxprs(eqn)))
+        for eqn in jaxpr.eqns
+        if not is_mark(eqn)
+    )
 
 
 _MEANINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -154,7 +202,4 @@ def prove(
         return f"its update could not be analysed ({type(error).__name__})"
     if isinstance(proof, str):
         return proof
-    constants: dict[Hashable, jax.Array]
-    constants = {f"init {i}": value for i, value in enumerate(first.constants)}
-    constants |= {f"update {i}": value for i, value in enumerate(step.constants)}
-    return Equivariant(proof, constants, P if proof.is_preconditioned else None)
+    return Equivariant(proof, first, step, P if proof.is_preconditioned else None)

@@ -28,11 +28,16 @@ class _Refusal(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Proof:
-    """The optimizer in whole vectors. `start` and `following` give the state, by name."""
+    """The optimizer in whole vectors. `start` and `following` give the state, by name.
+
+    `slots` labels each leaf of the optimizer's own state: the term of one that is not always zero
+    is the input of that name.
+    """
 
     start: Mapping[Hashable, Term]
     following: Mapping[Hashable, Term]
     update: Term
+    slots: Sequence[Behaviour]
 
     @functools.cached_property
     def live(self) -> list[Hashable]:
@@ -184,7 +189,8 @@ class _Prover:
             if isinstance(label, Piece) and label.leaves != (leaf,):
                 raise _Refusal("one leaf's update for another")
         update_term = self._whole(updates)
-        return Proof(self._by_name(state, start), self._by_name(state, following), update_term)
+        first, later = self._by_name(state, start), self._by_name(state, following)
+        return Proof(start=first, following=later, update=update_term, slots=state)
 
     def _by_name(self, state: list[Behaviour], values: list[Behaviour]) -> dict[Hashable, Term]:
         terms: dict[Hashable, Term] = {}
