@@ -144,6 +144,8 @@ class Driver:
         for rows, lanes in _rectangles(runs.owed):
             _, widest = runs.batches.fitted(task.run.attempt, task.portion.width)
             chunks = even_chunks(len(lanes), widest.lanes)
+            # Each width is compiled, so the usual one serves unless half of it would be idle.
+            width = widest.lanes if 2 * len(chunks[0]) > widest.lanes else len(chunks[0])
             for chunk in chunks:
                 # A portion's runs stay with its data, if that leaves no device idle.
                 turn = task.index if task.portions >= placement.all_devices else next(self._turns)
@@ -153,7 +155,7 @@ class Driver:
                 leg = _Leg(
                     runs, rows, lanes[chunk], since, until, placement.home(turn), self._observers
                 )
-                self._schedule_tile(leg, len(chunks[0]))
+                self._schedule_tile(leg, width)
 
     def _schedule_tile(self, tile: _Leg, lane_width: int) -> None:
         task, known = tile.runs.task, sorted(tile.runs.known, key=lambda outcome: outcome.step)

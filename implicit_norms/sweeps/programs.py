@@ -36,9 +36,11 @@ from implicit_norms.tracing.unbatching import drawing_like_a_loop
 from implicit_norms.training.loop import Blocks, no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Final, Trajectory
 
-# A CPU computes this many in less time, unoptimised, than optimising the program would take.
-_FEW_ENTRIES = 2e7
-_UNOPTIMISED = ("xla_backend_optimization_level", 0)
+# Up to so many array entries, a CPU needs less time for a job than for optimising its program at
+# this level.
+_LEVELS = ((4e6, 0), (2e7, 1))
+# With jaxlib 0.10, these compile a small program in a quarter of the time.
+_QUICKLY = (("xla_cpu_parallel_codegen_split_count", 1), ("xla_cpu_use_fusion_emitters", False))
 
 # XLA's default library for products, YNNPACK, wakes its threads for each one, and they then compete
 # with the runs on the other cores. This option switches it off. The other library is slower on
@@ -302,8 +304,9 @@ def compiler_options(run: TracedRun) -> CompilerOptions:
     """How XLA is asked to compile a run for a CPU. Accelerators get its defaults."""
     if not run.settings.placement.on_cpu:
         return ()
-    if _entries(run) <= _FEW_ENTRIES:
-        return (_UNOPTIMISED,)
+    for most, level in _LEVELS:
+        if _entries(run) <= most:
+            return ("xla_backend_optimization_level", level), *_QUICKLY
     step = run.trajectory.step
     if _ON_X86 and step is not None and _has_large_float32_products(step.recipe.jaxpr):
         return (_PLAIN_PRODUCTS,)

@@ -17,10 +17,29 @@ from implicit_norms.tracing.staging import summarise
 
 # A decomposition that takes less than this is made whatever the budget.
 _NEGLIGIBLE_BYTES = 2**25
+# A CPU gains nothing from more lanes once a step computes this many entries, and loses its cache.
+_ENTRIES_OF_A_STEP = 8e5
+_FLOPS_AN_ENTRY = 8
+# What a batch costs in Python, and how many times that and its set-up its steps should take.
+_BATCH_SECONDS, _REPAID = 2e-3, 10
 
 
 def _even(count: int, most: float) -> int:
     return len(even_chunks(count, most)[0])
+
+
+def _useful_lanes(run: TracedRun) -> int:
+    """On a CPU, light steps share a call widely, and heavy ones run in narrow batches on all cores."""
+    if (step := run.trajectory.step) is None:
+        return run.job.lanes.size
+    work, speeds = summarise(step.recipe.jaxpr), run.settings.speeds
+    # A product that only streams through the data costs hardly more for more lanes.
+    data = 0 if run.batch_size else max((x.size for x in step.constants), default=0)
+    entries = work.entries + max(work.flops / _FLOPS_AN_ENTRY - data, 0)
+    set_up = summarise(run.jaxpr)
+    overhead = _BATCH_SECONDS + set_up.flops / speeds.product_flops
+    each = max(run.settings.recorded[-1], 1) * max(entries, 1) / speeds.entries
+    return max(1, int(_ENTRIES_OF_A_STEP / max(entries, 1)), int(_REPAID * overhead / each))
 
 
 class Batches:
@@ -31,6 +50,8 @@ class Batches:
         self._settings = task.run.settings
         self._placement = self._settings.placement
         self._most_lanes = self._placement.lanes_per_call(task.run.job.lanes.size, task.portions)
+        if self._placement.on_cpu:
+            self._most_lanes = min(self._most_lanes, _useful_lanes(task.run))
         self._runs = {task.run.attempt: task.run}
         self._batches: dict[tuple[TracedRun, Widths, Device, int | None], Batch] = {}
         self._fitted: dict[tuple[Attempt, int], tuple[Attempt, Widths]] = {}

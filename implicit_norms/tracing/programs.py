@@ -65,10 +65,10 @@ class Program:
     def _compile(self, safe: dict[str, str], options: CompilerOptions) -> jax.stages.Compiled:
         lowered = self._lowered
         del self._lowered
-        if options:
-            # They only tune speed, and a later XLA may not know them.
+        # The options only tune speed. A later XLA may not know them, so the last are dropped first.
+        for count in range(len(options), 0, -1):
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(safe | dict(options))  # type: ignore[arg-type]
+                return lowered.compile(safe | dict(options[:count]))  # type: ignore[arg-type]
         return lowered.compile(safe)  # type: ignore[arg-type]
 
     @property

@@ -9,7 +9,7 @@ to stop in between.
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +136,9 @@ class Shuffles(NamedTuple):
     orders: jax.Array
 
 
+Position: TypeAlias = tuple[Carry, Shuffles | None]
+
+
 def no_shuffles(blocks: Blocks) -> Shuffles | None:
     if blocks.batch_size is None:
         return None
@@ -158,11 +161,11 @@ def run_block(
     step: Staged,
     key: Key,
     blocks: Blocks,
-    position: tuple[Carry, Shuffles | None],
+    position: Position,
     end: jax.Array,
     count: jax.Array,
     rematerialise: bool = False,
-) -> tuple[Carry, Shuffles | None]:
+) -> Position:
     """Take the `count` steps that lead up to step `end`."""
     (carry, shuffles), begin = position, end - count
     if shuffles is not None:
@@ -194,20 +197,22 @@ def run_stretch(
     read: Staged,
     key: Key,
     blocks: Blocks,
-    position: tuple[Carry, Shuffles | None],
+    position: Position,
     stretch: Stretch,
-) -> tuple[tuple[Carry, Shuffles | None], Record]:
+) -> tuple[Position, Record]:
     """Take some blocks in a row. Each gives the record at its end, or zeros if that has none."""
+    ends, counts, is_recorded = map(jnp.asarray, stretch)
 
-    def block(
-        position: tuple[Carry, Shuffles | None], bounds: PyTree
-    ) -> tuple[tuple[Carry, Shuffles | None], Record]:
-        end, count, is_recorded = bounds
+    def block(index: jax.Array, before: tuple[Position, Record]) -> tuple[Position, Record]:
+        (position, records), end, count = before, ends[index], counts[index]
         advance = functools.partial(run_block, step, key, blocks, position, end, count)
         after = jax.lax.cond(count > 0, advance, lambda: position)
-        return after, jax.lax.cond(is_recorded, lambda: read(after[0], end), read.zeros)
+        record = jax.lax.cond(is_recorded[index], lambda: read(after[0], end), read.zeros)
+        return after, jax.tree.map(lambda whole, one: whole.at[index].set(one), records, record)
 
-    return jax.lax.scan(block, position, stretch)
+    blank = jax.tree.map(lambda like: jnp.zeros((len(ends), *like.shape), like.dtype), read.shapes)
+    # The blocks that only fill the stretch come last, and even an empty one would copy the state.
+    return jax.lax.fori_loop(0, jnp.sum((counts > 0) | is_recorded), block, (position, blank))
 
 
 def run_whole(
@@ -254,9 +259,7 @@ def _loop(
     if not len(blocks.ends):
         return first, trajectory.finish(trajectory.start, last)
 
-    def block(
-        position: tuple[Carry, Shuffles | None], bounds: PyTree
-    ) -> tuple[tuple[Carry, Shuffles | None], Record]:
+    def block(position: Position, bounds: PyTree) -> tuple[Position, Record]:
         end, count, is_recorded = bounds
         after = run_block(step, trajectory.key, blocks, position, end, count, rematerialise)
         reading = functools.partial(read, after[0], end)
