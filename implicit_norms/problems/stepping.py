@@ -27,9 +27,9 @@ class Progress(NamedTuple):
     state: PyTree
 
 
-def first_progress(problem: Problem, optimizer: Transformation, state: PyTree) -> Progress:
+def first_progress(problem: Problem, optimizer: Transformation, key: Key) -> Progress:
     """The start of a run, with the structure that every later step keeps."""
-    opt_state = optimizer.init(problem.w0)
+    opt_state, state = optimizer.init(problem.w0), problem.starting_state(key)
     first = Progress(conventions.carried(opt_state, problem.w0), opt_state, state)
     if not conventions.has_monitor(opt_state):
         return first

@@ -24,7 +24,7 @@ from implicit_norms.sweeps.outcomes import Layout, Leaves, Outcome, Values, Vari
 from implicit_norms.sweeps.placement import off_mesh
 from implicit_norms.sweeps.plan.jobs import padded
 from implicit_norms.sweeps.plan.sources import Portion, raise_failures
-from implicit_norms.sweeps.programs import Compiler, Stages, Widths, is_key, without_keys
+from implicit_norms.sweeps.programs import Compiler, Stages, Widths, as_plain, from_plain
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.staging import summarise
 from implicit_norms.training.loop import Blocks
@@ -194,13 +194,11 @@ class Batch:
     def _layout(self) -> Layout:
         assert isinstance(self._programs, Stages)
         shapes, varies = map(self._by_path, (self.run.trajectory, self._programs.varies))
-        return {
-            path: (jax.eval_shape(without_keys, like) if is_key(like) else like, varies[path])
-            for path, like in shapes.items()
-        }
+        plain = jax.eval_shape(as_plain, shapes)
+        return {path: (plain[path], varies[path]) for path in shapes}
 
     def _leaves(self, state: State) -> Leaves:
-        arrays = without_keys(self._by_path(state.loop[0]))
+        arrays = as_plain(self._by_path(state.loop[0]))
         return {path: self._mine(state, arrays[path], v) for path, (_, v) in self._layout.items()}
 
     def _resumed(self, state: State, begun: Outcome) -> State:
@@ -217,8 +215,7 @@ class Batch:
             array = jax.device_put(
                 self.widths.from_host(leaves[path], self._layout[path][1]), self.device
             )
-            impl = jax.random.key_impl(like) if is_key(like) else None
-            carry.append(array if impl is None else jax.random.wrap_key_data(array, impl=impl))
+            carry.append(from_plain(array, like))
         past = [*begun.values.metrics, begun.values.losses]
         for records, values in zip(state.records, past, strict=True):
             records[:, :, : begun.records] = values

@@ -76,11 +76,8 @@ class Driver:
         checkpoint: Checkpoint | None,
         pruner: Pruner | None,
     ) -> None:
-        self._settings, self._placement, self._last = (
-            settings,
-            settings.placement,
-            settings.recorded[-1],
-        )
+        self._settings, self._placement = settings, settings.placement
+        self._last = settings.recorded[-1]
         self._observers, self._checkpoint, self._pruner = observers, checkpoint, pruner
         self._compilers = ThreadPoolExecutor(self._placement.workers)
         self._workers = ThreadPoolExecutor(self._placement.workers)
@@ -139,7 +136,10 @@ class Driver:
                 self._tell(self._observers, report)
 
     def _schedule(self, runs: _Runs, since: int, until: int) -> None:
-        """Cuts the runs into tiles, whatever is stored, so that a resumed sweep rounds alike."""
+        """Cuts the runs into tiles: the batches that they would form if nothing were stored.
+
+        So a resumed sweep has the same widths, and rounds alike.
+        """
         task, placement = runs.task, self._placement
         for rows, lanes in _rectangles(runs.owed):
             _, widest = runs.batches.fitted(task.run.attempt, task.portion.width)
@@ -158,6 +158,7 @@ class Driver:
                 self._schedule_tile(leg, width)
 
     def _schedule_tile(self, tile: _Leg, lane_width: int) -> None:
+        """Sends each of its runs the first of the three ways, and strikes it out of `missing`."""
         task, known = tile.runs.task, sorted(tile.runs.known, key=lambda outcome: outcome.step)
         missing = np.zeros_like(tile.runs.owed)
         missing[np.ix_(tile.rows, tile.lanes)] = True
@@ -168,9 +169,9 @@ class Driver:
                 width = lane_width if len(lanes) == len(tile.lanes) else len(lanes)
                 self._submit(tile._replace(rows=rows, lanes=lanes), attempt, width, begun)
 
-        enough = [
-            o for o in known if o.finished or tile.until <= o.step and tile.until < self._last
-        ]
+        # At a rung its records suffice. At the end, a run must also have given its parameters.
+        at_rung = tile.until < self._last
+        enough = [o for o in known if (o.step >= tile.until if at_rung else o.finished)]
         for outcome in _covering(enough, missing):
             self._vouch_for(outcome, tile)
             self._tell(tile.observers, Report(task, outcome, tile.since, tile.until))
@@ -216,14 +217,13 @@ class Driver:
                 return np.zeros(len(leg.rows), int)
             earlier = joined(begun, leg.rows, leg.lanes) if begun else None
             state, is_over = batch.start(task.portion, leg.rows, leg.lanes, earlier), False
-            while not (
-                is_over or state.is_refused or (state := batch.advance(state, leg.until)).is_refused
-            ):
+            while not (is_over or state.is_refused):
+                state = batch.advance(state, leg.until)
                 is_over = state.step >= leg.until or self._stop.is_set()
                 is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 keeps = self._settings.keep_state if state.final else is_over or is_due
                 saved_at = time.monotonic() if keeps else saved_at
-                if (step := min(state.step, leg.until)) > since:
+                if (step := min(state.step, leg.until)) > since and not state.is_refused:
                     report = Report(task, batch.take(state, keeps), since, step, is_new=True)
                     self._send(leg, batch, report)
                     since = step

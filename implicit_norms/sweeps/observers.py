@@ -19,7 +19,8 @@ class Report(NamedTuple):
     """Some of a task's runs have come from step `since` to `step`. They begin at -1.
 
     The reports of a run cover each of its steps once, although `outcome` holds all its records so
-    far, and may go beyond `step`.
+    far. A short run is computed whole, so its outcome may go beyond `step`, and be `finished`
+    although the pruner stops it.
 
     Attributes:
         is_new: it has just been computed, and was not in a checkpoint or an earlier report.
@@ -43,7 +44,7 @@ class Observer:
         """Called before any run on the task's data starts. This is the time to refuse it."""
 
     def observe(self, report: Report) -> None:
-        raise NotImplementedError
+        """Called with every report."""
 
 
 class Progress(Observer):

@@ -77,13 +77,21 @@ class Widths(NamedTuple):
         return array[np.ix_(*places)].reshape(self.leading(varies) + array.shape[2:])
 
 
-def without_keys(tree: PyTree) -> PyTree:
-    """Random keys as their plain words, which NumPy can hold."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+def as_plain(tree: PyTree) -> PyTree:
+    """Random keys as their words and complex numbers as pairs, which any file can hold."""
+
+    def plain(leaf: jax.Array) -> jax.Array:
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(leaf)
+        return jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else leaf
+
+    return jax.tree.map(plain, tree)
 
 
-def is_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def from_plain(array: jax.Array, like: jax.Array) -> jax.Array:
+    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    return jax.lax.complex(array[..., 0], array[..., 1]) if jnp.iscomplexobj(like) else array
 
 
 class Compiler:
@@ -151,7 +159,7 @@ class Compiler:
 def _flat(final: Final) -> Final:
     """A cached program must hold no pytree of the user's, which may hold their functions."""
     params, state = jax.tree.leaves(final.params), jax.tree.leaves(final.state)
-    return Final(params, without_keys(state), final.finite)
+    return Final(params, as_plain(state), final.finite)
 
 
 class Stages:

@@ -19,7 +19,7 @@ from implicit_norms.sweeps.placement import from_all_hosts
 from implicit_norms.sweeps.plan import Task
 from implicit_norms.sweeps.plan.grid import RESERVED, TRIAL, Axis
 from implicit_norms.sweeps.plan.traces import Settings, TracedRun
-from implicit_norms.sweeps.programs import without_keys
+from implicit_norms.sweeps.programs import as_plain
 from implicit_norms.sweeps.store.files import FORMAT_VERSION, provenance
 
 if TYPE_CHECKING:
@@ -56,12 +56,8 @@ class Results(Observer):
         same_seeds: bool,
         prunes: bool,
     ) -> None:
-        self.labels, self.same_seeds, self._axes, self._settings = (
-            labels,
-            same_seeds,
-            axes,
-            settings,
-        )
+        self.labels, self.same_seeds = labels, same_seeds
+        self._axes, self._settings = axes, settings
         self.shape = tuple(map(len, labels.values()))
         self._recorded = np.array(settings.recorded, np.int64)
         require_room(math.prod(self.shape), 4 * len(self._recorded))
@@ -81,7 +77,7 @@ class Results(Observer):
             return
         steps, metrics = len(self._recorded), run.trajectory.read.shapes.metrics
         final = run.trajectory.finish.shapes
-        state = jax.eval_shape(without_keys, final.state) if jax.tree.leaves(final.state) else None
+        state = jax.eval_shape(as_plain, final.state) if jax.tree.leaves(final.state) else None
         trees = {"params": named_leaves(final.params), "model_state": named_leaves(state)}
         self._paths[run] = {name: list(leaves) for name, leaves in trees.items()}
         entries = steps * sum(x.size for x in metrics) + sum(x.size for x in jax.tree.leaves(trees))

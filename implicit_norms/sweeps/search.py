@@ -10,7 +10,7 @@ import numpy as np
 
 from implicit_norms.core.checks import require, require_choice, require_count
 from implicit_norms.core.types import PyTree
-from implicit_norms.sweeps.observers import Observer, Report
+from implicit_norms.sweeps.observers import Observer
 from implicit_norms.sweeps.plan import Task
 from implicit_norms.sweeps.results import Results
 from implicit_norms.sweeps.selection import direction_of
@@ -158,12 +158,8 @@ class Pruner(Observer):
         recorded: Sequence[int],
         contests: Mapping[str, set[str]],
     ) -> None:
-        self._rule, self._results, self._recorded, self._contests = (
-            rule,
-            results,
-            recorded,
-            contests,
-        )
+        self._rule, self._results = rule, results
+        self._recorded, self._contests = recorded, contests
         self._stopped = np.zeros(results.shape, bool)
 
     def expect(self, task: Task) -> None:
@@ -171,9 +167,6 @@ class Pruner(Observer):
         require_choice(by, names, "metric to prune by")
         shape = task.run.trajectory.read.shapes.metrics[names.index(by)].shape
         require(not shape, f"{by} has shape {shape}, but pruning needs one number a run.")
-
-    def observe(self, report: Report) -> None:
-        """It reads the results at a rung."""
 
     def is_stopped(self, task: Task) -> np.ndarray:
         """For each of the task's rows and lanes."""

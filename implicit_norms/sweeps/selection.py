@@ -14,7 +14,7 @@ from implicit_norms.core.flatten import named_leaves
 from implicit_norms.core.types import ModelState, Params, PyTree
 from implicit_norms.models.network import with_settings
 from implicit_norms.problems.base import Problem, require_problem
-from implicit_norms.sweeps.programs import is_key, without_keys
+from implicit_norms.sweeps.programs import as_plain, from_plain
 
 if TYPE_CHECKING:
     import xarray
@@ -283,7 +283,7 @@ def _unflattened(vector: "xarray.DataArray", coordinate: str, like: PyTree) -> P
     # NaN pads the leaves that are larger, or only exist, at another value of a static axis.
     sizes = collections.Counter(paths[~np.isnan(values)].tolist())
     templates = named_leaves(like)
-    plain = without_keys(templates)
+    plain = as_plain(templates)
     for path in {*sizes, *templates}:
         wanted = np.size(plain[path]) if path in plain else 0
         require(
@@ -294,7 +294,5 @@ def _unflattened(vector: "xarray.DataArray", coordinate: str, like: PyTree) -> P
     leaves = []
     for path, template in templates.items():
         entries = values[paths == path][: np.size(plain[path])].reshape(np.shape(plain[path]))
-        leaf = jnp.asarray(entries.astype(plain[path].dtype))
-        impl = jax.random.key_impl(template) if is_key(template) else None
-        leaves.append(leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl))
+        leaves.append(from_plain(jnp.asarray(entries.astype(plain[path].dtype)), template))
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

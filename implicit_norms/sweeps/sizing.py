@@ -29,7 +29,7 @@ def _even(count: int, most: float) -> int:
 
 
 def _useful_lanes(run: TracedRun) -> int:
-    """On a CPU, light steps share a call widely, and heavy ones run in narrow batches on all cores."""
+    """On a CPU, light steps share a call widely, and heavy ones run narrow on all cores."""
     if (step := run.trajectory.step) is None:
         return run.job.lanes.size
     work, speeds = summarise(step.recipe.jaxpr), run.settings.speeds

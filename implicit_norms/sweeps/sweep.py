@@ -107,7 +107,7 @@ def sweep(
             shows a bar on a terminal or in a notebook.
         on_record: called in your thread with each new slice of the result: a dataset with the same
             dimensions, for some runs and steps. The slices hold each record once. If it raises, the
-            sweep ends, and the error's `result` attribute holds the runs that had finished.
+            sweep ends, and the error's `result` attribute holds the runs so far.
 
     Returns:
         An `xarray.Dataset` with the dimensions optimizer, seed, each grid axis and step. It has a
@@ -147,7 +147,7 @@ def sweep(
         "grid": {name: axes[name].describe() for name in grid},
         "seeds": chosen.tolist(),
         "steps": int(steps),
-        "record": sorted({*recorded, *rungs}),
+        "record": recorded,
         "batch_size": batch_size and int(batch_size),
         "metrics": None if named is None else list(named),
         "keep_params": bool(keep_params),
@@ -156,14 +156,16 @@ def sweep(
         **({"trials": {name: axes[name].describe() for name in columns}} if columns else {}),
         **({"prune": vars(prune)} if prune else {}),
     }
-    store = None
+    store, recorded = None, sorted({*recorded, *rungs})
     if checkpoint is not None:
         stored = {**description, "keep_state": bool(keep_state)}
-        needed = [*map(int, listed or ()), *rungs]
-        store = Checkpoint(Folder(checkpoint, stored, needed, placement.devices[0]), same_seeds)
-        description["record"] = store.folder.recorded
+        folder = Folder(
+            checkpoint, stored, list(map(int, listed or ())), rungs, placement.devices[0]
+        )
+        store, recorded = Checkpoint(folder, same_seeds), folder.recorded
+    description["record"] = recorded
     settings = Settings(
-        recorded=tuple(description["record"]),
+        recorded=tuple(recorded),
         batch_size=batch_size,
         metrics=named,
         evaluate=as_evaluate(evaluate),
@@ -171,7 +173,7 @@ def sweep(
         keep_state=keep_state,
         attempt=attempt,
         placement=placement,
-        rungs=tuple(rung for rung in rungs if rung in description["record"]),
+        rungs=tuple(rungs),
     )
 
     labels = {"optimizer": list(factories), "seed": description["seeds"]}
@@ -189,7 +191,9 @@ def sweep(
         except BaseException as error:
             if watcher and watcher.has_failed:
                 error.result = results.dataset(description)  # type: ignore[attr-defined]
-                error.add_note("This error's `result` holds the runs that had finished.")
+                error.add_note(
+                    "This error's `result` holds the runs so far; `ran` marks the finished ones."
+                )
             raise
     results.gather()
     dataset = results.dataset(description)

@@ -120,7 +120,7 @@ def trajectory_of(
         "Leave out batch_size, or state the objective with loss=, sample_weight= and penalty=.",
     )
     if first is None and plan.closed_form is None:
-        first = first_progress(problem, plan.optimizer, problem.starting_state(key))
+        first = first_progress(problem, plan.optimizer, key)
     start, structure = jax.tree.flatten(jax.tree.map(_strongly_typed, first))
 
     def snapshot(carry: Carry, step: jax.Array) -> Snapshot:

@@ -71,7 +71,7 @@ def accelerated_pgd(
 
     def update(updates: Params, state: AcceleratedState, params: Params, **extra: Any) -> Step:
         base.require_params(params, "accelerated_pgd")
-        gradient = jax.grad(base.objective(extra, params, "accelerated_pgd"))
+        gradient = jax.grad(base.objective(extra, "accelerated_pgd", params))
         ahead = optax.tree.add(params, state.lookahead)
         # Only the difference is added, so what earlier links contributed (weight decay) stays.
         moved = optax.tree.add(optax.tree.sub(updates, gradient(params)), gradient(ahead))

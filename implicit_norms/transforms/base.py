@@ -194,11 +194,13 @@ def _whole_params(value_fn: Any, params: Params) -> Params | None:
     return getattr(value_fn, "params", None) if is_a_part(params) else None
 
 
-def objective(extra: dict[str, Any], params: Params, name: str) -> Callable[[Params], jax.Array]:
+def objective(
+    extra: dict[str, Any], name: str, params: Params = None
+) -> Callable[[Params], jax.Array]:
     """The loss as a function of `params`, with the extra arguments that it takes.
 
     A keyword of `update` reaches `value_fn` if that names it, or takes any. `name` is the
-    optimizer's, for errors.
+    optimizer's, for errors. Optimizers in estimators that release 0.1 stored pass no `params`.
     """
     if "value_fn" not in extra:
         raise ValueError(
@@ -215,7 +217,7 @@ def objective(extra: dict[str, Any], params: Params, name: str) -> Callable[[Par
     def loss(point: Params) -> jax.Array:
         return value_fn(_completed(point, whole), **arguments)
 
-    if whole is None:
+    if whole is None and params is not None:
         require_accepts_part(
             loss,
             params,
@@ -236,7 +238,7 @@ def require_accepts_part(function: Callable[[Params], object], params: Params, w
 
 
 def log_objective(
-    extra: dict[str, Any], params: Params | None
+    extra: dict[str, Any], params: Params | None = ()
 ) -> Callable[[Params], jax.Array] | None:
     """The logarithm of the loss, if it has an exponential tail and `value_fn` offers it."""
     value_fn = extra.get("value_fn")

@@ -324,7 +324,7 @@ def armijo_pgd(
 
     def update(updates: Params, state: ArmijoState, params: Params, **extra: Any) -> Step:
         base.require_params(params, "armijo_pgd")
-        loss = base.objective(extra, params, "armijo_pgd")
+        loss = base.objective(extra, "armijo_pgd", params)
         log_loss = base.log_objective(extra, params)
         gradient = in_common_type(updates)
         direction = P.apply(gradient)

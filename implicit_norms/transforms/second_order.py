@@ -105,7 +105,7 @@ def newton(
     @precise
     def update(updates: Params, state: NewtonState, params: Params, **extra: Any) -> Step:
         base.require_params(params, "newton")
-        loss = base.objective(extra, params, "newton")
+        loss = base.objective(extra, "newton", params)
         gradient, lift = _coordinates(updates, span)
         hessian_at = jax.hessian(lambda c: loss(optax.tree.add(params, lift(c))))
         hessian = hessian_at(jnp.zeros_like(gradient))
@@ -177,7 +177,7 @@ def _full_matrix(
         change = first_tangent_only(U.T @ jnp.vstack([fading * state.root, row]))
         root = singular[:, None] * axes + change
         state = FullMatrixState(count, root, singular, axes, remainder, mean)
-        whitened = _whiten(state, real, direction, correction, jnp.asarray(eps, dtype))
+        whitened = _whiten(state, direction, correction, jnp.asarray(eps, dtype), real)
         return lift(-rate * whitened), state
 
     description = _describe(lambda _: _full_matrix(learning_rate, decays, eps, None), span)
@@ -186,12 +186,13 @@ def _full_matrix(
 
 def _whiten(
     state: FullMatrixState,
-    real: jax.Array,
     direction: jax.Array,
     correction: jax.Array,
     eps: jax.Array,
+    real: jax.Array | None = None,
 ) -> jax.Array:
     """(root'root / correction + eps I)^-½ direction, along the `real` axes."""
+    real = state.singular > 0 if real is None else real  # as estimators of release 0.1 call it
     rotated = state.root @ state.axes.T
     scaling = in_eigenbasis(
         lambda x: safe_power(x / correction + eps, -0.5), state.singular**2, rotated.T @ rotated

@@ -3,9 +3,12 @@
 With that commit's package first on the path, `python -m tests.released.stored` writes it again.
 """
 
+import lzma
 import pickle
+import re
 from pathlib import Path
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,7 +99,17 @@ TRANSFORMATIONS = released.FAMILIES | {
 }
 
 
+def write_closures():
+    """As an estimator stores its optimizer: the code by value, and what that calls by name."""
+    built = {name: cloudpickle.dumps(build()) for name, build in TRANSFORMATIONS.items()}
+    # Code objects name their files. Dots of the same length keep the pickle whole.
+    folders = rb"(/[\w.-]+)+/(?=implicit_norms/|optax/|jax/|tests/)"
+    content = re.sub(folders, lambda found: b"." * len(found[0]), pickle.dumps(built))
+    (FOLDER / "optimizers_python_3_11.pickle.xz").write_bytes(lzma.compress(content))
+
+
 def write():
+    write_closures()
     for name in SWEEPS:
         sweep(name, 20, FOLDER / f"checkpoint_{name}")
     fitted = {name: estimator.fit(ROWS, SIGNS) for name, estimator in estimators().items()}

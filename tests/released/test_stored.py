@@ -1,7 +1,9 @@
 """Checkpoints, estimators and optimizer states of commit 73da61a open, and go on."""
 
+import lzma
 import pickle
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -47,5 +49,16 @@ def test_an_optimizer_state_keeps_its_layout_and_steps(name):
     optimizer = stored.TRANSFORMATIONS[name]()
     assert list(by_path(jax.eval_shape(optimizer.init, START))) == run["paths"]
     later, _ = advance(optimizer, run["params"], run["state"])
+    for leaf, expected in run["later"].items():
+        np.testing.assert_allclose(later[leaf], expected, atol=1e-5)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="cloudpickle stores bytecode")
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("name", stored.TRANSFORMATIONS)
+def test_a_pickled_optimizer_still_steps(name):
+    run = pickle.loads((FOLDER / "optimizer_states.pickle").read_bytes())[name]
+    optimizers = pickle.load(lzma.open(FOLDER / "optimizers_python_3_11.pickle.xz"))
+    later, _ = advance(pickle.loads(optimizers[name]), run["params"], run["state"])
     for leaf, expected in run["later"].items():
         np.testing.assert_allclose(later[leaf], expected, atol=1e-5)

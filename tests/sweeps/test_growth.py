@@ -22,6 +22,7 @@ from tests.oracles import descend, gaussian, relative_error
 
 ROOT = Path(__file__).parents[2]
 Y = np.sign(gaussian(1, 6))
+KEY = jax.random.key(0)
 OPTIMIZERS = {"adagrad": optax.adagrad, "sgd": optax.sgd}
 
 
@@ -184,6 +185,22 @@ def test_a_static_axis_of_the_problem_grows(tmp_path, computed):
     run(tmp_path, grid={"scale": [1, 2]}, **options)
     computed.clear()
     assert run(tmp_path, grid={"scale": [3, 1, 2]}, **options).ran.all() and sum(computed) == 4
+
+
+def test_runs_are_found_however_an_axis_reached_them(tmp_path, computed):
+    options = {"optimizers": {"sgd": optax.sgd}, "problem": lambda scale: fresh(KEY, scale)}
+    run(tmp_path, grid={"scale": [1, 2]}, static="scale", **options)
+    computed.clear()
+    assert run(tmp_path, grid={"scale": [1, 2]}, **options).ran.all() and not computed
+
+
+def test_runs_that_no_seed_changes_serve_every_seed_later(tmp_path, computed):
+    options = {"optimizers": {"sgd": optax.sgd}, "problem": fresh(KEY)}
+    run(tmp_path, grid={"batch_size": [None]}, **options)
+    computed.clear()
+    grown = run(tmp_path, grid={"batch_size": [None, 2]}, **options)
+    assert sum(computed) == 4
+    xarray.testing.assert_allclose(grown, run(grid={"batch_size": [None, 2]}, **options))
 
 
 def folds(last_scale=1.0):

@@ -127,6 +127,7 @@ def test_equal_trials_are_all_found_in_a_checkpoint(tmp_path, computed):
         ({"grid": {"learning_rate": [0.1]}}, "both a grid axis and a column"),
         ({"trials": {"learning_rate": []}}, "is empty"),
         ({"trials": {"learning_rate": 0.1}}, "must be a list"),
+        ({"trials": {"learning_rate": {0: 0.1, 1: 0.2}}}, "to_dict"),
         ({"trials": [0.1, 0.2]}, "must be a table"),
         ({"trials": [{"learning_rate": 0.1}, {"momentum": 0.1}]}, "same names"),
         ({"trials": pandas.DataFrame({"learning_rate": [0.1, None]})}, "holds NaN"),
@@ -240,6 +241,22 @@ def test_a_pruned_search_resumes_and_grows_to_what_a_fresh_one_gives(tmp_path, s
     before, after = (result.stopped_at.fillna(20) for result in (whole, grown))
     assert sum(stepped) == (after - before.reindex_like(after, fill_value=0)).clip(0).sum()
     xarray.testing.assert_allclose(grown, pruned(12), atol=1e-6)
+
+
+def test_a_checkpoint_finishes_stopped_runs_but_takes_no_new_rungs(tmp_path, stepped, in_stages):
+    options = {"record": 2, "seeds": 1, "checkpoint": tmp_path}
+    pruned(4, **options)
+    assert pruned(4, prune=None, **options).train_loss.notnull().all() and sum(stepped) == 4 * 20
+    with pytest.raises(ValueError, match="'prune' differs.*rungs were not recorded"):
+        pruned(4, prune=inorm.halving("train_loss", first_step=5), **options)
+
+
+def test_a_complex_state_comes_back_under_the_labels_of_a_saved_table():
+    turning = lambda w, state, x, key, training: (x @ w, state * 1j)
+    problem = inorm.ModelProblem.stateful(turning, np.zeros(10), 2 + 0j, X, Y)
+    options = {"trials": {"trial": [7], "learning_rate": [0.1]}, "keep_params": True}
+    result = inorm.sweep(problem, {"sgd": optax.sgd}, steps=3, **options)
+    assert inorm.restore(result.sel(trial=7), problem)[1] == -2j
 
 
 KILLED = """

@@ -11,7 +11,7 @@ import itertools
 import numbers
 import operator
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import TypeAlias
 
 import jax
@@ -145,13 +145,14 @@ def _listed(name: str, given: PyTree, is_column: bool = False) -> list[GridValue
                 "strings, tuples or None; look other objects up by name inside the factory."
             )
         if value != value:
-            raise ValueError(f"{subject} holds NaN.")
+            hint = " To keep None in a data frame, give it dtype=object." if is_column else ""
+            raise ValueError(f"{subject} holds NaN.{hint}")
     require(is_column or len(set(values)) == len(values), f"{subject} repeats a value.")
     return values
 
 
 def read_trials(table: PyTree) -> tuple[dict[str, list[GridValue]], list[GridValue]]:
-    """The columns of a table, and a label for each row: a data frame's index, or its number."""
+    """The columns of a table, and a label for each row: its `trial`, its index or its number."""
     if hasattr(table, "to_pandas"):  # PyArrow, Polars
         table = table.to_pandas()
     elif isinstance(table, np.ndarray) and table.dtype.names:
@@ -166,12 +167,19 @@ def read_trials(table: PyTree) -> tuple[dict[str, list[GridValue]], list[GridVal
         "trials must be a table whose columns have distinct names: a data frame, a mapping from "
         "names to lists, or a list of mappings.",
     )
+    for name in names:
+        require(
+            not isinstance(table[name], Mapping | Set),
+            f"The column {name!r} of the trials must be a list, with a value for each trial. Pass "
+            'a data frame itself, or its to_dict("list"). Only a grid has values for each optimizer.',
+        )
     columns = {name: _listed(name, values, is_column=True) for name, values in table.items()}
     lengths = {name: len(values) for name, values in columns.items()}
     require(len(set(lengths.values())) == 1, f"The trials' columns differ in length: {lengths}.")
-    index = getattr(table, "index", None)
-    labels = index.tolist() if index is not None and index.is_unique else range(lengths[names[0]])
-    return columns, list(labels)
+    index, count = getattr(table, "index", None), lengths[names[0]]
+    labels = columns.pop(TRIAL, None) or ([] if index is None else index.tolist())
+    require(bool(columns), "The trials have no column but their labels.")
+    return columns, labels if len(set(labels)) == count else list(range(count))
 
 
 def _is_traceable(value: GridValue) -> bool:

@@ -171,6 +171,7 @@ class Job:
         return {**self.lanes.arrays(), "optimizer": self.part_of_each_lane}
 
     def lane_keys(self) -> list[str]:
+        """Names for the lanes that stay the same when the grid grows."""
         return [json.dumps([self.name, texts], sort_keys=True) for texts in self.lanes.texts()]
 
 

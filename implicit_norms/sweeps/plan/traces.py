@@ -208,7 +208,7 @@ class TracedRun:
 
         def first_step(values: Mapping[str, GridValue], problem: Problem) -> PyTree:
             optimizer, key = self._optimizer(job, problem, values), jax.random.key(0)
-            start = first_progress(problem, optimizer, problem.state)
+            start = first_progress(problem, optimizer, key)
             end = take_step(problem, optimizer, start, problem.full_batch, key)
             at = Snapshot(
                 problem.w0, jnp.int32(0), end.state, end.opt_state, {**values, **job.static}

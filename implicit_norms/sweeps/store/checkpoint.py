@@ -38,6 +38,8 @@ TRACE_REVISION = 1
 # Two computations of a run agree within this share of its largest value, plus so many times what a
 # change of the data in their last bits does to it.
 _AGREEMENT, _ROUNDINGS = 1e-5, 30
+# The key of an instance whose runs are the same for every seed.
+_ANY_SEED = "any"
 
 
 class _Candidate(NamedTuple):
@@ -83,6 +85,7 @@ class Checkpoint(Observer):
 
     def _index(self, path: Path, header: Json) -> None:
         header = old_formats.header_of_format_2(header)
+        header["lanes"] = _of_optimizer(header["lanes"], header["instances"][0])
         for key in header["instances"]:
             self._files[key].append((path, header))
         self._programs[header["context"]] |= header["programs"]
@@ -91,7 +94,9 @@ class Checkpoint(Observer):
 
     def _instance_keys(self, instances: Points) -> list[str]:
         texts = instances.texts()
-        return ["any" if self._same_seeds else json.dumps(each, sort_keys=True) for each in texts]
+        return [
+            _ANY_SEED if self._same_seeds else json.dumps(each, sort_keys=True) for each in texts
+        ]
 
     def order_of(self, group: Group) -> np.ndarray:
         """An order of the instances in which those that the folder knows come together."""
@@ -116,7 +121,8 @@ class Checkpoint(Observer):
         labels = [part.label for part in run.job.split(run.job.by_value)]
         programs = {label: part.fingerprint() for label, part in zip(labels, parts, strict=True)}
         of_lanes = [labels[part] for part in run.job.part_of_each_lane]
-        self._identities[run] = _Identity(traced, context, run.job.lane_keys(), of_lanes, programs)
+        keys = _of_optimizer(run.job.lane_keys(), self._instance_keys(portion.instances)[0])
+        self._identities[run] = _Identity(traced, context, keys, of_lanes, programs)
         stored = self._shared_data.get(self._environment)
         if portion.shared and stored not in (None, portion.hashes[0]):
             self.folder.refuse("the data differ")
@@ -213,11 +219,12 @@ class Checkpoint(Observer):
 
     def _candidates(self, run: TracedRun, portion: Portion) -> Iterator[_Candidate]:
         """The files that hold some of these runs."""
-        keys = self._instance_keys(portion.instances)
-        held = {path: header for key in keys for path, header in self._files.get(key, ())}
+        instances = _places(self._instance_keys(portion.instances))
+        instances[_ANY_SEED] = list(range(portion.instances.size))
+        held = {path: header for key in instances for path, header in self._files.get(key, ())}
         places = _places(self._identities[run].keys if held else [])
         for path, header in held.items():
-            rows = _pairs(_places(keys), header["instances"])
+            rows = _pairs(instances, header["instances"])
             self._require_same_data(portion, header, rows)
             if header["context"] == self._identities[run].context:
                 self._require_same_programs(run, header["programs"])
@@ -308,6 +315,17 @@ class Checkpoint(Observer):
                 "upgrade has changed what it computes"
             )
         self.proven |= stored.doubts
+
+
+def _of_optimizer(lane_keys: list[str], instance_key: str) -> list[str]:
+    """Without the problem's axes, which a job holds only if they happen to be static in it."""
+    shared = {} if instance_key == _ANY_SEED else json.loads(instance_key)
+    if not shared.keys() - {"seed"}:
+        return lane_keys
+    return [
+        json.dumps([name, {k: v for k, v in values.items() if k not in shared}], sort_keys=True)
+        for name, values in map(json.loads, lane_keys)
+    ]
 
 
 def _places(keys: Sequence[str]) -> dict[str, list[int]]:

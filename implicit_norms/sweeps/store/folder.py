@@ -36,7 +36,7 @@ class Folder:
     """Nothing in it changes before `claim`, so a call that is refused leaves it as it was.
 
     Attributes:
-        recorded: the steps that this call records.
+        recorded: the steps that this call records: those asked for, and a pruner's `rungs`.
         format_1: the settings of the folder's chunks of format 1, if it has any.
     """
 
@@ -45,6 +45,7 @@ class Folder:
         path: str | os.PathLike[str],
         settings: Mapping[str, Json],
         listed: Collection[int],
+        rungs: Collection[int],
         device: Device,
     ) -> None:
         self.path, self.device = Path(path), device
@@ -52,7 +53,7 @@ class Folder:
             raise ValueError(f"checkpoint must be a folder, but {path} is a file.")
         self._settings = json.loads(json.dumps(settings))
         self._claimed = False
-        self.recorded: list[int] = self._settings["record"]
+        self.recorded: list[int] = sorted({*self._settings["record"], *rungs})
         self.format_1: Json = None
         self._lengths: list[dict[str, list[int]]] = []
         stored = self._stored_record()
@@ -60,7 +61,7 @@ class Folder:
         # Without its runs and settings, nothing can say that a result is this sweep's.
         self._keeps_result = stored is None and (self.path / "results.nc").exists()
         if stored is not None:
-            self._accept(stored, listed)
+            self._accept(stored, listed, rungs)
 
     def refuse(self, reason: str) -> NoReturn:
         raise AnotherSweep(
@@ -115,7 +116,7 @@ class Folder:
                     return
         self._refuse_file(path)
 
-    def _accept(self, stored: Json, listed: Collection[int]) -> None:
+    def _accept(self, stored: Json, listed: Collection[int], rungs: Collection[int]) -> None:
         before, now = stored["settings"], self._settings
         for name in _FIXED:
             if before.get(name) != now[name]:
@@ -126,6 +127,8 @@ class Folder:
         ]
         for length in self._lengths:
             if length["asked"] == now["record"]:
+                if not set(rungs) <= set(length["kept"]):
+                    self._refuse_setting("prune", before, ", and the new rungs were not recorded")
                 self.recorded = length["kept"]
                 return
         past = max((length["kept"] for length in self._lengths), key=lambda steps: steps[-1])
@@ -136,7 +139,7 @@ class Folder:
         # The past cannot be recorded anew, so its own steps stand in for those that it lacks,
         # unless the caller has listed one of those.
         lacking = {step for step in self.recorded if step <= past[-1]} - set(past)
-        if lacking and lacking.isdisjoint(listed):
+        if lacking and lacking.isdisjoint({*listed, *rungs}):
             self.recorded = past + [step for step in self.recorded if step > past[-1]]
 
     def _refuse_setting(self, name: str, before: Json, hint: str = "") -> NoReturn:
