@@ -197,7 +197,7 @@ def trained(
         return take_step(problem, method, progress, batch, jax.random.fold_in(step_key, 1))
 
     stream = jax.random.key(0) if key is None else key
-    start = first_progress(problem, method, problem.state)
+    start = first_progress(problem, method, jax.random.key(0))
     # Reverse mode needs a loop of known length.
     length = int(count) if is_concrete(count) else count.astype(jnp.int32)
     end = jax.lax.fori_loop(0, length, step, start)
