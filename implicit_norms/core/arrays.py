@@ -11,6 +11,7 @@ A lane is one entry of a `vmap`'s axis. If a condition differs between lanes, `l
 branches in all of them. `any_lane` and `where_needed` keep a rare, costly branch rare.
 """
 
+import contextvars
 import functools
 import math
 import sys
@@ -48,6 +49,22 @@ def precise(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return promoting_as_usual(wrapped)
+
+
+# Checkpoints know a run by its trace, in which release 0.1 gave networks the highest precision. A
+# CPU computes the same either way, so there a sweep with a checkpoint still traces them so.
+PRECISE_NETWORKS = contextvars.ContextVar("precise_networks", default=False)
+
+
+def in_network_precision(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """JAX's own matmul precision, as in a user's loop, so that a GPU uses TF32."""
+    highest, usual = precise_by_default(function), promoting_as_usual(function)
+
+    @functools.wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (highest if PRECISE_NETWORKS.get() else usual)(*args, **kwargs)
+
+    return wrapped
 
 
 def precise_by_default(function: Callable[_P, _R]) -> Callable[_P, _R]:

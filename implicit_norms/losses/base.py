@@ -105,14 +105,51 @@ def _weighted(values: jax.Array, weight: jax.Array | None) -> jax.Array:
     return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
 
 
+class TokenSoftmax(Node, Loss):
+    """-log softmax(f)[y], for logits (n, ..., classes) and class numbers (n, ...).
+
+    Its mean is over the labels that count, and not over examples. No one-hot row is ever stored.
+    """
+
+    _static = ("_ignored",)
+
+    def __init__(self, ignore_label: int | None) -> None:
+        self._ignored = -1 if ignore_label is None else ignore_label
+
+    def counts(self, labels: jax.Array) -> jax.Array:
+        return labels != self._ignored
+
+    def _log_probabilities(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        # The logits of padding may be anything, such as the NaN of attention to nothing.
+        return jax.nn.log_softmax(jnp.where(self.counts(labels)[..., None], logits, 0))
+
+    def value(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        counts, logs = self.counts(targets), self._log_probabilities(predictions, targets)
+        own = jnp.take_along_axis(logs, jnp.where(counts, targets, 0)[..., None], axis=-1)
+        return jnp.where(counts, -own[..., 0], 0)
+
+    def gradient(self, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        logs = self._log_probabilities(predictions, targets)
+        slopes = jnp.exp(logs) - jax.nn.one_hot(targets, logs.shape[-1], dtype=logs.dtype)
+        return jnp.where(self.counts(targets)[..., None], slopes, 0)
+
+
+def _divisor(loss: Loss, y: jax.Array) -> int | jax.Array:
+    return jnp.maximum(jnp.sum(loss.counts(y)), 1) if isinstance(loss, TokenSoftmax) else len(y)
+
+
+def mean_of(loss: Loss, values: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+    """The mean of the loss's `values`. `weight` has mean 1 over the whole training set."""
+    return jnp.sum(_weighted(values, weight)) / _divisor(loss, y)
+
+
 def mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
-    """The mean over examples. `weight` has mean 1 over the whole training set."""
-    return jnp.sum(_weighted(loss.value(f, y), weight)) / len(y)
+    return mean_of(loss, loss.value(f, y), y, weight)
 
 
 def mean_gradient(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:
     """The derivative of `mean_value` in the predictions f, shaped like them."""
-    return (_weighted(loss.gradient(f, y), weight) / len(y)).astype(f.dtype)
+    return (_weighted(loss.gradient(f, y), weight) / _divisor(loss, y)).astype(f.dtype)
 
 
 def log_mean_value(loss: Loss, f: jax.Array, y: jax.Array, weight: jax.Array | None) -> jax.Array:

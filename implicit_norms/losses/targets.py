@@ -81,6 +81,26 @@ def checked_targets(loss: Loss, y: ArrayLike, examples: int, name: str) -> jax.A
     return targets
 
 
+def token_labels(y: ArrayLike, shape: tuple[int, ...], ignored: int | None, name: str) -> jax.Array:
+    """Class numbers as int32, for logits of this shape, which has the classes last."""
+    xp, classes = namespace(y), shape[-1]
+    given = xp.asarray(y)
+    if given.shape != shape[:-1] or classes < 2 or given.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{name} has shape {given.shape} and type {given.dtype}, but the logits have shape "
+            f"{shape}. The softmax loss needs a class number for each row of two or more logits."
+        )
+    counts = xp.ones_like(given, bool) if ignored is None else given.astype(float) != ignored
+    require(
+        ~counts | ((given >= 0) & (given.astype(float) < classes) & (given % 1 == 0)),
+        f"{name} must hold class numbers from 0 to {classes - 1}. Name any label that marks "
+        "padding, as in ignore_label=-100.",
+    )
+    require(xp.any(counts), f"Every label in {name} is ignore_label.")
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(y if isinstance(y, jax.Array) else given, jnp.int32)
+
+
 def count_classes(targets: Mapping[str, jax.Array]) -> int:
     """The width of rows of probabilities, or else one more than the largest class number."""
     for y in targets.values():

@@ -10,6 +10,7 @@ often too much to store. `Jacobian` gives J v and J'u by forward and reverse mod
 examples at a time. That needs examples that do not interact, which `ExampleWise` tests.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -137,8 +138,11 @@ class ExampleWise(Node):
     def __call__(self, leaves: Leaves, x: Inputs) -> jax.Array:
         return self._model.one_at_a_time(leaves, None, x).reshape(count_examples(x), -1)
 
+    def output_shape(self, x: Inputs) -> tuple[int, ...]:
+        return jax.eval_shape(self._model.one_at_a_time, self.leaves, None, x).shape[1:]
+
     def count_outputs(self, x: Inputs) -> int:
-        return jax.eval_shape(self.__call__, self.leaves, x).shape[1]
+        return math.prod(self.output_shape(x))
 
 
 @jit
@@ -219,10 +223,17 @@ class Jacobian(Node):
         example_bytes = self.width * _activations(self.model, x) * itemsize
         self._batch = choose_batch_size(batch_size, examples, example_bytes)
         root = (LOSSES[loss] if isinstance(loss, str) else loss).hessian_root
-        self._root = Staged(
-            lambda f: root(jax.lax.stop_gradient(f)[None], f[None])[0],
-            jax.ShapeDtypeStruct((outputs,), self.dtype),
-        )
+        shape = self.model.output_shape(x)
+        # A token model has a softmax at each position.
+        positions = math.prod(shape[:-1]) if loss == "softmax" and shape[-1:] > (1,) else 1
+
+        def whitened(f: jax.Array) -> jax.Array:
+            if positions == 1:
+                return root(jax.lax.stop_gradient(f)[None], f[None])[0]
+            rows = f.reshape(positions, -1)
+            return root(jax.lax.stop_gradient(rows), rows).ravel()
+
+        self._root = Staged(whitened, jax.ShapeDtypeStruct((outputs,), self.dtype))
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -11,6 +11,7 @@ Frameworks are looked up in `sys.modules` and never imported: whoever has such a
 already.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from implicit_norms.core.arrays import densify, is_sparse, precise_by_default
+from implicit_norms.core.arrays import densify, in_network_precision, is_sparse
 from implicit_norms.core.checks import require_finite
 from implicit_norms.core.flatten import widen
 from implicit_norms.core.pytrees import Node
@@ -155,7 +156,7 @@ class Model(Node):
         parts = self._structure.flatten_up_to(tree)
         return [parts[i] for i in self._chosen]
 
-    @precise_by_default
+    @in_network_precision
     def outputs(self, leaves: Leaves, state: PyTree, x: Inputs) -> jax.Array:
         """Returns the outputs in evaluation mode, with a leading example axis."""
         return checked_outputs(self._apply_fn(self.parameters(leaves), x), x)
@@ -178,7 +179,7 @@ class StatefulModel(Model):
     ) -> tuple[jax.Array, PyTree]:
         return self._call(leaves, state, x, key, training=True)
 
-    @precise_by_default
+    @in_network_precision
     def _call(
         self, leaves: Leaves, state: PyTree, x: Inputs, key: Key, training: bool
     ) -> tuple[jax.Array, PyTree]:
@@ -225,7 +226,7 @@ def count_entries(tree: PyTree) -> int:
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
-def map_blocks(function: Callable[[Inputs], jax.Array], x: Inputs, size: int) -> jax.Array:
+def map_blocks(function: Callable[[Inputs], PyTree], x: Inputs, size: int) -> PyTree:
     """Applies `function` to `size` examples at a time, and joins the results along axis 0.
 
     `function` must treat the examples apart, since some of them may be in two blocks.
@@ -234,17 +235,18 @@ def map_blocks(function: Callable[[Inputs], jax.Array], x: Inputs, size: int) ->
     if size >= examples:
         return function(x)
 
-    def block(start: int | jax.Array) -> jax.Array:
+    def block(start: int | jax.Array) -> PyTree:
         return function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), x))
 
-    def fill(index: jax.Array, joined: jax.Array) -> jax.Array:
+    def fill(index: jax.Array, joined: PyTree) -> PyTree:
         # The last block overlaps the one before it, so that one program serves them all and
         # the result is written in place, with no padded copy.
         start = jnp.minimum(index * size, examples - size)
-        return jax.lax.dynamic_update_slice_in_dim(joined, block(start), start, 0)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, joined, block(start))
 
     like = jax.eval_shape(block, 0)
-    empty = jnp.zeros((examples, *like.shape[1:]), like.dtype)
+    empty = jax.tree.map(lambda one: jnp.zeros((examples, *one.shape[1:]), one.dtype), like)
     return jax.lax.fori_loop(0, -(-examples // size), fill, empty)
 
 

@@ -19,7 +19,7 @@ from typing import ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import as_float, precise_by_default, working_dtype
+from implicit_norms.core.arrays import as_float, precise_by_default, safe_divide, working_dtype
 from implicit_norms.core.checks import namespace, require, require_choice, require_finite
 from implicit_norms.core.flatten import Names, is_sharded
 from implicit_norms.core.pytrees import Node
@@ -28,12 +28,13 @@ from implicit_norms.losses.base import (
     Loss,
     LossLike,
     OwnLoss,
+    TokenSoftmax,
     log_mean_value,
     mean_gradient,
     mean_value,
 )
 from implicit_norms.losses.named import LOSSES
-from implicit_norms.models.network import Settings, without_settings
+from implicit_norms.models.network import Settings, count_examples, without_settings
 from implicit_norms.tracing.functions import Live, UserFunction
 
 Penalty: TypeAlias = Callable[[Params], jax.Array]
@@ -87,12 +88,15 @@ class Problem(Node, abc.ABC):
     test: Split | None = None
     sample_weight: jax.Array | None = None
     penalty_fn: UserFunction | None = None
+    augment_fn: UserFunction | None = None
     state: PyTree = None
     # Whatever else the maker of a problem hands to optimizer factories and metrics.
     extras: Mapping[str, PyTree] = types.MappingProxyType({})
     _loss_name: str | None = None
     _output_shape: tuple[int, ...] | None = None
     _own_loss: OwnLoss | None = None
+    # What "softmax" means, if the labels are kept as class numbers.
+    token_loss: TokenSoftmax | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # Pickles from release 0.1 hold the name as `loss`.
@@ -148,6 +152,8 @@ class Problem(Node, abc.ABC):
     @property
     def criterion(self) -> Loss:
         """The loss as a `Loss`, however it was given."""
+        if self.token_loss is not None and self._loss_name == "softmax":
+            return self.token_loss
         return self._own_loss or LOSSES[str(self._loss_name)]
 
     @property
@@ -157,6 +163,11 @@ class Problem(Node, abc.ABC):
     @property
     def full_batch(self) -> Batch:
         weight = self.sample_weight
+        if weight is not None and isinstance(loss := self.criterion, TokenSoftmax):
+            labels = loss.counts(self.y).reshape(len(weight), -1).sum(axis=1)
+            return Batch(
+                *self.training_split, safe_divide(weight, jnp.average(weight, weights=labels))
+            )
         return Batch(*self.training_split, None if weight is None else weight / jnp.mean(weight))
 
     def rows_of(self, batch: Batch, rows: jax.Array) -> Batch:
@@ -213,6 +224,49 @@ class Problem(Node, abc.ABC):
         value = mean_value(self.criterion, self.outputs(params, batch), batch.y, batch.weight)
         return self.penalised(value, params)
 
+    def validation_loss(self, params: Params) -> jax.Array:
+        """Returns the mean loss on the validation examples, with no weights or penalty.
+
+        >>> import implicit_norms as inorm
+        >>> problem = inorm.LinearProblem([[1.0]], [1.0], validation=([[2.0]], [4.0]))
+        >>> float(problem.validation_loss(problem.w0))
+        8.0
+        """
+        return self._mean_loss(params, self.split("validation"))
+
+    def test_loss(self, params: Params) -> jax.Array:
+        """Returns the same as `validation_loss`, on the test examples."""
+        return self._mean_loss(params, self.split("test"))
+
+    def _mean_loss(self, params: Params, split: Split) -> jax.Array:
+        return mean_value(self.criterion, self.outputs(params, split), split.y, None)
+
+    def split(self, name: str) -> Split:
+        split = self.training_split if name == "train" else getattr(self, name)
+        if split is None:
+            raise ValueError(
+                f"The {name} metrics need {name} data: give the problem {name}=(X, y)."
+            )
+        return split
+
+    def augmented(self, batch: Batch, key: Key) -> Batch:
+        """The batch as `augment_fn` changes it."""
+        assert self.augment_fn is not None
+        pair = self.augment_fn(key, batch.X, batch.y)
+        require(isinstance(pair, tuple | list) and len(pair) == 2, "augment must return (x, y).")
+        x, y = pair[0], jnp.asarray(pair[1])
+        require(
+            y.shape == batch.y.shape and count_examples(x, "augment's x") == len(y),
+            f"augment got y of shape {batch.y.shape}, and returned one of shape {y.shape}. It must "
+            "keep that shape, and the number of examples.",
+        )
+        require(
+            jnp.issubdtype(batch.y.dtype, jnp.floating)
+            or not jnp.issubdtype(y.dtype, jnp.floating),
+            "augment must keep whole-number labels whole. To mix them, give y as one-hot rows.",
+        )
+        return batch._replace(X=x, y=y.astype(batch.y.dtype))
+
     def value(self, params: Params, batch: Batch, state: PyTree, key: Key) -> jax.Array:
         """The objective on a batch, in training mode."""
         if self.has_own_objective:
@@ -230,6 +284,11 @@ class Problem(Node, abc.ABC):
         self, params: Params, batch: Batch, state: PyTree, key: Key
     ) -> tuple[jax.Array, Params, PyTree]:
         """`value`, its gradient, and the model's next state."""
+        return self._value_and_grad(params, batch, state, key)
+
+    def _value_and_grad(
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Params, PyTree]:
         if self.has_own_objective:
             return *jax.value_and_grad(self.with_state(state).train_loss)(params), state
         outputs, pull_back, state = self._linearised(params, batch, state, key)

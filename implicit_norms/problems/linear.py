@@ -281,6 +281,7 @@ class JointOutputs(LinearProblem):
         X, y, offset = splits["train"]
         super().__init__(X, jnp.zeros(len(X)), unlabeled=unlabeled, penalty=penalty)
         self._set_loss(model.loss, weighted=model.sample_weight is not None)
+        self.token_loss = model.token_loss
         self.y, self.offset, self.sample_weight = y, offset, model.sample_weight
         self.validation, self.test = splits.get("validation"), splits.get("test")
         self._output_shape = jnp.asarray(offset).shape[1:]

@@ -9,27 +9,49 @@ quietly wrong, so `predict` refuses to, if the outputs depend on it.
 """
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.arrays import densify, is_sparse
+from implicit_norms.core.arrays import densify, in_network_precision, is_sparse
 from implicit_norms.core.checks import require, require_finite, trees_equal
-from implicit_norms.core.flatten import cast_like, column_names, in_order_of
+from implicit_norms.core.flatten import cast_like, column_names, in_order_of, is_sharded
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, Inputs, Key, Params, PyTree
-from implicit_norms.losses.base import LossLike
-from implicit_norms.losses.targets import checked_targets, encoded, leaves_targets_alone
+from implicit_norms.losses.base import LossLike, TokenSoftmax
+from implicit_norms.losses.targets import (
+    checked_targets,
+    encoded,
+    leaves_targets_alone,
+    token_labels,
+)
 from implicit_norms.models import modes, network
 from implicit_norms.models.jacobian import DetachedModel, Jacobian, batch_shaped
 from implicit_norms.models.network import ApplyFn, Model, StatefulApplyFn, StatefulModel, Trainable
 from implicit_norms.problems.base import Batch, Penalty, Problem, Split
 from implicit_norms.problems.linear import LinearProblem, linear_problem
+from implicit_norms.tracing.functions import Live
+from implicit_norms.tracing.rows import treats_rows_apart
+from implicit_norms.tracing.staging import shapes_of, summarise, trace
 
 if TYPE_CHECKING:
     from flax import nnx
+
+Augment: TypeAlias = Callable[[Key, Inputs, jax.Array], tuple[Inputs, jax.Array]]
+# The largest array of a chunk. A CPU's cache likes it small, and an accelerator needs work.
+_CHUNK_BYTES = {"cpu": 2**21, "accelerator": 2**26}
+# A split that would make fewer chunks than this is evaluated whole.
+_LEAST_CHUNKS = 8
+
+
+class Chunks(NamedTuple):
+    """How many rows to evaluate at once, and whether the loss too may be taken chunk by chunk."""
+
+    size: int
+    reduces: bool = False
 
 
 def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -44,12 +66,17 @@ class ModelProblem(Problem):
 
     Args:
         apply_fn, params, x, trainable: as in `ntk.empirical_features`.
-        y: shape (n,) or (n, outputs). For `softmax`, class numbers from 0, or rows that sum to 1.
-            For your own loss, any array with n rows.
+        y: shape (n,) or (n, outputs). For `softmax`, class numbers from 0, or rows that sum to 1;
+            logits (n, ..., classes) take class numbers (n, ...). For your own loss, any array with
+            n rows.
         loss, sample_weight, penalty: as in `LinearProblem`. The penalty gets a pytree like `w0`.
         validation, test: pairs (x, y).
         unlabeled: more inputs, for the functions that make optimizers to build a Fisher matrix
             from.
+        ignore_label: for `softmax`, a label that marks padding. The loss and the accuracy are
+            means over the other labels.
+        augment: a function `(key, x, y) -> (x, y)` that changes each training batch, with a fresh
+            key. It gets y as the loss does, and must keep its shape. No metric sees its work.
 
     Attributes:
         w0: `params`, with None for frozen leaves. Optimizers and metrics see pytrees like it, and
@@ -72,7 +99,10 @@ class ModelProblem(Problem):
         "_is_stateful",
         "_state_is_of_w0",
         "settings",
+        "_chunks",
     )
+    # For each split's length, once the model is a snapshot and so can no longer be analysed.
+    _chunks: tuple[tuple[int, Chunks], ...] = ()
     _is_stateful = False
     # Whether predictions read running statistics, of which only those that go with w0 are known.
     _state_is_of_w0 = False
@@ -92,6 +122,8 @@ class ModelProblem(Problem):
         penalty: Penalty | None = None,
         unlabeled: Inputs | None = None,
         trainable: Trainable = None,
+        ignore_label: int | None = None,
+        augment: Augment | None = None,
     ) -> None:
         self._set_loss(loss, weighted=sample_weight is not None)
         self.w0 = jax.tree.map(jnp.array, network.trainable_part(params, trainable))
@@ -99,7 +131,9 @@ class ModelProblem(Problem):
         self.X, self._column_names = network.as_inputs(x), column_names(x)
         self._model = (StatefulModel if self._is_stateful else Model)(apply_fn, params, trainable)
         given = {"": (self.X, y), "validation ": validation, "test ": test}
-        splits = self._splits({name: pair for name, pair in given.items() if pair is not None})
+        splits = self._splits(
+            {name: pair for name, pair in given.items() if pair is not None}, ignore_label
+        )
         if self._is_stateful:
             self._state_is_of_w0 = modes.reads_running_state(self._model, self.state, self.X)
         else:
@@ -112,6 +146,10 @@ class ModelProblem(Problem):
         self.unlabeled = None if unlabeled is None else self._inputs(unlabeled, "unlabeled")
         self._set_weights_and_penalty(sample_weight, penalty)
         self._check_own_loss("Make apply_fn return the shape that the loss needs.")
+        if augment is not None:
+            require(callable(augment), "augment must be a function of (key, x, y).")
+            require(not self.has_own_objective, "An overridden train_loss cannot be augmented.")
+            self.augment_fn = Live(augment)
 
     @classmethod
     def stateful(
@@ -129,6 +167,8 @@ class ModelProblem(Problem):
         penalty: Penalty | None = None,
         unlabeled: Inputs | None = None,
         trainable: Trainable = None,
+        ignore_label: int | None = None,
+        augment: Augment | None = None,
     ) -> Self:
         """Makes a problem from a model with state or randomness, such as BatchNorm or dropout.
 
@@ -161,6 +201,8 @@ class ModelProblem(Problem):
             penalty=penalty,
             unlabeled=unlabeled,
             trainable=trainable,
+            ignore_label=ignore_label,
+            augment=augment,
         )
         return problem
 
@@ -179,6 +221,8 @@ class ModelProblem(Problem):
         penalty: Penalty | None = None,
         unlabeled: Inputs | None = None,
         trainable: Trainable = None,
+        ignore_label: int | None = None,
+        augment: Augment | None = None,
     ) -> Self:
         """Makes a problem from a Flax NNX module.
 
@@ -206,6 +250,8 @@ class ModelProblem(Problem):
             penalty=penalty,
             unlabeled=unlabeled,
             trainable=trainable,
+            ignore_label=ignore_label,
+            augment=augment,
         )
 
     def _inputs(self, x: Inputs, name: str) -> Inputs:
@@ -216,25 +262,31 @@ class ModelProblem(Problem):
             raise ValueError(f"Examples of {name} have shapes {mine}, but those of x {theirs}.")
         return x
 
-    def _splits(self, given: dict[str, Sequence[Inputs]]) -> dict[str, Split]:
+    def _splits(self, given: dict[str, Sequence[Inputs]], ignored: int | None) -> dict[str, Split]:
         """The keys are prefixes for messages."""
         loss, inputs, targets = self.criterion, {}, {}
         for prefix, pair in given.items():
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise ValueError(f"{prefix}must be a pair (x, y).")
             inputs[prefix] = self._inputs(pair[0], f"{prefix}x")
-            y = in_order_of(column_names(given[""][1]), pair[1], f"{prefix}y")
-            examples = network.count_examples(inputs[prefix])
-            targets[f"{prefix}y"] = checked_targets(loss, y, examples, f"{prefix}y")
+            targets[f"{prefix}y"] = in_order_of(column_names(given[""][1]), pair[1], f"{prefix}y")
         leaves = jax.tree.leaves(self.w0)
         shape = jax.eval_shape(lambda: self._model.outputs(leaves, self.state, self.X)).shape[1:]
         outputs = math.prod(shape)
-        if loss.targets == "classes" and len(_long_axes(shape)) > 1:
-            raise ValueError(
-                f"The softmax loss takes one row of logits an example, but the model's have shape "
-                f"{shape}. For a label at each position, as with tokens, pass "
-                "loss=optax.softmax_cross_entropy_with_integer_labels."
-            )
+        if ignored is not None:
+            is_label = isinstance(ignored, numbers.Integral) and not isinstance(ignored, bool)
+            require(is_label, f"ignore_label must be a whole number, not {ignored!r}.")
+            require(self.loss == "softmax", 'ignore_label needs loss="softmax".')
+        if self.loss == "softmax" and (ignored is not None or len(_long_axes(shape)) > 1):
+            return self._token_splits(inputs, targets, shape, ignored)
+        require(
+            loss.targets != "classes" or len(_long_axes(shape)) <= 1,
+            f"This loss takes one row of logits an example, but the model's have shape {shape}. "
+            'For a label at each position, as with tokens, use loss="softmax".',
+        )
+        for prefix, x in inputs.items():
+            name = f"{prefix}y"
+            targets[name] = checked_targets(loss, targets[name], network.count_examples(x), name)
         for name, y in targets.items():
             free = leaves_targets_alone(loss) or (loss.targets == "classes" and y.ndim == 1)
             if not free and y.size != len(y) * outputs:
@@ -258,6 +310,20 @@ class ModelProblem(Problem):
                 f"{prefix}y has shape {y.shape}, but a training example's target has shape {like}.",
             )
             splits[prefix] = Split(x, y.reshape(len(y), *like))
+        return splits
+
+    def _token_splits(
+        self,
+        inputs: dict[str, Inputs],
+        targets: dict[str, ArrayLike],
+        shape: tuple[int, ...],
+        ignored: int | None,
+    ) -> dict[str, Split]:
+        self.token_loss = TokenSoftmax(None if ignored is None else int(ignored))
+        self._output_shape, splits = shape, {}
+        for prefix, x in inputs.items():
+            logits, name = (network.count_examples(x), *(shape or [1])), f"{prefix}y"
+            splits[prefix] = Split(x, token_labels(targets[name], logits, ignored, name))
         return splits
 
     def _shaped(self, outputs: jax.Array) -> jax.Array:
@@ -332,9 +398,40 @@ class ModelProblem(Problem):
         outputs, new = self._model.training_outputs(jax.tree.leaves(params), state, batch.X, key)
         return self._shaped(outputs), cast_like(new, state)
 
+    @in_network_precision
+    def value_and_grad(
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Params, PyTree]:
+        return self._value_and_grad(params, batch, state, key)
+
+    def chunks(self, examples: int) -> Chunks:
+        """How to evaluate a split of this length: whole, unless chunks provably give the same."""
+        if isinstance(self._model, DetachedModel) or is_sharded(self):
+            return dict(self._chunks).get(examples, Chunks(examples))
+
+        def outputs(params: Params, state: PyTree, x: Inputs, y: jax.Array) -> jax.Array:
+            return self.with_state(state).outputs(params, Split(x, y))
+
+        def losses(*arguments: PyTree) -> jax.Array:
+            return self.criterion.value(outputs(*arguments), arguments[-1])
+
+        def shapes(rows: int) -> PyTree:
+            return *shapes_of((self.w0, self.state)), *batch_shaped((self.X, self.y), rows)
+
+        target = _CHUNK_BYTES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+        whole = trace(outputs, *shapes(examples))
+        # Not 1, since JAX and many models treat an axis of that length specially.
+        size = max(2, examples * target // max(summarise(whole.jaxpr).largest_array, 1))
+        if size * _LEAST_CHUNKS > examples:
+            return Chunks(examples)
+        is_large = whole.shapes.size * whole.shapes.dtype.itemsize > target
+        if is_large and treats_rows_apart(losses, shapes, size, examples):
+            return Chunks(size, reduces=True)
+        return Chunks(size if treats_rows_apart(outputs, shapes, size, examples) else examples)
+
     @property
     def draws_randomness(self) -> bool:
-        return self._is_stateful
+        return self._is_stateful or self.augment_fn is not None
 
     def starting_state(self, key: Key) -> PyTree:
         """The state, with the run's key mixed into the keys that it holds. Key 0 changes none."""
@@ -349,12 +446,21 @@ class ModelProblem(Problem):
         return jax.tree.map(mixed, self.state)
 
     def detached(self, batch_sizes: Sequence[int]) -> Self:
-        inputs = [split.X for split in (self.training_split, self.validation, self.test) if split]
-        batch = [batch_shaped(self.X, size) for size in batch_sizes]
-        evaluated, trained = (inputs, batch) if self._is_stateful else (inputs + batch, [])
+        splits = [split for split in (self.training_split, self.validation, self.test) if split]
+        chunks = {len(split.y): self.chunks(len(split.y)) for split in splits}
+        inputs = [split.X for split in splits]
+        inputs += [batch_shaped(self.X, each.size) for each in chunks.values()]
+        problem = super().detached([*batch_sizes, *(each.size for each in chunks.values())])
+        batches = [batch_shaped(self.X, size) for size in batch_sizes]
+        if self.augment_fn is not None:
+            key = jax.eval_shape(jax.random.key, 0)
+            given = [(key, *batch_shaped((self.X, self.y), size)) for size in batch_sizes]
+            problem = problem._replace(augment_fn=self.augment_fn.detached(given))
+            batches += [jax.eval_shape(self.augment_fn.__call__, *each)[0] for each in given]
+        evaluated, trained = (inputs, batches) if self._is_stateful else (inputs + batches, [])
         leaves = jax.tree.leaves(self.w0)
         model = DetachedModel(self._model, leaves, self.state, self.X, evaluated, trained)
-        return super().detached(batch_sizes)._replace(_model=model, settings=())
+        return problem._replace(_model=model, settings=(), _chunks=tuple(chunks.items()))
 
     def linearize(self) -> LinearProblem:
         """Replaces the model by its first-order expansion at the starting parameters θ0.
@@ -373,6 +479,7 @@ class ModelProblem(Problem):
         Reference: Jacot et al. (2018), Neural Tangent Kernel: Convergence and Generalization in
         Neural Networks.
         """
+        require(self.augment_fn is None, "A linearised model has fixed features, so no augment.")
         splits = {"train": self.training_split, "validation": self.validation, "test": self.test}
         present = {name: split for name, split in splits.items() if split is not None}
         inputs = {name: split.X for name, split in present.items()}

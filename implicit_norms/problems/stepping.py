@@ -34,19 +34,27 @@ def first_progress(problem: Problem, optimizer: Transformation, key: Key) -> Pro
     if not conventions.has_monitor(opt_state):
         return first
     context = (problem, optimizer, first, problem.full_batch)
-    later = jax.eval_shape(lambda: _stepped(*context, jax.random.key(0)).opt_state)
+    later = jax.eval_shape(lambda: _stepped(*context, jax.random.key(0))[0].opt_state)
     return first._replace(opt_state=conventions.with_blank_measurements(opt_state, later))
 
 
 def take_step(
     problem: Problem, optimizer: Transformation, before: Progress, batch: Batch, key: Key
 ) -> Progress:
-    return cast_like(_stepped(problem, optimizer, before, batch, key), before)
+    return step_with_value(problem, optimizer, before, batch, key)[0]
+
+
+def step_with_value(
+    problem: Problem, optimizer: Transformation, before: Progress, batch: Batch, key: Key
+) -> tuple[Progress, jax.Array]:
+    """Also the objective on the batch, before the step."""
+    after, value = _stepped(problem, optimizer, before, batch, key)
+    return cast_like(after, before), value
 
 
 def _stepped(
     problem: Problem, optimizer: Transformation, before: Progress, batch: Batch, key: Key
-) -> Progress:
+) -> tuple[Progress, jax.Array]:
     """The step itself, in whatever types the optimizer returns."""
     variables, opt_state, state = before
     params = conventions.training_point(variables)
@@ -57,7 +65,7 @@ def _stepped(
         grad = objective.gradient_of_each_example()
     updates, opt_state = optimizer.update(grad, opt_state, variables, **extra)
     _require_same_shapes(updates, variables)
-    return Progress(optax.apply_updates(variables, updates), opt_state, state)
+    return Progress(optax.apply_updates(variables, updates), opt_state, state), value
 
 
 def _require_same_shapes(updates: Params, params: PyTree) -> None:

@@ -194,6 +194,8 @@ def trained(
         if batch_size is not None:
             rows = jax.random.choice(step_key, len(problem.y), (batch_size,))
             batch = problem.rows_of(batch, rows)
+        if problem.augment_fn is not None:
+            batch = problem.augmented(batch, jax.random.fold_in(step_key, 2))
         return take_step(problem, method, progress, batch, jax.random.fold_in(step_key, 1))
 
     stream = jax.random.key(0) if key is None else key

@@ -68,7 +68,7 @@ class Request:
         if obstacle := nonlinearity(self.problem):
             return obstacle
         if self.needs_state:
-            return "a metric or `evaluate` reads the optimizer's state"
+            return "a metric or `evaluate` reads the optimizer's state or the loss of its steps"
         found = reduction_of(self.linear_problem, self.optimizer)
         proof = None if isinstance(found, str) else found.proof
         if self.differentiable and proof is not None and not proof.keeps_derivatives:

@@ -39,9 +39,15 @@ class Snapshot(NamedTuple):
     state: ModelState
     opt_state: OptState
     grid: Mapping[str, GridValue]
+    batch_loss: jax.Array | None = None
 
 
 Reading: TypeAlias = Callable[[Snapshot], PyTree]
+
+
+def classes_of(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest entry's index along the last axis, and whether that row is finite."""
+    return jnp.argmax(outputs, axis=-1), jnp.all(jnp.isfinite(outputs), axis=-1)
 
 
 class View:
@@ -63,6 +69,10 @@ class View:
     def outputs(self, split: Split) -> Reading:
         """Work that all steps share is done here, outside the loop."""
         return lambda at: self.problem_at(at).outputs(self.params(at), split)
+
+    def classes(self, split: Split) -> Reading:
+        outputs = self.outputs(split)
+        return lambda at: classes_of(outputs(at))
 
     def loss(self, split: Split) -> Reading:
         """The objective on the training split, and the plain mean loss on any other."""

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from implicit_norms.core.arrays import promoting_as_usual
+from implicit_norms.core.arrays import PRECISE_NETWORKS, promoting_as_usual
 from implicit_norms.core.checks import require, require_choice, require_count
 from implicit_norms.core.types import Json, PyTree
 from implicit_norms.problems.base import Problem, require_problem
@@ -186,6 +186,7 @@ def sweep(
     # Each run is on one device, so a mesh of the caller's does not apply.
     with jax.set_mesh(None), showing(progress, plan.runs) as show:
         observers = [store, results, pruner, Progress(steps, show), watcher]
+        token = PRECISE_NETWORKS.set(store is not None and placement.on_cpu)
         try:
             Driver(settings, [each for each in observers if each], store, pruner).run(plan)
         except BaseException as error:
@@ -195,6 +196,8 @@ def sweep(
                     "This error's `result` holds the runs so far; `ran` marks the finished ones."
                 )
             raise
+        finally:
+            PRECISE_NETWORKS.reset(token)
     results.gather()
     dataset = results.dataset(description)
     if store is not None:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.losses.base import TokenSoftmax, mean_of
 from implicit_norms.losses.targets import as_signs, leaves_targets_alone
 from implicit_norms.problems.base import Problem, Split
 from implicit_norms.routes.views import Reading, Snapshot, View
@@ -11,19 +12,14 @@ from implicit_norms.training.weight_metrics import linear_weights
 SPLITS = ("train", "validation", "test")
 
 
-def _split(problem: Problem, name: str) -> Split:
-    split = problem.training_split if name == "train" else getattr(problem, name)
-    if split is None:
-        raise ValueError(f"The {name} metrics need {name} data: give the problem {name}=(X, y).")
-    return split
-
-
 def loss(name: str, view: View) -> Reading:
-    return view.loss(_split(view.problem, name))
+    return view.loss(view.problem.split(name))
 
 
 def accuracy(name: str, view: View) -> Reading:
-    problem, split = view.problem, _split(view.problem, name)
+    problem, split = view.problem, view.problem.split(name)
+    if isinstance(problem.criterion, TokenSoftmax):
+        return _token_accuracy(view, split, problem.criterion)
     outputs, criterion, shape = view.outputs(split), problem.criterion, problem.output_shape
     classes = counted = None
     if criterion.targets == "classes":
@@ -42,6 +38,18 @@ def accuracy(name: str, view: View) -> Reading:
             hits = jnp.argmax(scores, axis=-1) == classes
             share = jnp.mean(hits, dtype=scores.dtype, where=counted)
         return jnp.where(jnp.all(jnp.isfinite(scores)), share, jnp.nan)
+
+    return read
+
+
+def _token_accuracy(view: View, split: Split, loss: TokenSoftmax) -> Reading:
+    classes, counts = view.classes(split), loss.counts(split.y)
+    weight = view.problem.full_batch.weight if view.is_training(split) else None
+
+    def read(at: Snapshot) -> jax.Array:
+        predicted, finite = classes(at)
+        hits = (counts & (predicted == split.y)).astype(view.problem.dtype)
+        return jnp.where(jnp.all(finite | ~counts), mean_of(loss, hits, split.y, weight), jnp.nan)
 
     return read
 

@@ -12,7 +12,7 @@ from implicit_norms.problems.base import Problem
 from implicit_norms.routes.views import Reading, Snapshot, View
 
 # What a function may ask for by name, beside the grid's axes.
-_OF_THE_RUN = ("params", "opt_state", "step")
+_OF_THE_RUN = ("params", "opt_state", "step", "batch_loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ def named_arguments(function: Callable[..., PyTree], skipped: int) -> tuple[str,
 
 
 def argument_values(names: tuple[str, ...], view: View, at: Snapshot) -> dict[str, PyTree]:
-    known = {**at.grid, "opt_state": at.opt_state, "step": at.step}
+    known = {**at.grid, "opt_state": at.opt_state, "step": at.step, "batch_loss": at.batch_loss}
     return {name: view.params(at) if name == "params" else known[name] for name in names}
 
 

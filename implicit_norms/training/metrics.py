@@ -2,7 +2,7 @@
 
 `metrics=` takes names from `NAMES`, functions `(problem, params) -> scalar or array`, or a mapping
 from names of your own to either, or to what a function of this module returns. After those two
-arguments, a function may name `opt_state`, `step` or an axis of a sweep's grid.
+arguments, a function may name `opt_state`, `step`, `batch_loss` or an axis of a sweep's grid.
 """
 
 import functools
@@ -28,6 +28,7 @@ MetricsLike: TypeAlias = _Entry | Iterable[_Entry] | None
 _BUILT_IN: dict[str, Callable[[View], Reading]] = {
     **{f"{name}_loss": functools.partial(fit_metrics.loss, name) for name in SPLITS},
     **{f"{name}_accuracy": functools.partial(fit_metrics.accuracy, name) for name in SPLITS},
+    "batch_loss": lambda view: lambda at: at.batch_loss,
     "population_risk": fit_metrics.population_risk,
     "norm": weight_metrics.norm,
     "outside_span": weight_metrics.outside_span,
@@ -60,6 +61,8 @@ def resolve(metrics: MetricsLike, problem: Problem | None) -> dict[str, Metric]:
                 metric = from_function(name, metric)
             elif not isinstance(metric, Metric):
                 require_choice(metric, NAMES, "metric")
-                metric = Metric(_BUILT_IN[str(metric)])
+                metric = Metric(
+                    _BUILT_IN[str(metric)], ("batch_loss",) if metric == "batch_loss" else ()
+                )
             resolved[name] = metric
     return resolved

@@ -69,7 +69,7 @@ def progress_of(run: Run, problem: Problem, optimizer: Transformation) -> Progre
     """Where the run stopped, once that is known to suit this problem and optimizer."""
     if not isinstance(run, Run):
         raise TypeError(f"resume must be a run that train returned, not a {type(run).__name__}.")
-    wanted = trace(lambda: first_progress(problem, optimizer, problem.state)).shapes
+    wanted = trace(lambda: first_progress(problem, optimizer, jax.random.key(0))).shapes
     require(
         run.opt_state is not None or wanted.opt_state is None,
         "This run cannot be resumed, since it has no opt_state. Its shortcut could not recover "

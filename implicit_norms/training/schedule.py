@@ -14,6 +14,7 @@ from implicit_norms.tracing.unbatching import drawing_like_a_loop
 # Batches and models have streams of their own, since a problem function gets the seed's key itself.
 _BATCH_STREAM = 0x62617463
 _MODEL_STREAM = 0x64726F70
+_AUGMENT_STREAM = 0x6175676D
 _MOST_RECORDS = 10**7
 
 # A number of intervals, or the steps themselves.
@@ -64,6 +65,10 @@ def epoch_orders(key: jax.Array, epochs: jax.Array, examples: int) -> jax.Array:
 def step_key(key: jax.Array, step: jax.Array) -> jax.Array:
     """The key that a stateful model gets in a step."""
     return jax.random.fold_in(jax.random.fold_in(key, _MODEL_STREAM), step)
+
+
+def augment_key(key: jax.Array, step: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(key, _AUGMENT_STREAM), step)
 
 
 def batch_indices(key: jax.Array, examples: int, batch_size: int, steps: int) -> jax.Array:

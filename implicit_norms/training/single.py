@@ -127,6 +127,7 @@ def train(
         differentiable=is_transforming(),
     )
     begin = 0 if resume is None else resume.steps[-1]
+    outputs = dataclasses.replace(outputs, recorded=begin + recorded)
     call = _Call(request, outputs, tuple(recorded.tolist()), key, first, begin)
     if route == "auto" and not call.is_worth_a_shortcut:
         attempt = Attempt.of("general")

@@ -147,8 +147,8 @@ def test_outputs_are_never_scrambled_to_fit():
     x = np.ones((5, 3, 4))
     with pytest.raises(ValueError, match=r"test y has shape \(5, 4, 3\)"):
         inorm.ModelProblem(scaled, one, x, x, optax.l2_loss, test=(x, np.ones((5, 4, 3))))
-    for labels in (np.zeros(2), np.zeros((2, 4))):
-        with pytest.raises(ValueError, match="one row of logits an example"):
+    for labels in (np.zeros(2), np.zeros((2, 3))):
+        with pytest.raises(ValueError, match="a class number for each row"):
             inorm.ModelProblem(scaled, one, np.ones((2, 4, 3)), labels, "softmax")
 
 

@@ -58,7 +58,9 @@ def test_an_optimizer_state_keeps_its_layout_and_steps(name):
 @pytest.mark.parametrize("name", stored.TRANSFORMATIONS)
 def test_a_pickled_optimizer_still_steps(name):
     run = pickle.loads((FOLDER / "optimizer_states.pickle").read_bytes())[name]
-    optimizers = pickle.load(lzma.open(FOLDER / "optimizers_python_3_11.pickle.xz"))
+    optimizers = pickle.loads(
+        lzma.decompress((FOLDER / "optimizers_python_3_11.pickle.xz").read_bytes())
+    )
     later, _ = advance(pickle.loads(optimizers[name]), run["params"], run["state"])
     for leaf, expected in run["later"].items():
         np.testing.assert_allclose(later[leaf], expected, atol=1e-5)

@@ -1,5 +1,6 @@
 """Chunks, devices and hosts change nothing but rounding."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -85,6 +86,7 @@ if len(sys.argv) > 3:
     jax.distributed.initialize(
         address, 2, int(sys.argv[4]), coordinator_bind_address=address, initialization_timeout=100
     )
+from implicit_norms.sweeps import batch
 from implicit_norms.sweeps.batch import Batch
 from tests.sweeps.test_placement import fresh, inorm, run
 used, original = set(), Batch.start
@@ -96,6 +98,8 @@ for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
     inorm.save_results(result, sys.argv[1] + name)
     assert used == set(jax.local_devices())
     assert (counts[-1] < 1) == (jax.process_count() > 1)
+batch.LONGEST_CALL_SECONDS = 0
+inorm.save_results(run(prune=inorm.halving("train_loss", first_step=3)), sys.argv[1] + "pruned")
 """
 
 
@@ -120,10 +124,11 @@ def test_several_devices_or_hosts_with_uneven_shares(processes, devices, tmp_pat
     finally:
         for worker in workers:
             worker.kill()
-    for name, problem in (("fresh", fresh), ("fixed", fresh(jax.random.key(1)))):
-        for rank in range(processes):
-            result = inorm.load_results(f"{tmp_path}/{rank}{name}")
-            xarray.testing.assert_allclose(result, run(problem), rtol=1e-4, atol=1e-6)
+    pruned = run(prune=inorm.halving("train_loss", first_step=3))
+    expected = {"fresh": run(), "fixed": run(fresh(jax.random.key(1))), "pruned": pruned}
+    for name, rank in itertools.product(expected, range(processes)):
+        result = inorm.load_results(f"{tmp_path}/{rank}{name}")
+        xarray.testing.assert_allclose(result, expected[name], rtol=1e-4, atol=1e-6)
 
 
 MEMORY = """

@@ -171,7 +171,7 @@ def read_trials(table: PyTree) -> tuple[dict[str, list[GridValue]], list[GridVal
         require(
             not isinstance(table[name], Mapping | Set),
             f"The column {name!r} of the trials must be a list, with a value for each trial. Pass "
-            'a data frame itself, or its to_dict("list"). Only a grid has values for each optimizer.',
+            'a data frame itself, or its to_dict("list"). Only a grid can differ by optimizer.',
         )
     columns = {name: _listed(name, values, is_column=True) for name, values in table.items()}
     lengths = {name: len(values) for name, values in columns.items()}

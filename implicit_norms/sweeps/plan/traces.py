@@ -92,8 +92,15 @@ class TracedRun:
     metric_names: list[str]
 
     def __init__(
-        self, job: Job, problem: Problem, instances: Points, settings: Settings, attempt: Attempt
+        self,
+        job: Job,
+        problem: Problem,
+        instances: Points,
+        settings: Settings,
+        attempt: Attempt | None,
     ) -> None:
+        """With no attempt it is the plain run, by which a checkpoint knows all the others."""
+        self._is_plain, attempt = attempt is None, attempt or Attempt.of("general")
         self.job, self.settings, self.attempt, self.instances = job, settings, attempt, instances
         self.examples = len(problem.y)
         self.batch_size = check_batch_size(job.batch_size(settings.batch_size), self.examples)
@@ -121,7 +128,14 @@ class TracedRun:
         else:
             optimizer = self._optimizer(job, problem, grid)
         metrics = resolve(settings.metrics, problem)
-        outputs = Outputs(metrics, settings.keep_params, settings.evaluate, grid)
+        outputs = Outputs(
+            metrics,
+            settings.keep_params,
+            settings.evaluate,
+            grid,
+            settings.recorded,
+            is_plain=self._is_plain,
+        )
         request = Request(
             problem=problem,
             optimizer=optimizer,
@@ -159,13 +173,12 @@ class TracedRun:
         lanes = [axis for axis in axes if axis.name not in of_problem]
         job = Job(self.job.name, self.job.factory, Points.crossing(lanes, static))
         instances = Points.crossing(shared, {})
-        return TracedRun(job, self.inputs[0], instances, self.settings, Attempt.of("general"))
+        return TracedRun(job, self.inputs[0], instances, self.settings, None)
 
     def parts(self) -> list["TracedRun"]:
         """The same runs by the general route, with each of the `by_value` axes static."""
-        general, problem = Attempt.of("general"), self.inputs[0]
         return [
-            TracedRun(part, problem, self.instances, self.settings, general)
+            TracedRun(part, self.inputs[0], self.instances, self.settings, None)
             for part in self.job.split(self.job.by_value)
         ]
 
@@ -210,9 +223,8 @@ class TracedRun:
             optimizer, key = self._optimizer(job, problem, values), jax.random.key(0)
             start = first_progress(problem, optimizer, key)
             end = take_step(problem, optimizer, start, problem.full_batch, key)
-            at = Snapshot(
-                problem.w0, jnp.int32(0), end.state, end.opt_state, {**values, **job.static}
-            )
+            grid = {**values, **job.static}
+            at = Snapshot(problem.w0, jnp.int32(0), end.state, end.opt_state, grid, jnp.zeros(()))
             return end, [m.reading(name, View(problem))(at) for name, m in metrics.items()]
 
         if unread := {name for name in axes if not self._reads(name)}:

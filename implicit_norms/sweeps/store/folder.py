@@ -139,7 +139,10 @@ class Folder:
         # The past cannot be recorded anew, so its own steps stand in for those that it lacks,
         # unless the caller has listed one of those.
         lacking = {step for step in self.recorded if step <= past[-1]} - set(past)
-        if lacking and lacking.isdisjoint({*listed, *rungs}):
+        # A mean over the steps since the last record also holds only between the same records.
+        if (lacking or "batch_loss" in (now["metrics"] or ())) and lacking.isdisjoint(
+            {*listed, *rungs}
+        ):
             self.recorded = past + [step for step in self.recorded if step > past[-1]]
 
     def _refuse_setting(self, name: str, before: Json, hint: str = "") -> NoReturn:
