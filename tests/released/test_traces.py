@@ -13,14 +13,14 @@ import xarray
 
 import implicit_norms as inorm
 from tests.released import stored
-from tests.transforms.released import START, X
+from tests.transforms.released import X
 
 FOLDERS = sorted(Path(__file__).parent.glob("format_3*"))
 NAMES = ["preconditioner", "span", "switch_to_adam", "steepest", "mirror", "armijo"]
 
 
 def sweeps(steps, folder=None):
-    problem = inorm.LinearProblem(X, [1, -1, 1][: len(X)], "logistic", w0=START)
+    problem = inorm.LinearProblem(X, [1, -1, 1, 1], "logistic")
     optimizers = {name: stored.TRANSFORMATIONS[name]() for name in NAMES}
     linear = {"problem": problem, "optimizers": optimizers, "grid": {}, "seeds": 1}
     linear |= {"metrics": ["train_loss", "train_accuracy", "margin"], "route": "general"}
