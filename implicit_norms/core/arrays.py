@@ -84,11 +84,11 @@ def working_dtype(*trees: PyTree) -> np.dtype:
 
     Integers do not count, and a Python number adopts the type of the arrays beside it.
     """
-    leaves = [
-        leaf
-        for leaf in jax.tree.leaves(trees)
-        if jnp.issubdtype(jnp.result_type(leaf), np.floating)
-    ]
+    leaves = jax.tree.leaves(trees)
+    kinds = {(getattr(x, "dtype", None), getattr(x, "weak_type", False)) for x in leaves}
+    if kinds == {(np.dtype(np.float32), False)}:
+        return np.dtype(np.float32)  # the usual case, for which JAX's promotion is slow
+    leaves = [leaf for leaf in leaves if jnp.issubdtype(jnp.result_type(leaf), np.floating)]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(np.float32, jnp.result_type(float, *leaves))
 

@@ -159,10 +159,12 @@ class Batch:
         whole = np.array_equal(filled, padded(np.arange(portion.instances.size), portion.width))
         if not (portion.shared or whole):
             leaves = [leaf[filled] for leaf in leaves]
+        if any(getattr(leaf, "device", None) != self.device for leaf in leaves):
+            leaves = jax.device_put(leaves, self.device)
         instances, of_lanes = portion.instances.take(rows).arrays(), self.run.job.lane_arrays
         return [
             *self._constants,
-            *jax.device_put(leaves, self.device),
+            *leaves,
             *(padded(instances[name], width) for name in sorted(instances)),
             *(padded(of_lanes[name][lanes], lane_width) for name in sorted(of_lanes)),
         ]

@@ -135,7 +135,7 @@ def off_mesh(tree: PyTree) -> PyTree:
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
         return jax.device_put(leaf.item() if leaf.weak_type and not leaf.ndim else np.asarray(leaf))
 
-    return jax.tree.map(whole, tree)
+    return jax.tree.map(whole, tree) if mesh_of(tree) else tree
 
 
 class MemoryGate:

@@ -6,7 +6,7 @@ one task, the next is being made and traced, and only a few problems exist at an
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from implicit_norms.sweeps.plan.grid import Axis, Factory
 from implicit_norms.sweeps.plan.jobs import Job, Points
-from implicit_norms.sweeps.plan.sources import Portion, Problems, Source, structure_of
+from implicit_norms.sweeps.plan.sources import Portion, Problems, Source
 from implicit_norms.sweeps.plan.traces import Settings, TracedRun, trace_job
 
 
@@ -86,10 +86,11 @@ class Plan:
             order = order_of(group) if order_of else None
             source = Source(group.instances, settings.placement, order, compilers)
             sizes = dict.fromkeys(job.batch_size(settings.batch_size) for job in group.jobs)
-            traced: dict[Hashable, list[TracedRun]] = {}
+            traced: dict[int, list[TracedRun]] = {}
             portions = source.portions(self._problems, sizes, settings.metrics or {})
             for index, portion in enumerate(portions):
-                if (structure := structure_of(portion.shapes)) not in traced:
+                # Portions of one structure share the object that describes it.
+                if (structure := id(portion.shapes)) not in traced:
                     traced[structure] = [
                         run
                         for job in group.jobs

@@ -98,9 +98,10 @@ class Portion:
         return [content_hash([leaf[row] for leaf in host]) for row in range(self.instances.size)]
 
 
-def structure_of(problem: Problem) -> Hashable:
-    leaves, structure = jax.tree.flatten(shapes_of(problem))
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+def _structure_of(problem: Problem) -> Hashable:
+    leaves, structure = jax.tree.flatten(problem)
+    kinds = [leaf if hasattr(leaf, "dtype") else shapes_of(leaf) for leaf in leaves]
+    return structure, tuple((kind.shape, kind.dtype) for kind in kinds)
 
 
 def _bytes(tree: PyTree) -> int:
@@ -136,6 +137,7 @@ class Source:
     placement: Placement
     order: np.ndarray | None
     compilers: Executor
+    _shapes: dict[Hashable, Problem] = dataclasses.field(default_factory=dict)
 
     def portions(
         self, problems: Problems, batch_sizes: Collection[int | None], metrics: Mapping[str, Metric]
@@ -238,7 +240,7 @@ class Source:
                     "one's. They must be the same for every seed; name an axis that changes them "
                     "in static=, or pass a sequence of problems."
                 )
-            if waiting and structure_of(problem) != structure_of(waiting[0][1]):
+            if waiting and _structure_of(problem) != _structure_of(waiting[0][1]):
                 yield self._stacked(waiting, len(waiting))
                 waiting = []
             waiting.append((row, problem))
@@ -250,7 +252,9 @@ class Source:
         each += each[-1:] * (width - len(each))
         leaves = each[0] if width == 1 else [jnp.stack(same) for same in zip(*each, strict=True)]
         instances = self.instances.take(list(rows))
-        return Portion(instances, width, shapes_of(problems[0]), lambda: leaves, is_made=True)
+        if (structure := _structure_of(problems[0])) not in self._shapes:
+            self._shapes[structure] = shapes_of(problems[0])
+        return Portion(instances, width, self._shapes[structure], lambda: leaves, is_made=True)
 
 
 def _data_shapes(problem: Problem) -> list[tuple[int, ...]]:
