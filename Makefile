@@ -41,6 +41,7 @@ reproduce: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sweeps.py
+	$(BIN)/python benchmarks/deep.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/max_margin.py
 	$(BIN)/python benchmarks/norms.py

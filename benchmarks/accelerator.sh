@@ -19,11 +19,13 @@ if [[ $platform == cpu ]]; then export JAX_PLATFORMS=cpu; else export JAX_PLATFO
 
 tests=(-m pytest -v -p no:cacheprovider -m "not slow")
 sweeps=(benchmarks/sweeps.py --fill "${FILL:-4}")
-[[ $# -gt 0 ]] || set -- accuracy stock million first routes own adaptive solvers transforms steps
+[[ $# -gt 0 ]] || set -- accuracy cnn deep stock million first routes own adaptive solvers transforms steps
 status=0
 for part in "$@"; do
   case $part in
     accuracy) command=(-m pytest -v -p no:cacheprovider -m "accuracy and not slow") ;;
+    cnn) command=(benchmarks/deep.py --rows cnn cnn-first cnn-sweep --out "$out/$part.json") ;;
+    deep) command=(benchmarks/deep.py --rows resnet transformer memory --out "$out/$part.json") ;;
     stock) command=("${sweeps[@]}" --tables peers --rows 0 1 2 3 4 --out "$out/$part.json") ;;
     million | first | steps) command=("${sweeps[@]}" --tables "$part" --out "$out/$part.json") ;;
     routes) command=("${tests[@]}" tests/routes tests/training tests/sweeps/test_sweep.py) ;;

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from peers import OVER_SEEDS, Peer
+from peers import PEERS
 from timing import in_new_process, timed
 from workloads import WORKLOADS, by_library
 
@@ -52,7 +52,7 @@ def _first_call(row: str, side: str) -> tuple[float, np.ndarray]:
     if row == "sizes":
         call = _sizes_by_hand() if side == "peer" else _sizes_by_library()
     elif side == "peer":
-        call = Peer(replace(_SGD, optimizer=row), OVER_SEEDS["lax.map"])
+        call = PEERS["lax.map"](replace(_SGD, optimizer=row))
     else:
         sweep = by_library(replace(_SGD, optimizer=row))
         call = lambda: sweep().train_loss[0]  # noqa: E731

@@ -1,9 +1,11 @@
 """The sweeps that people write by hand. Each returns the training loss over seed, rate and record.
 
-The first call of one compiles it.
+`compile` makes one ready, or else its first call does.
 """
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,49 +26,71 @@ def _dense_adagrad(rate: jax.Array) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda w: jnp.zeros((w.size, w.size)), update)
 
 
+def _loss(workload: Workload, w: Any, X: jax.Array, y: jax.Array) -> jax.Array:
+    if workload.is_network:
+        return optax.softmax_cross_entropy_with_integer_labels(network(w, X), y).mean()
+    if workload.loss == "squared":
+        return jnp.mean((X @ w - y) ** 2) / 2
+    return jnp.mean(jax.nn.softplus(-y * (X @ w)))
+
+
+def _optimizer(workload: Workload, rate: jax.Array) -> optax.GradientTransformation:
+    dense = workload.optimizer == "inorm.full_matrix_adagrad"
+    return _dense_adagrad(rate) if dense else workload.stock_optimizer(rate)
+
+
+def _set_up(workload: Workload, seed: jax.Array, X: jax.Array) -> tuple[Any, Any]:
+    """The basis to project onto, and the rows by record and step. Either may be None."""
+    basis = jnp.linalg.qr(X.T)[0] if workload.projected else None
+    if not workload.batch_size:
+        return basis, None
+    key = jax.random.key(seed)
+    batches = inorm.batch_indices(key, workload.n, workload.batch_size, workload.steps)
+    return basis, batches.reshape(workload.records, -1, workload.batch_size)
+
+
+def _step(workload: Workload, data: Any, rate: jax.Array, carry: Any, rows: Any) -> Any:
+    (X, y, P, basis), (w, state) = data, carry
+    batch = (X, y) if rows is None else (X[rows], y[rows])
+    g = jax.grad(_loss, 1)(workload, w, *batch)
+    updates, state = _optimizer(workload, rate).update(g if P is None else g @ P, state, w)
+    w = optax.apply_updates(w, updates)
+    return w if basis is None else basis @ (w @ basis), state
+
+
 def _one_seed(workload: Workload, rates: jax.Array, P: Any, inputs: Any) -> jax.Array:
     seed, (X, y, start) = inputs
-    basis = jnp.linalg.qr(X.T)[0] if workload.projected else None
-    batches = None
-    if workload.batch_size:
-        key = jax.random.key(seed)
-        batches = inorm.batch_indices(key, workload.n, workload.batch_size, workload.steps)
-        batches = batches.reshape(workload.records, -1, workload.batch_size)
-
-    def loss(w: Any, X: jax.Array, y: jax.Array) -> jax.Array:
-        if workload.is_network:
-            return optax.softmax_cross_entropy_with_integer_labels(network(w, X), y).mean()
-        if workload.loss == "squared":
-            return jnp.mean((X @ w - y) ** 2) / 2
-        return jnp.mean(jax.nn.softplus(-y * (X @ w)))
+    basis, batches = _set_up(workload, seed, X)
 
     def one_run(rate: jax.Array) -> jax.Array:
-        dense = workload.optimizer == "inorm.full_matrix_adagrad"
-        optimizer = _dense_adagrad(rate) if dense else workload.stock_optimizer(rate)
-
         def step(carry: Any, rows: Any) -> tuple[Any, None]:
-            w, state = carry
-            g = jax.grad(loss)(w, X, y) if rows is None else jax.grad(loss)(w, X[rows], y[rows])
-            updates, state = optimizer.update(g if P is None else g @ P, state, w)
-            w = optax.apply_updates(w, updates)
-            return (w if basis is None else basis @ (w @ basis), state), None
+            return _step(workload, (X, y, P, basis), rate, carry, rows), None
 
         def segment(carry: Any, rows: Any) -> tuple[Any, jax.Array]:
             carry, _ = jax.lax.scan(step, carry, rows, workload.steps // workload.records)
-            return carry, loss(carry[0], X, y)
+            return carry, _loss(workload, carry[0], X, y)
 
-        _, losses = jax.lax.scan(segment, (start, optimizer.init(start)), batches, workload.records)
-        return jnp.append(loss(start, X, y), losses)
+        first = start, _optimizer(workload, rate).init(start)
+        _, losses = jax.lax.scan(segment, first, batches, workload.records)
+        return jnp.append(_loss(workload, start, X, y), losses)
 
     return jax.vmap(one_run)(rates)
 
 
-class Peer:
+def _precision(workload: Workload) -> Any:
+    """The library's: JAX's default for a network, and the highest for a linear model."""
+    return (
+        contextlib.nullcontext() if workload.is_network else jax.default_matmul_precision("highest")
+    )
+
+
+class Scan:
     """One jitted program, vmapped over step sizes, and by `over_seeds` over the seeds."""
 
     def __init__(self, workload: Workload, over_seeds: Callable[..., jax.Array]) -> None:
         def sweep(inputs: Any, rates: jax.Array, P: Any) -> jax.Array:
-            return over_seeds(lambda one: _one_seed(workload, rates, P, one), inputs)
+            with _precision(workload):
+                return over_seeds(lambda one: _one_seed(workload, rates, P, one), inputs)
 
         data = jax.device_get([workload.data(seed) for seed in range(workload.seeds)])
         inputs = np.arange(workload.seeds), jax.tree.map(lambda *same: np.stack(same), *data)
@@ -80,4 +104,42 @@ class Peer:
         return np.asarray(self._sweep(*self._arguments))
 
 
-OVER_SEEDS = {"vmap": lambda function, inputs: jax.vmap(function)(inputs), "lax.map": jax.lax.map}
+class PythonLoop:
+    """Python loops over the seeds and steps. A step is jitted, and vmapped over step sizes."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._data = workload, list(map(workload.data, range(workload.seeds)))
+        self._rates, self._P = jax.device_put(workload.rates), workload.preconditioner()
+        self._start = jax.jit(
+            jax.vmap(lambda r, w: (w, _optimizer(workload, r).init(w)), (0, None))
+        )
+        self._set_up = jax.jit(partial(_set_up, workload))
+        self._step = jax.jit(jax.vmap(partial(_step, workload), (None, 0, 0, None)))
+        self._loss = jax.jit(jax.vmap(partial(_loss, workload), (0, None, None)))
+
+    def _one_seed(self, seed: int, records: int, steps: int) -> np.ndarray:
+        X, y, start = self._data[seed]
+        with _precision(self._workload):
+            (basis, batches), carry = self._set_up(seed, X), self._start(self._rates, start)
+            batches, losses = jax.device_get(batches), [self._loss(carry[0], X, y)]
+            for record in range(records):
+                for step in range(steps):
+                    rows = None if batches is None else batches[record, step]
+                    carry = self._step((X, y, self._P, basis), self._rates, carry, rows)
+                losses.append(self._loss(carry[0], X, y))
+        return np.stack(losses, axis=1)
+
+    def compile(self) -> None:
+        self._one_seed(0, 1, 1)
+
+    def __call__(self) -> np.ndarray:
+        seeds, records = self._workload.seeds, self._workload.records
+        steps = self._workload.steps // records
+        return np.stack([self._one_seed(seed, records, steps) for seed in range(seeds)])
+
+
+PEERS: dict[str, Callable[[Workload], Scan | PythonLoop]] = {
+    "vmap": partial(Scan, over_seeds=lambda function, inputs: jax.vmap(function)(inputs)),
+    "lax.map": partial(Scan, over_seeds=jax.lax.map),
+    "Python loop": PythonLoop,
+}

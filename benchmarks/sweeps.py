@@ -13,31 +13,31 @@ from typing import Any
 import jax
 import numpy as np
 from first_call import first_calls
-from peers import OVER_SEEDS, Peer
+from peers import PEERS
 from steps import step_costs
-from timing import in_new_process, machine, peak_gigabytes, timed
+from timing import in_new_process, machine, peak_gigabytes, publish, timed
 from workloads import WORKLOADS, Workload, by_library
 
 Row = dict[str, Any]
 
 
 def check_and_estimate(workload: Workload) -> Row:
-    """Both peers must equal the library in float64. Then each is timed on a short run."""
+    """Every peer must equal the library in float64. Then each is timed on a short run."""
     small = replace(workload, seeds=2, grid=2, steps=20, records=2)
     with jax.enable_x64(True):
         expected = by_library(small)().train_loss[0]
-        for name, over_seeds in OVER_SEEDS.items():
-            np.testing.assert_allclose(Peer(small, over_seeds)(), expected, 1e-6, 1e-12, True, name)
+        for name, make in PEERS.items():
+            np.testing.assert_allclose(make(small)(), expected, 1e-6, 1e-12, True, name)
     estimates = {}
-    for name, over_seeds in OVER_SEEDS.items():
-        peer = Peer(replace(workload, steps=max(2, workload.steps // 25), records=1), over_seeds)
+    for name, make in PEERS.items():
+        peer = make(replace(workload, steps=max(2, workload.steps // 25), records=1))
         peer.compile()
         estimates[name] = timed(peer, 0.5)[0]
     return estimates
 
 
 def time_peer(workload: Workload, name: str) -> Row:
-    peer = Peer(workload, OVER_SEEDS[name])
+    peer = PEERS[name](workload)
     compiling, _ = timed(peer.compile, 0)
     warm, _ = timed(peer, 3)
     return {"warm": warm, "first": compiling + warm, "GB": peak_gigabytes()}
@@ -98,16 +98,8 @@ def main() -> None:
         "million": lambda: (in_new_process(_a_million_runs, workload) for workload in many),
         "steps": lambda: iter(in_new_process(step_costs)),
     }
-    options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in options.tables or tables:
-        report[name] = []
-        for row in tables[name]():
-            if not report[name]:
-                print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
-            cells = [f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else v for v in row.values()]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-            report[name].append(row)
-            options.out.write_text(json.dumps(report, indent=1))
+        publish(name, tables[name](), report, options.out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Clocks, memory and the machine's description."""
+"""Clocks, memory, the machine's description, and tables of results."""
 
 import importlib.metadata
+import json
 import multiprocessing
 import os
 import platform
@@ -8,7 +9,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -59,3 +60,16 @@ def machine() -> dict[str, Any]:
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in packages},
     }
+
+
+def publish(name: str, rows: Iterable[dict[str, Any]], report: dict[str, Any], out: Path) -> None:
+    """Prints a table as its rows come, and after each writes the whole report as JSON."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    report[name] = []
+    for row in rows:
+        if not report[name]:
+            print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        cells = [f"{float(f'{v:.3g}'):g}" if isinstance(v, float) else v for v in row.values()]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        report[name].append(row)
+        out.write_text(json.dumps(report, indent=1))
