@@ -26,7 +26,7 @@ from implicit_norms.sweeps.plan.jobs import padded
 from implicit_norms.sweeps.plan.sources import Portion, raise_failures
 from implicit_norms.sweeps.programs import Compiler, Stages, Widths, as_plain, from_plain
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.staging import summarise
+from implicit_norms.tracing.staging import all_equations, flops_of, summarise, type_of
 from implicit_norms.training.loop import Blocks
 from implicit_norms.training.trajectory import Final, has_blown_up
 
@@ -35,7 +35,7 @@ LONGEST_CALL_SECONDS = 1.0
 _BLOCK_SECONDS = 0.1
 # What one run's records may take in a stretch, unless a single one is larger.
 _STRETCH_RECORD_BYTES = 2**12
-# A product with fewer lanes than this is bound by memory, and no quicker.
+# A product with vectors in fewer lanes than this is bound by memory, and no quicker.
 _LANES_OF_ONE_PRODUCT = 4
 # The path of the numbers that tell whether a state is in this batch's coordinates.
 ANCHOR = "anchor"
@@ -67,10 +67,19 @@ class State(NamedTuple):
         return bool(self.refusals.all())
 
 
+def _uses_of_an_entry(function: Staged) -> float:
+    """How often its heaviest product uses an entry of its larger operand: once, with a vector."""
+    heaviest = max(all_equations(function.recipe.jaxpr), key=flops_of, default=None)
+    if heaviest is None or not flops_of(heaviest):
+        return 1
+    return flops_of(heaviest) / (2 * max(type_of(atom).size for atom in heaviest.invars))
+
+
 def seconds_of(function: Staged, widths: Widths, speeds: Speeds) -> float:
     """A rough time for one call on all of a batch's runs."""
     work, runs = summarise(function.recipe.jaxpr), widths.instances * widths.lanes
-    products = work.flops * widths.instances * max(widths.lanes, _LANES_OF_ONE_PRODUCT)
+    lanes = max(widths.lanes, _LANES_OF_ONE_PRODUCT / max(_uses_of_an_entry(function), 1))
+    products = work.flops * widths.instances * lanes
     entries = work.entries * runs / speeds.entries
     return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds
 
@@ -233,7 +242,11 @@ def _stages(compiler: Compiler, begins_at: int) -> Stages:
     longest = _BLOCK_SECONDS / stepping
     blocks = Blocks.of(run.settings.recorded, run.examples, run.batch_size, longest)
     blocks = dataclasses.replace(blocks, resumed_at=begins_at)
-    each = blocks.length * stepping + seconds_of(read, widths, speeds)
+    # Charging each block for a record would leave a heavy step alone in its call.
+    gap = np.min(np.diff(blocks.recorded), initial=blocks.recorded[-1])
+    each = blocks.length * stepping + seconds_of(read, widths, speeds) / max(
+        1, gap // blocks.length
+    )
     record_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(read.shapes))
     size = min(LONGEST_CALL_SECONDS / each, _STRETCH_RECORD_BYTES / record_bytes)
     return Stages(compiler, blocks, max(1, int(size)))

@@ -13,6 +13,7 @@ from implicit_norms.sweeps.plan import Task
 from implicit_norms.sweeps.plan.jobs import even_chunks
 from implicit_norms.sweeps.plan.traces import TracedRun
 from implicit_norms.sweeps.programs import Compiler, Widths
+from implicit_norms.tracing.convolutions import has_convolutions
 from implicit_norms.tracing.staging import summarise
 
 # A decomposition that takes less than this is made whatever the budget.
@@ -28,10 +29,20 @@ def _even(count: int, most: float) -> int:
     return len(even_chunks(count, most)[0])
 
 
+def _runs_alone(run: TracedRun) -> bool:
+    """`vmap` over kernels makes grouped convolutions, which take a CPU three times as long."""
+    step = run.trajectory.step
+    return (
+        run.settings.placement.on_cpu and step is not None and has_convolutions(step.recipe.jaxpr)
+    )
+
+
 def _useful_lanes(run: TracedRun) -> int:
     """On a CPU, light steps share a call widely, and heavy ones run narrow on all cores."""
     if (step := run.trajectory.step) is None:
         return run.job.lanes.size
+    if _runs_alone(run):
+        return 1
     work, speeds = summarise(step.recipe.jaxpr), run.settings.speeds
     # A product that only streams through the data costs hardly more for more lanes.
     data = 0 if run.batch_size else max((x.size for x in step.constants), default=0)
@@ -109,7 +120,7 @@ class Batches:
         kept = (trajectory.start, trajectory.finish.shapes)
         per_run = 2 * largest + 3 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
         at_most = per_run + 3 * summarise(run.jaxpr).largest_array
-        instances = _even(most_instances, placement.share / at_most)
+        instances = 1 if _runs_alone(run) else _even(most_instances, placement.share / at_most)
         most_lanes = min(self._most_lanes, placement.share / instances / per_run)
         widths = Widths(instances, _even(lanes, most_lanes))
         while widths.instances * widths.lanes * at_most > placement.budget / 8:

@@ -21,12 +21,12 @@ from implicit_norms.tracing.staging import all_equations, type_of
 _MOST_SPATIAL_DIMENSIONS = 3
 
 
-def _is_convolution(eqn: core.JaxprEqn) -> bool:
+def is_convolution(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "conv_general_dilated"
 
 
 def has_convolutions(jaxpr: core.Jaxpr) -> bool:
-    return any(map(_is_convolution, all_equations(jaxpr)))
+    return any(map(is_convolution, all_equations(jaxpr)))
 
 
 def _swapped(axes: Sequence[int]) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ def _convolve(
 
 def quick_convolution(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
     """Also quick under a later `grad`. No layout suits both that and forward mode."""
-    if not _is_convolution(eqn):
+    if not is_convolution(eqn):
         return None
     rank = type_of(eqn.invars[0]).ndim
     if not 1 <= rank - 2 <= _MOST_SPATIAL_DIMENSIONS:

@@ -172,6 +172,19 @@ def test_sums_for_each_channel(x64):
     np.testing.assert_allclose(sums(x), x.sum((0, 1, 2)), 1e-12)
 
 
+@pytest.mark.parametrize("product", ["btd,bte->de", "dbt,bte->ed", "btd,tbe->de", "bdt,bte->de"])
+def test_products_that_sum_over_sequences_and_tokens(product, x64):
+    x, y = gaussian(0, 3, 3, 3), gaussian(1, 3, 3, 3)
+    found = tuned(lambda x, y: jnp.einsum(product, x, y))(x, y)
+    np.testing.assert_allclose(found, np.einsum(product, x, y), atol=1e-12)
+
+
+def test_the_gradient_of_a_dense_layer_over_sequences_sums_over_one_axis():
+    jaxpr = trace(tuned(step_of(jnp.matmul)), jnp.ones((2, 3, 4)), jnp.ones((4, 5))).jaxpr
+    summed = [eqn.params["dimension_numbers"][0][0] for eqn in named("dot_general", jaxpr)]
+    assert list(map(len, summed)) == [1, 1, 1]
+
+
 def network(params, x):
     hidden = jnp.tanh(convolve(x, params[0]))
     hidden = jax.lax.reduce_window(hidden, -np.inf, jax.lax.max, (1, 1, 2), (1, 1, 2), "VALID")
@@ -216,3 +229,5 @@ def test_a_sweep_runs_quick_convolutions_one_run_at_a_time(staged, x64, tmp_path
     np.testing.assert_allclose(result.train_loss.isel(step=-1).squeeze(), expected, 1e-10)
     made = [p._jaxpr for key, p in programs._compiled.items() if key not in before]
     assert {quick for jaxpr in made for quick in are_quick(jaxpr)} == {True}
+    found = [eqn for jaxpr in made for eqn in named("conv_general_dilated", jaxpr)]
+    assert {eqn.params["feature_group_count"] for eqn in found} == {1}
