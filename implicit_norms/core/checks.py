@@ -81,6 +81,11 @@ def collecting() -> Iterator[Collected]:
         _collector.reset(token)
 
 
+def is_in_own_program() -> bool:
+    """Whether the library itself is tracing the caller, as a sweep does, at any depth."""
+    return _collector.get() is not None
+
+
 def is_collecting() -> bool:
     """Whether a check on a traced value, made here, would reach the user."""
     collected = _collector.get()

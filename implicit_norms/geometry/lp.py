@@ -2,13 +2,14 @@
 
 Every power is taken of entries that were first divided by the largest, so nothing overflows for a
 large p, and a vanishing gradient keeps its direction. The ends, p = 1 and inf, have corners and
-formulas of their own, which is why p is structure and cannot be traced.
+formulas of their own, which is why p is structure. A traced p has a class of its own, without them.
 
 A Schatten norm holds an `LpNorm`, applies each of its methods to the singular values, and keeps the
 singular vectors.
 """
 
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from implicit_norms.core.arrays import epsilon, safe_divide, safe_power
+from implicit_norms.core.arrays import epsilon, safe_divide, safe_power, working_dtype
+from implicit_norms.core.checks import is_in_own_program
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_arrays, cast_like, gathered, ravel, sharded_like
 from implicit_norms.core.types import Params, PyTree, ScalarLike
@@ -30,6 +32,7 @@ from implicit_norms.linalg.rank import gradient_floor, singular_values
 # Outside this range Newton's method stalls, as the powers of most entries fall below rounding.
 _NEWTON_EXPONENTS = (1.01, 50.0)
 _NAMES = {1: "nuclear", 2: "frobenius", math.inf: "spectral"}
+_NEEDS_A_NUMBER = "Balls and solvers need the p of lp_norm as a number. Only descent can trace it."
 
 
 def as_exponent(p: float) -> float:
@@ -37,6 +40,16 @@ def as_exponent(p: float) -> float:
     if isinstance(p, str | bool) or np.ndim(p) or not float(p) >= 1:
         raise ValueError(f"p must be a number from 1 to math.inf, not {p!r}.")
     return float(p)
+
+
+def is_traced_exponent(p: ScalarLike) -> bool:
+    """Not in a sweep, which passes numbers once tracing fails, so that the ends work too."""
+    return isinstance(p, jax.core.Tracer) and not p.shape and not is_in_own_program()
+
+
+def between_ends(p: ScalarLike) -> Array:
+    """A traced p, or NaN unless 1 < p < inf. It is a product, so that derivatives are NaN too."""
+    return p * jnp.where((p > 1) & (p < math.inf), 1, jnp.nan)
 
 
 def conjugate_exponent(p: float) -> float:
@@ -48,7 +61,10 @@ def signed_power(x: Array, exponent: ScalarLike) -> Array:
     """sign(x) |x| ** exponent."""
     if isinstance(exponent, float) and exponent == 1:
         return x  # whose slope at 0 the general form would lose
-    return jnp.sign(x) * safe_power(jnp.abs(x), exponent)
+    power = jnp.sign(x) * safe_power(jnp.abs(x), exponent)
+    if isinstance(exponent, Array):
+        return jnp.where((x == 0) & (exponent == 1), x, power)
+    return power
 
 
 def _over_largest(tree: PyTree) -> tuple[PyTree, Array]:
@@ -62,6 +78,10 @@ def lp_length(tree: PyTree, p: float) -> Array:
         return largest_entry(tree)
     if p == 1:
         return total(jax.tree.map(lambda leaf: jnp.sign(leaf) * leaf, tree))
+    return _smooth_length(tree, p)
+
+
+def _smooth_length(tree: PyTree, p: ScalarLike) -> Array:
     unit, largest = _over_largest(tree)
     powers = jax.tree.map(lambda leaf: safe_power(jnp.abs(leaf), p), unit)
     return largest * safe_power(total(powers), 1 / p)
@@ -133,6 +153,35 @@ class LpNorm(Norm):
         return cast_like(_project(wide, length, radius, self.p), w)
 
 
+class TracedLpNorm(Norm):
+    """What `lp_norm` returns for a traced p, in which it has derivatives."""
+
+    depends_on = "entries"
+
+    def __init__(self, p: ScalarLike) -> None:
+        self.p = between_ends(p)
+
+    def norm(self, w: Params) -> Array:
+        w = in_common_type(as_arrays(w))
+        return _smooth_length(w, self.p.astype(working_dtype(w)))
+
+    def steepest_direction(self, g: Params) -> Params:
+        g = as_arrays(g)
+        unit, p = _over_largest(in_common_type(g))[0], self.p.astype(working_dtype(g))
+        u = jax.tree.map(lambda x: signed_power(x, 1 / (p - 1)), unit)
+        return cast_like(scaled(safe_divide(1, _smooth_length(u, p)), u), g)
+
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
+        raise ValueError(_NEEDS_A_NUMBER)
+
+    def solver_name(self) -> str:
+        raise ValueError(_NEEDS_A_NUMBER)
+
+
 @jit(static_argnums=3)
 def _project(tree: PyTree, length: Array, radius: Array, p: float) -> PyTree:
     """The nearest point of the ℓp ball, for p other than 2 and inf. `length` is the tree's norm."""
@@ -180,11 +229,14 @@ def _shrink(x: Array, log_multiplier: Array, p: float) -> Array:
     return jnp.where(x == 0, x if p > 2 else 0, jnp.sign(x) * jnp.exp(improve(log_t, *given)))
 
 
-def lp_norm(p: float) -> Norm:
+def lp_norm(p: ScalarLike) -> Norm:
     """The ℓp norm (Σ |wᵢ|^p)^(1/p) over all entries of an array or a pytree, for 1 <= p <= inf.
 
     Its steepest direction is sign(g) |g|^(1/(p-1)), scaled to length 1: the largest coordinate for
     ℓ1, and sign(g) for ℓ∞. Its ball projects to the nearest point in the Euclidean distance.
+
+    For `steepest_descent` and the norm's own values, p may be traced, and so learned by its
+    gradient. A traced p gives NaN unless 1 < p < inf.
 
     Returns:
         A `Norm`, to pass wherever there is an argument `norm`.
@@ -197,7 +249,7 @@ def lp_norm(p: float) -> Norm:
     >>> inorm.norm_ball(2.0, norm=inorm.lp_norm(1)).project([3.0, -4.0]).tolist()
     [0.5, -1.5]
     """
-    return LpNorm(p)
+    return TracedLpNorm(p) if is_traced_exponent(p) else LpNorm(cast(float, p))
 
 
 def _matrices(tree: PyTree) -> list[Array]:

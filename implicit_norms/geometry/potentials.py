@@ -6,6 +6,7 @@ Bregman divergence ψ(w) - ψ(w0) - <∇ψ(w0), w - w0>, which `min_norm_solutio
 
 import abc
 import math
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,7 +15,13 @@ from implicit_norms.core.arrays import as_float, safe_power
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import Params, ScalarLike
-from implicit_norms.geometry.lp import as_exponent, conjugate_exponent, signed_power
+from implicit_norms.geometry.lp import (
+    as_exponent,
+    between_ends,
+    conjugate_exponent,
+    is_traced_exponent,
+    signed_power,
+)
 
 __all__ = ["entropy", "hyperbolic", "power"]
 
@@ -71,6 +78,22 @@ class Power(Potential):
         return safe_power(jnp.abs(z), q) / q
 
 
+class TracedPower(Potential):
+    """`Power` for a traced p, in which it has derivatives."""
+
+    def __init__(self, p: ScalarLike) -> None:
+        self.p = between_ends(p)
+
+    def to_dual(self, w: Array) -> Array:
+        return signed_power(w, self.p.astype(w.dtype) - 1)
+
+    def to_primal(self, z: Array) -> Array:
+        return signed_power(z, 1 / (self.p.astype(z.dtype) - 1))
+
+    def conjugate(self, z: Array) -> Array:
+        return z * self.to_primal(z) * (1 - 1 / self.p.astype(z.dtype))
+
+
 class Hyperbolic(Potential):
     """ψ(w) = w asinh(w/β) - sqrt(w² + β²), from `hyperbolic`. A bad traced β gives NaN."""
 
@@ -115,10 +138,11 @@ class Entropy(Potential):
         )
 
 
-def power(p: float) -> Potential:
+def power(p: ScalarLike) -> Potential:
     """The potential that leads mirror descent from 0 to the least ℓp norm, for 1 < p < inf.
 
-    It is ψ(w) = |w|^p / p. With p = 2, mirror descent is gradient descent.
+    It is ψ(w) = |w|^p / p. With p = 2, mirror descent is gradient descent. p may be traced, and
+    so learned by its gradient; one outside the range then gives NaN.
 
     Returns:
         A `Potential`, for `mirror_descent` or `min_norm_solution`.
@@ -131,7 +155,7 @@ def power(p: float) -> Potential:
     >>> inorm.min_norm_solution([[1.0, 4.0]], [9.0], norm=cubic).round(3).tolist()
     [1.0, 2.0]
     """
-    return Power(p)
+    return TracedPower(p) if is_traced_exponent(p) else Power(cast(float, p))
 
 
 def hyperbolic(beta: ScalarLike) -> Potential:
