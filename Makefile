@@ -43,6 +43,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/deep.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/derivatives.py
 	$(BIN)/python benchmarks/max_margin.py
 	$(BIN)/python benchmarks/norms.py
 	$(BIN)/python benchmarks/leave_one_out.py
