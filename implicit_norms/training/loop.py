@@ -187,7 +187,7 @@ def run_block(
             following = [a if a is b else jax.lax.select(clock >= begin, a, b) for a, b in pairs]
         return (following, clock + 1), None
 
-    body = jax.checkpoint(one_step) if rematerialise else one_step
+    body = jax.checkpoint(one_step, prevent_cse=False) if rematerialise else one_step
     (carry, _), _ = jax.lax.scan(body, (carry, end - blocks.length), length=blocks.length)
     return carry, shuffles
 
@@ -268,7 +268,7 @@ def _loop(
         return after, jax.lax.cond(is_recorded, reading, read.zeros)
 
     (carry, _), records = jax.lax.scan(
-        jax.checkpoint(block) if rematerialise else block,
+        jax.checkpoint(block, prevent_cse=False) if rematerialise else block,
         (trajectory.start, no_shuffles(blocks)),
         (begin + blocks.ends, blocks.counts, blocks.is_recorded),
     )
