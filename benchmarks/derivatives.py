@@ -76,7 +76,7 @@ def by_library(case: Case, settings: jax.Array, data: Any) -> jax.Array:
         batch_size=case.batch_size,
         key=jax.random.key(0),
     )
-    return case.mean_loss(run.params, *validation)
+    return problem.validation_loss(run.params)
 
 
 def by_hand(wrap: Callable[..., Any]) -> Callable[..., jax.Array]:
@@ -106,12 +106,13 @@ SIDES = {
 }
 
 
-def measure(name: str, side: str) -> dict[str, Any]:
+def measure(name: str, side: str, closed: bool = False) -> dict[str, Any]:
     jax.config.update("jax_enable_x64", True)
     case = CASES[name]
-    # The data are arguments, so every call decomposes them anew.
-    gradient = jax.jit(jax.grad(lambda settings, data: SIDES[side](case, settings, data)))
-    arguments = jnp.asarray(case.settings), case.data()
+    # Data that are arguments are decomposed in every call, and those that are closed over once.
+    data = case.data()
+    gradient = jax.jit(jax.grad(lambda settings, data=data: SIDES[side](case, settings, data)))
+    arguments = [jnp.asarray(case.settings), *([] if closed else [data])]
     first, value = timed(lambda: gradient(*arguments), 0)
     warm = timed(lambda: gradient(*arguments), 3)[0]
     return {"warm": warm, "first": first, "peak GB": peak_gigabytes(), "value": np.asarray(value)}
@@ -127,6 +128,10 @@ def main() -> None:
         for figure in ("warm", "first", "peak GB"):
             row |= {figure: ours[figure], f"peer {figure}": peer[figure]}
         row |= {f"{figure} speed-up": peer[figure] / ours[figure] for figure in ("warm", "first")}
+        if CASES[name].loss != "softmax":
+            closed = in_new_process(measure, name, "library", True)
+            np.testing.assert_allclose(closed["value"], peer["value"], rtol=1e-6)
+            row |= {f"{figure}, data closed over": closed[figure] for figure in ("warm", "first")}
         print(json.dumps(row, indent=1), flush=True)
 
 

@@ -17,10 +17,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import Flag, PyTree
 from implicit_norms.tracing.functions import Staged
+
+
+def traced_floats(tree: PyTree) -> list[jax.Array]:
+    """The leaves in which a derivative could be taken."""
+    traced = [leaf for leaf in jax.tree.leaves(tree) if not is_concrete(leaf)]
+    return [leaf for leaf in traced if jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
 @jax.custom_jvp
@@ -34,9 +41,18 @@ def _is_differentiated(primals: PyTree, tangents: PyTree) -> PyTree:
     return jnp.bool_(False), np.zeros((), jax.dtypes.float0)
 
 
+def keeping_rules(function: Callable[[], PyTree], anchor: jax.Array) -> PyTree:
+    """`function()`, whose custom derivatives also hold in a second derivative of a user's scan.
+
+    JAX 0.10 drops them there, from whatever changes along the scan. But it does not look inside a
+    branch whose condition changes too. So `anchor` must depend on all that the function reads.
+    """
+    return jax.lax.cond(any_lane(jnp.isnan(anchor.ravel()[:1]).any()), function, function)
+
+
 def is_constant(tree: PyTree) -> Flag:
     """Whether no derivative is taken in any leaf. It is traced unless the leaves are concrete."""
-    flags = [_is_constant(leaf) for leaf in jax.tree.leaves(tree) if not is_concrete(leaf)]
+    flags = [keeping_rules(functools.partial(_is_constant, x), x) for x in traced_floats(tree)]
     return functools.reduce(operator.and_, flags, True)
 
 

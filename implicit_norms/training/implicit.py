@@ -18,12 +18,12 @@ import optax
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import epsilon, precise, safe_norm
-from implicit_norms.core.checks import is_concrete, require
+from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import cast_like, ravel
 from implicit_norms.core.types import Params, PyTree
-from implicit_norms.linalg.eigen import tangent_only
 from implicit_norms.linalg.iterative import Product, conjugate_gradients
 from implicit_norms.problems.base import Problem
+from implicit_norms.routes.premises import keeping_rules, traced_floats
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.transforms import conventions
 from implicit_norms.transforms.base import Transformation
@@ -58,12 +58,15 @@ def at_minimum(problem: Problem, optimizer: Transformation, params: Params) -> P
     def solve(hessian: Product, vector: jax.Array) -> jax.Array:
         return conjugate_gradients(hessian, vector, iterations, epsilon(point) ** 0.5 * 3)
 
-    root = jax.lax.custom_root(gradient, point, lambda _, point: point, solve)
+    root = keeping_rules(
+        lambda: jax.lax.custom_root(gradient, point, lambda _, w: w, solve), distance
+    )
     # Products, so that derivatives are NaN too. Only a strict minimum forgets the start.
     is_sound, start = is_strict & is_near, ravel(problem.w0, problem.dtype)[0]
     root *= jnp.where(is_sound, 1, jnp.nan)
-    root += jnp.where(is_sound, 0, jnp.nan) * tangent_only(start)
-    root += sum(map(_refusing_derivatives, _traced_settings(optimizer, params)))
+    root += jnp.where(is_sound, 0, jnp.nan) * (start - stop_gradient(start))
+    for setting in _traced_settings(optimizer, params):
+        root += keeping_rules(functools.partial(_refusing_derivatives, setting), setting)
     return cast_like(restore(root), params)
 
 
@@ -99,7 +102,7 @@ def _traced_settings(optimizer: Transformation, params: Params) -> list[jax.Arra
         )
         return optimizer.update(params, state, conventions.carried(state, params), **extra)
 
-    return [x for x in Staged(first_update, params).constants if not is_concrete(x)]
+    return traced_floats(Staged(first_update, params))
 
 
 @jax.custom_jvp

@@ -138,10 +138,13 @@ def test_a_derivative_that_passes_through_the_decomposition_is_right(argument):
 
 
 @pytest.mark.slow
-def test_so_is_one_in_the_data_of_one_in_the_step_size():
+def test_so_is_one_in_the_data_of_one_in_the_step_size_across_a_scan():
     def mixed(score):
-        inner = jax.jit(jax.grad(score))
-        return jax.jit(jax.grad(lambda *point: inner(*point)[0], 1))(*POINT)
+        def total(h, tasks):
+            return jax.lax.map(lambda rows: score(h, rows, *POINT[2:]), tasks).sum()
+
+        inner = lambda tasks: jax.grad(total)(POINT[0], tasks)[0]
+        return jax.jit(jax.grad(inner))(np.stack([X, DATA["repeated"]]))
 
     assert_same(*map(mixed, scores("spectral", lambda h, P: optax.sgd(h[0]))))
 

@@ -49,6 +49,17 @@ def test_second_derivatives_under_vmap_with_a_bad_lane():
 
 
 @pytest.mark.slow
+def test_second_derivatives_across_a_scan():
+    def second(final):
+        total = lambda s: jax.lax.map(
+            lambda decay: final(decay) @ PROBE, s * jnp.array([1, 2])
+        ).sum()
+        return jax.jit(jax.grad(jax.grad(total)))(0.3)
+
+    assert relative_error(second(lambda d: converged(ridge(d)).params), second(solved)) < 1e-8
+
+
+@pytest.mark.slow
 def test_a_network_and_a_constant_of_its_loss():
     x, y = gaussian(3, 20, 2), gaussian(4, 20)
     network = lambda p, x: jnp.tanh(x @ p["in"]) * p["out"]
