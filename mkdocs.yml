@@ -41,7 +41,7 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Tutorials: [tutorial-sweep.md, tutorial-norms.md, tutorial-network.md, tutorial-table.md]
+  - Tutorials: [tutorial-sweep.md, tutorial-norms.md, tutorial-network.md, tutorial-table.md, tutorial-derivatives.md]
   - terms.md
   - geometry.md
   - optax.md
@@ -49,6 +49,7 @@ nav:
   - norms.md
   - sweeps.md
   - search.md
+  - derivatives.md
   - networks.md
   - theory.md
   - your-data.md

@@ -209,3 +209,18 @@ def test_float32_derivatives_on_data_that_need_the_careful_decomposition(no_loop
     h = np.array([0.1, 0.5, 1e-3])
     actual = jax.jit(jax.jacfwd(ours))(np.float32(h), np.float32(rows))
     assert actual.dtype == np.float32 and relative_error(actual, jax.jacfwd(theirs)(h)) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_ball_keeps_its_shortcut_for_the_radius_but_not_for_the_start(request):
+    def derivative(final, argument):
+        def score(radius, w0):
+            ball = inorm.norm_ball(radius, origin=W0)
+            return final(inorm.projected(inorm.pgd(0.3), ball), w0=w0) @ PROBE
+
+        return jax.grad(score, argument)(0.5, W0)  # without jit
+
+    ours = lambda optimizer, **data: by_library(optimizer, "reduced", **data)
+    assert_same(derivative(ours, 1), derivative(by_hand, 1))
+    request.getfixturevalue("no_loop")
+    assert_same(derivative(ours, 0), derivative(by_hand, 0))

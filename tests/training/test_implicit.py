@@ -137,3 +137,12 @@ def test_its_memory_does_not_grow_with_the_steps():
         return jax.jit(jax.grad(final)).lower(0.3).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(1_000_000) < 1.1 * memory(100)
+
+
+@pytest.mark.slow
+def test_float32_without_jit_and_from_an_earlier_run():
+    single = {"X": np.float32(X), "y": np.float32(Y)}
+    earlier = converged(ridge(0.5, **single))
+    final = lambda decay: converged(ridge(decay, **single), resume=earlier).params
+    actual = jax.jacrev(final)(np.float32(0.3))
+    assert actual.dtype == np.float32 and relative_error(actual, jax.jacfwd(solved)(0.3)) < 1e-4
