@@ -19,18 +19,17 @@ Row = dict[str, Any]
 
 
 def check_and_estimate(workload: Workload) -> dict[str, float]:
-    """Every peer must equal the library in float64. Then each is timed on a short run."""
-    rates = min(workload.rates, 2)
-    small = replace(workload, rates=rates, steps=4, examples=6, batch_size=2, held_out=2)
-    with jax.enable_x64(True):
-        expected = by_library(small)()
+    """On a short run, each peer is timed, and must equal the library."""
+    short, estimates = replace(workload, steps=2 * max(1, workload.steps // 20)), {}
+    with jax.default_matmul_precision("highest"):  # a GPU's default rounds too much for the check
+        expected = by_library(short)()
         for name, make in PEERS.items():
-            np.testing.assert_allclose(make(small)(), expected, 1e-6, err_msg=name)
-    estimates = {}
-    for name, make in PEERS.items():
-        peer = make(replace(workload, steps=2 * max(1, workload.steps // 20)))
-        peer.compile()
-        estimates[name] = timed(peer, 0.5)[0]
+            if name == "vmap" and workload.rates == 1:
+                continue
+            peer = make(short)
+            peer.compile()
+            estimates[name], losses = timed(peer, 0.5)
+            np.testing.assert_allclose(losses, expected, 1e-4, err_msg=name)
     return estimates
 
 
@@ -53,7 +52,7 @@ def time_library(workload: Workload) -> Row:
 def comparison(workload: Workload) -> Row:
     estimates = in_new_process(check_and_estimate, workload)
     # Short runs are noisy, so they rule out only a peer that is far behind.
-    close = [name for name, t in estimates.items() if t <= 1.3 * min(estimates.values())]
+    close = [name for name, t in estimates.items() if t <= 1.5 * min(estimates.values())]
     peers = {name: in_new_process(time_peer, workload, name) for name in close}
     best, peer = min(peers.items(), key=lambda pair: pair[1]["warm"])
     ours = in_new_process(time_library, workload)

@@ -32,6 +32,7 @@ from implicit_norms.tracing.staging import (
     summarise,
     type_of,
 )
+from implicit_norms.tracing.tuning import reads_images_or_sequences
 from implicit_norms.tracing.unbatching import drawing_like_a_loop
 from implicit_norms.training.loop import Blocks, no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Final, Trajectory
@@ -44,7 +45,7 @@ _QUICKLY = (("xla_cpu_parallel_codegen_split_count", 1), ("xla_cpu_use_fusion_em
 
 # XLA's default library for products, YNNPACK, wakes its threads for each one, and they then compete
 # with the runs on the other cores. This option switches it off. The other library is slower on
-# small products, in float64 and in convolutions, and is not measured off x86.
+# small products, in float64, in convolutions and in a transformer, and is not measured off x86.
 _PLAIN_PRODUCTS = (FUSION_OPTION, "")
 _LARGE_PRODUCT_FLOPS = 2e5
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -299,12 +300,11 @@ def _entries(run: TracedRun) -> float:
 
 
 def _has_large_float32_products(step: core.Jaxpr) -> bool:
-    equations = list(all_equations(step))
-    products = [eqn for eqn in equations if eqn.primitive.name == "dot_general"]
+    products = [eqn for eqn in all_equations(step) if eqn.primitive.name == "dot_general"]
     return (
         any(flops_of(eqn) >= _LARGE_PRODUCT_FLOPS for eqn in products)
         and all(type_of(eqn.outvars[0]).dtype == np.float32 for eqn in products)
-        and not any(eqn.primitive.name == "conv_general_dilated" for eqn in equations)
+        and not reads_images_or_sequences(step)
     )
 
 
