@@ -10,6 +10,7 @@ JAX can only drop all of them at once, so `make_room` does that, rarely, before 
 """
 
 import contextlib
+import ctypes
 import functools
 import numbers
 import os
@@ -65,6 +66,12 @@ def require_memory(size: float, what: str, alternative: str, *, on_host: bool = 
             f"{what} would take {size / 1e9:,.1f} GB, and this device has "
             f"{limit / 1e9:,.1f} GB. {alternative}"
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread alone. Elsewhere this does nothing."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_batch_size(requested: int | None, examples: int, bytes_per_example: int) -> int:

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 from typing import TypeAlias
@@ -16,7 +17,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from implicit_norms.core.compiler import safe_options
-from implicit_norms.core.memory import emptied_with_jax, make_room
+from implicit_norms.core.memory import emptied_with_jax, make_room, return_freed_memory
 from implicit_norms.core.types import Device, PyTree
 from implicit_norms.tracing.staging import evaluate, shapes_of, trace
 from implicit_norms.tracing.tuning import tuned_for_cpu
@@ -25,8 +26,20 @@ from implicit_norms.tracing.unbatching import without_batched_factorisations
 CompilerOptions: TypeAlias = tuple[tuple[str, int | str], ...]
 
 _KEPT_PROGRAMS = 256
+# A compilation this long leaves more freed memory behind than a network's runs then need.
+_LONG_COMPILATION_SECONDS = 2.0
 _compiled: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
 _cache_lock = threading.RLock()  # tracing a program may empty the cache
+
+
+def _compile_with(
+    lowered: jax.stages.Lowered, safe: dict[str, str], options: CompilerOptions
+) -> jax.stages.Compiled:
+    # The options only tune speed. A later XLA may not know them, so the last are dropped first.
+    for count in range(len(options), 0, -1):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return lowered.compile(safe | dict(options[:count]))  # type: ignore[arg-type]
+    return lowered.compile(safe)  # type: ignore[arg-type]
 
 
 class Program:
@@ -63,13 +76,12 @@ class Program:
         )
 
     def _compile(self, safe: dict[str, str], options: CompilerOptions) -> jax.stages.Compiled:
-        lowered = self._lowered
+        lowered, began = self._lowered, time.monotonic()
         del self._lowered
-        # The options only tune speed. A later XLA may not know them, so the last are dropped first.
-        for count in range(len(options), 0, -1):
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(safe | dict(options[:count]))  # type: ignore[arg-type]
-        return lowered.compile(safe)  # type: ignore[arg-type]
+        executable = _compile_with(lowered, safe, options)
+        if time.monotonic() - began > _LONG_COMPILATION_SECONDS:
+            return_freed_memory()
+        return executable
 
     @property
     def executable(self) -> jax.stages.Compiled:
