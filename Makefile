@@ -8,7 +8,7 @@ OUT ?= results/$(basename $(notdir $(CONFIG)))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
-INSTALL := $(BIN)/python -m pip install -q $(PINS:%=-c %)
+INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: run test test-slow lint docs figures reproduce benchmark install install-test

@@ -58,8 +58,9 @@ def test_every_metric_equals_its_definition():
         "to_teacher": inorm.metrics.angle(lambda problem: problem.teacher),
     }
     run = inorm.train(problem, optax.adagrad(0.5), steps=9, metrics=[*inorm.metrics.NAMES, own])
-    w = descend(X, Y, 0.5, 9, loss="logistic", w0=W0, adagrad=True)[-1]
+    *_, before, w = descend(X, Y, 0.5, 9, loss="logistic", w0=W0, adagrad=True)
     expected = {
+        "batch_loss": mean_loss("logistic", X, Y, before),
         "population_risk": (w - teacher) @ covariance @ (w - teacher) + 0.3,
         "norm": np.linalg.norm(w),
         "outside_span": np.linalg.norm(w - projector(X) @ w) / np.linalg.norm(w),
