@@ -25,7 +25,7 @@ _HARMLESS = """
     eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p
     logistic lt max min mul name ne neg not or pow reduce_and reduce_max reduce_min reduce_or
     reduce_precision reduce_prod reduce_sum rem round rsqrt select_n sign sin sinh slice split sqrt
-    square squeeze stack stop_gradient sub tan tanh tile top_k transpose unstack xor
+    square squeeze stack stop_gradient sub tan tanh tile transpose unstack xor
 """.split()  # noqa: SIM905
 
 
@@ -123,6 +123,8 @@ def _leaves_rows_alone(eqn: core.JaxprEqn, inputs: list[PyTree], output: PyTree)
         return not any(params["padding_config"][axis])
     if name.startswith("cum"):
         return axis != params["axis"]
+    if name == "top_k":
+        return axis != params.get("axis", type_of(eqn.invars[0]).ndim - 1)
     if name == "rev":
         return axis not in params["dimensions"]
     return name in ("iota", "sort") and axis != params["dimension"]

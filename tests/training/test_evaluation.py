@@ -43,6 +43,7 @@ COUPLED = {
     "rolled": lambda x: jnp.roll(x, 1, 0),
     "reversed": lambda x: x[::-1],
     "sorted": lambda x: jnp.sort(x, 0),
+    "ranked": lambda x: jax.lax.top_k(x.T, len(x))[0].T,
     "shifted": lambda x: jax.lax.pad(x, 0.0, ((1, -1, 0), (0, 0, 0), (0, 0, 0))),
     "contrastive": lambda x: (x[:, 0] @ x[:, 0].T).sum(1),
     "scrambled": lambda x: x.reshape(24, len(x)).sum(0),
