@@ -146,30 +146,45 @@ def no_shuffles(blocks: Blocks) -> Shuffles | None:
     return Shuffles(jnp.int32(-1), jnp.zeros(shape, jnp.int32))
 
 
-def _shuffles_from(first: jax.Array, old: Shuffles, key: Key, blocks: Blocks) -> Shuffles:
-    def shuffled() -> Shuffles:
-        epochs = first + jnp.arange(blocks.epochs, dtype=jnp.int32)
-        orders = epoch_orders(key, epochs, blocks.examples)
-        return Shuffles(first, orders[:, : old.orders[0].size].reshape(old.orders.shape))
+def _shuffles_from(
+    begin: jax.Array, old: Shuffles | None, key: Key, blocks: Blocks
+) -> Shuffles | None:
+    """Those of the block after step `begin`. A sort is slow, so a short block reuses some."""
+    if old is None:
+        return None
+    first, size = begin // blocks.batches, old.orders[0].size
+
+    def shuffled(epoch: jax.Array, count: int) -> jax.Array:
+        orders = epoch_orders(key, epoch + jnp.arange(count, dtype=jnp.int32), blocks.examples)
+        return orders[:, :size].reshape(count, *old.orders.shape[1:])
+
+    def moved_on(dropped: jax.Array, orders: jax.Array) -> jax.Array:
+        return jnp.concatenate([orders[1:], shuffled(dropped + blocks.epochs, 1)])
 
     if blocks.length >= blocks.batches:
-        return shuffled()
-    return jax.lax.cond(first == old.first, lambda: old, shuffled)
+        return Shuffles(first, shuffled(first, blocks.epochs))
+    overlaps = (old.first >= 0) & (old.first <= first) & (first < old.first + blocks.epochs)
+    oldest = jnp.where(overlaps, old.first, first - blocks.epochs)
+    return Shuffles(first, jax.lax.fori_loop(oldest, first, moved_on, old.orders))
 
 
 def run_block(
+    step: Staged, key: Key, blocks: Blocks, position: Position, end: jax.Array, count: jax.Array
+) -> Position:
+    """Take the `count` steps that lead up to step `end`."""
+    shuffles = _shuffles_from(end - count, position[1], key, blocks)
+    return _take_steps(step, blocks, (position[0], shuffles), end, count, False), shuffles
+
+
+def _take_steps(
     step: Staged,
-    key: Key,
     blocks: Blocks,
     position: Position,
     end: jax.Array,
     count: jax.Array,
-    rematerialise: bool = False,
-) -> Position:
-    """Take the `count` steps that lead up to step `end`."""
+    rematerialise: bool,
+) -> Carry:
     (carry, shuffles), begin = position, end - count
-    if shuffles is not None:
-        shuffles = _shuffles_from(begin // blocks.batches, shuffles, key, blocks)
 
     def one_step(state: tuple[Carry, jax.Array], _: None) -> tuple[tuple[Carry, jax.Array], None]:
         carry, clock = state
@@ -189,7 +204,7 @@ def run_block(
 
     body = jax.checkpoint(one_step, prevent_cse=False) if rematerialise else one_step
     (carry, _), _ = jax.lax.scan(body, (carry, end - blocks.length), length=blocks.length)
-    return carry, shuffles
+    return carry
 
 
 def run_stretch(
@@ -259,16 +274,23 @@ def _loop(
     if not len(blocks.ends):
         return first, trajectory.finish(trajectory.start, last)
 
-    def block(position: Position, bounds: PyTree) -> tuple[Position, Record]:
+    def advance(position: Position, bounds: PyTree) -> tuple[Carry, Record]:
         end, count, is_recorded = bounds
-        after = run_block(step, trajectory.key, blocks, position, end, count, rematerialise)
-        reading = functools.partial(read, after[0], end)
+        carry = _take_steps(step, blocks, position, end, count, rematerialise)
+        reading = functools.partial(read, carry, end)
         if blocks.is_recorded.all():
-            return after, reading()
-        return after, jax.lax.cond(is_recorded, reading, read.zeros)
+            return carry, reading()
+        return carry, jax.lax.cond(is_recorded, reading, read.zeros)
+
+    def block(position: Position, bounds: PyTree) -> tuple[Position, Record]:
+        # Outside the checkpoint, so that reverse mode does not shuffle again.
+        shuffles = _shuffles_from(bounds[0] - bounds[1], position[1], trajectory.key, blocks)
+        steps = jax.checkpoint(advance, prevent_cse=False) if rematerialise else advance
+        carry, record = steps((position[0], shuffles), bounds)
+        return (carry, shuffles), record
 
     (carry, _), records = jax.lax.scan(
-        jax.checkpoint(block, prevent_cse=False) if rematerialise else block,
+        block,
         (trajectory.start, no_shuffles(blocks)),
         (begin + blocks.ends, blocks.counts, blocks.is_recorded),
     )
