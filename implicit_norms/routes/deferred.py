@@ -46,7 +46,7 @@ class DeferredRoute(Route):
         assert method is not None and method.span is not None and method.unprojected is not None
         view = ProjectedView(View(problem), method.span)
         refusal = refusal_unless(holds_rows(method.span, problem.X))
-        return Plan(problem, method.unprojected, view, refusal, opt_state=lambda at: None)
+        return Plan(problem, method.unprojected, view, refusal)
 
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_norm
 from implicit_norms.core.checks import is_concrete
@@ -61,8 +62,9 @@ class ReducedRoute(Route):
         problem, reduction = request.linear_problem, request.reduction
         assert isinstance(reduction, Reduction)
         if request.differentiable and reduction.curvature:
-            return _differentiable_plan(problem, reduction)
-        plan, view = plan_in_eigenbasis(request, reduction)
+            plan, view = _differentiable_plan(problem, reduction)
+        else:
+            plan, view = plan_in_eigenbasis(request, reduction)
         return plan._replace(opt_state=lambda at: own_state(request, view, at.opt_state))
 
 
@@ -129,25 +131,27 @@ def own_state(request: Request, view: ReducedView, state: OptState) -> OptState:
     """The state of the user's optimizer, from that of the one in the basis. None if not known."""
     reduction = request.reduction
     assert isinstance(reduction, Reduction)
-    if reduction.span or reduction.ball or reduction.curvature:
-        return None
+    # A projection has no state of its own, and one onto the span changes no gradient.
     like = trace(request.optimizer.init, shapes_of(request.problem.w0)).shapes
     if reduction.proof is not None:
-        return reduction.proof.own_state(state, view.vector, like)
-    if any(leaf.ndim for leaf in jax.tree.leaves(like)):
-        return None
-    # Counts and step sizes are the same in any basis.
-    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(state))
+        return reduction.proof.own_state(state, view.vector, like, request.steps)
+    leaves = []
+    for part in jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, optax.TraceState)):
+        if isinstance(part, optax.TraceState):  # the momentum of `pgd`, which is a sum of steps
+            leaves += jax.tree.leaves(view.vector(part.trace))
+        elif part.ndim:
+            return None
+        else:  # counts and step sizes are the same in any basis
+            leaves.append(part)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _differentiable_plan(problem: LinearProblem, reduction: Reduction) -> Plan:
+def _differentiable_plan(problem: LinearProblem, reduction: Reduction) -> tuple[Plan, ReducedView]:
     """In a basis that moves with the data, since the plain loop would need a d x d matrix."""
     (basis, _, _), condition = conditioned_bases(problem.X, reduction.preconditioner)
     view = ReducedView(problem, basis, problem.X @ basis, holds_start=False)
     refusal = refusal_unless(is_resolved(condition))
-    return Plan(
-        view.reduced_problem(), reduction.whitened(None), view, refusal, opt_state=lambda at: None
-    )
+    return Plan(view.reduced_problem(), reduction.whitened(None), view, refusal), view
 
 
 def _feeds_back(reduction: Reduction) -> bool:

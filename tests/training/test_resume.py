@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 X, Y, W0 = gaussian(0, 7, 12) / 2, gaussian(1, 7), gaussian(2, 12)
 DECAYED = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.8, nesterov=True))
 SCHEDULE = optax.linear_schedule(0.2, 0.0, 20)
+HALVING = optax.piecewise_constant_schedule(0.25, {3: 0.5, 9: 0.5})  # exact in float32
 
 
 def loss(w):
@@ -31,6 +32,9 @@ def assert_same(actual, expected):
         ("spectral", inorm.pgd(0.1, np.linspace(1, 2, 12), momentum=0.5)),
         ("reduced", optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(SCHEDULE, 0.9))),
         ("reduced", inorm.normalized_pgd(SCHEDULE)),
+        ("spectral", optax.inject_hyperparams(optax.sgd)(0.1, 0.8)),
+        ("reduced", optax.inject_hyperparams(optax.sgd)(HALVING)),
+        ("reduced", inorm.pgd(HALVING, np.linspace(1, 2, 12), momentum=0.5)),
     ],
 )
 def test_two_parts_are_one_run_after_a_shortcut(route, optimizer):
@@ -41,6 +45,28 @@ def test_two_parts_are_one_run_after_a_shortcut(route, optimizer):
     assert_same((second.params, second.opt_state), optax_loop(optimizer, loss, W0, 13))
     assert second.steps.tolist() == [7, 8, 10, 13]
     assert second.metrics["train_loss"][0] == pytest.approx(float(loss(first.params)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "route, make",
+    [
+        ("spectral", lambda span: inorm.projected(optax.sgd(0.1, 0.8), span)),
+        ("deferred", lambda span: inorm.projected(optax.adam(0.1), span)),
+        ("reduced", lambda span: inorm.newton(SCHEDULE, damping=0.1)),
+        ("reduced", lambda _: inorm.projected(inorm.pgd(0.1, momentum=0.5), inorm.norm_ball(0.2))),
+    ],
+    ids=["span", "deferred span", "newton", "ball"],
+)
+def test_a_shortcut_keeps_the_state_beside_a_set_or_curvature(route, make):
+    optimizer, w = make(inorm.data_span(X)), jnp.zeros(12)
+    run = inorm.train(inorm.LinearProblem(X, Y), optimizer, steps=5, record=1, route=route)
+    update = jax.jit(lambda w, state: optimizer.update(jax.grad(loss)(w), state, w, value_fn=loss))
+    state = optimizer.init(w)
+    for _ in range(5):
+        change, state = update(w, state)
+        w += change
+    assert_same((run.params, run.opt_state), (w, state))
 
 
 @pytest.mark.slow
@@ -126,7 +152,7 @@ def test_a_run_that_does_not_suit_is_refused():
         inorm.train(problem, adam, steps=1, resume=run, route="reduced")
     with pytest.raises(TypeError, match="a run that train returned"):
         inorm.train(problem, adam, steps=1, resume=run.params)
-    projected = inorm.projected(adam, inorm.data_span(X))
-    run = inorm.train(problem, projected, steps=0, route="deferred")
+    accelerated = inorm.accelerated_pgd(0.1)
+    run = inorm.train(problem, accelerated, steps=0, route="reduced")
     with pytest.raises(ValueError, match="route='general'"):
-        inorm.train(problem, projected, steps=1, resume=run)
+        inorm.train(problem, accelerated, steps=1, resume=run)

@@ -1,6 +1,6 @@
 """Proving from its trace that an optimizer commutes with rotations, and running it in any basis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import jax
@@ -22,6 +22,9 @@ from implicit_norms.tracing.marks import PREFIX, all_owned_by, noting_owners, op
 from implicit_norms.tracing.staging import inner_jaxprs, shapes_of
 from implicit_norms.transforms.base import Transformation
 from implicit_norms.transforms.conventions import extra_arguments, scores_other_weights
+
+# A closed form takes no steps, and must not spend long on counting them.
+_MOST_STEPS_TO_COUNT = 10**6
 
 
 class Equivariant(Node):
@@ -84,18 +87,35 @@ class Equivariant(Node):
     def transformation(self) -> Transformation:
         return Transformation(self.init, self.update)  # type: ignore[arg-type]
 
+    def _clocks_after(self, steps: int) -> dict[Hashable, jax.Array]:
+        proof = self._proof
+
+        def read(terms: PyTree, clocks: list[jax.Array]) -> list[jax.Array]:
+            inputs: PyTree = self._constants | dict(zip(proof.clocks, clocks, strict=False))
+            return evaluate_terms([terms[name] for name in proof.clocks], inputs, jnp.zeros(()), {})
+
+        first = read(proof.start, [])
+        last = jax.lax.fori_loop(0, steps, lambda _, now: read(proof.following, now), first)
+        return dict(zip(proof.clocks, last, strict=True))
+
     def own_state(
-        self, state: Sequence[jax.Array], vector: Callable[[jax.Array], Params], like: OptState
+        self,
+        state: Sequence[jax.Array],
+        vector: Callable[[jax.Array], Params],
+        like: OptState,
+        steps: int,
     ) -> OptState:
         """The state as the optimizer itself keeps it, given the vector that coordinates stand for.
 
-        It is None if a part that no update reads was left out, or if a preconditioner's basis
-        leaves open whether a vector is a gradient or a step.
+        Parts that no update reads were left out. It is None unless they follow from `steps`, or if
+        a preconditioner's basis leaves open whether a vector is a gradient or a step.
         """
         proof = self._proof
-        if len(state) < len(proof.start) or (proof.is_preconditioned and self.vector_states):
-            return None
         values = dict(zip(proof.live, state, strict=True))
+        if len(values) < len(proof.start) and steps <= _MOST_STEPS_TO_COUNT:
+            values = self._clocks_after(steps) | values
+        if len(values) < len(proof.start) or (proof.is_preconditioned and self.vector_states):
+            return None
         pieces = {proof.live[i]: jax.tree.leaves(vector(state[i])) for i in self.vector_states}
         shapes, structure = jax.tree.flatten(like)
 

@@ -50,6 +50,19 @@ class Proof:
             found = read & self.start.keys()
 
     @functools.cached_property
+    def clocks(self) -> list[Hashable]:
+        """The parts of the state that depend on the number of steps alone, such as counts."""
+        others: set[Hashable] = {"value"}
+
+        def is_clock(name: Hashable) -> bool:
+            terms = [self.start[name], self.following[name]]
+            return not (inputs_of(terms) & others or any(t.is_vector for t in reachable(terms)))
+
+        while found := {name for name in self.start.keys() - others if not is_clock(name)}:
+            others |= found
+        return [name for name in self.start if name not in others]
+
+    @functools.cached_property
     def reads_parameters(self) -> bool:
         """Whether it knows where the origin is: from the parameters, or by asking the loss."""
         states = [terms[name] for terms in (self.start, self.following) for name in self.live]
