@@ -21,6 +21,8 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import (
@@ -46,11 +48,54 @@ from implicit_norms.linalg.rank import (
 Elementwise = Callable[[jax.Array], jax.Array]
 
 
+def _zero_with_rule(tangent: Callable[[Array], Array]) -> Elementwise:
+    """A function that is zero, and whose tangent is `tangent` of its argument's.
+
+    In a second derivative of a scan, JAX 0.10 replaces a `custom_jvp` by its body, but a primitive
+    keeps its rule. This one has the values and the name of `select_n`, so that proofs and the
+    hashes of checkpoints take it for that.
+    """
+    primitive = core.Primitive("select_n")
+
+    def zero(x: Array) -> Array:
+        # Unlike zeros_like, this is batched whenever x is, as a later derivative of a vmap needs.
+        return primitive.bind(jnp.zeros_like(x, bool), jnp.zeros_like(x), x)
+
+    def batched(_: object, args: list[Array], axes: list[int | None]) -> tuple[Array, int | None]:
+        if all(axis is None for axis in axes):
+            return primitive.bind(*args), None
+        plain = jax.make_jaxpr(jax.vmap(jax.lax.select_n, tuple(axes)))(*args)
+        own = {jax.lax.select_n_p: primitive}
+        eqns = [e.replace(primitive=own.get(e.primitive, e.primitive)) for e in plain.eqns]
+        return jax.core.eval_jaxpr(plain.jaxpr.replace(eqns=eqns), plain.consts, *args)[0], 0
+
+    primitive.def_impl(jax.lax.select_n)
+    primitive.def_abstract_eval(lambda never, zeros, x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(jax.lax.select_n, multiple_results=False))
+    ad.primitive_jvps[primitive] = lambda args, tangents: (zero(args[2]), tangent(tangents[2]))
+    batching.fancy_primitive_batchers[primitive] = batched
+    return zero
+
+
+def _refuse_second_derivative(*unused: object) -> NoReturn:
+    raise NotImplementedError(
+        "Matrix roots, powers and exact iterates have first derivatives in the matrix, "
+        "but no second ones."
+    )
+
+
+_passing_tangent = _zero_with_rule(lambda tangent: tangent)
+# Checkpoints' hashes include these two calls around the primitive.
+_refusing_tangent = jax.custom_jvp(_zero_with_rule(_refuse_second_derivative))
+_constant_one = jax.custom_jvp(lambda x: 1 + _refusing_tangent(x))
+_refusing_tangent.defjvp(_refuse_second_derivative)
+_constant_one.defjvp(_refuse_second_derivative)
+
+
 @jax.custom_jvp
 def tangent_only(x: jax.Array) -> jax.Array:
     """Zero, with the derivatives of x. Unless it is differentiated, x is never computed by jit."""
-    # Unlike zeros_like, this is batched whenever x is, as a later derivative of a vmap requires.
-    return jax.lax.select(jnp.zeros_like(x, bool), x, jnp.zeros_like(x))
+    return _passing_tangent(x)
 
 
 @tangent_only.defjvp
@@ -71,19 +116,6 @@ def _first_tangent_only_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     return tangent_only(stop_gradient(primals[0])), tangents[0] * _constant_one(primals[0])
-
-
-@jax.custom_jvp
-def _constant_one(x: jax.Array) -> jax.Array:
-    return 1 + tangent_only(x)
-
-
-@_constant_one.defjvp
-def _refuse_second_derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-    raise NotImplementedError(
-        "Matrix roots, powers and exact iterates have first derivatives in the matrix, "
-        "but no second ones."
-    )
 
 
 def in_eigenbasis(function: Elementwise, eigenvalues: jax.Array, matrix: jax.Array) -> jax.Array:
