@@ -48,7 +48,7 @@ from implicit_norms.linalg.rank import (
 Elementwise = Callable[[jax.Array], jax.Array]
 
 
-def _zero_with_rule(tangent: Callable[[Array], Array]) -> Elementwise:
+def _zero_with_rule(tangent: Callable[[Array], Array | ad.Zero]) -> Elementwise:
     """A function that is zero, and whose tangent is `tangent` of its argument's.
 
     In a second derivative of a scan, JAX 0.10 replaces a `custom_jvp` by its body, but a primitive
@@ -84,9 +84,14 @@ def _refuse_second_derivative(*unused: object) -> NoReturn:
     )
 
 
+def _undefined(tangent: Array | ad.Zero) -> Array | ad.Zero:
+    return tangent if isinstance(tangent, ad.Zero) else tangent * jnp.nan
+
+
 _passing_tangent = _zero_with_rule(lambda tangent: tangent)
-# Checkpoints' hashes include these two calls around the primitive.
-_refusing_tangent = jax.custom_jvp(_zero_with_rule(_refuse_second_derivative))
+# Checkpoints' hashes include these two calls around the primitive. Where a scan has dropped them,
+# the result is NaN and no error, so that a branch that is never taken does no harm.
+_refusing_tangent = jax.custom_jvp(_zero_with_rule(_undefined))
 _constant_one = jax.custom_jvp(lambda x: 1 + _refusing_tangent(x))
 _refusing_tangent.defjvp(_refuse_second_derivative)
 _constant_one.defjvp(_refuse_second_derivative)
