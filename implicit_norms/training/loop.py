@@ -18,7 +18,7 @@ import numpy as np
 from implicit_norms.core.arrays import any_lane
 from implicit_norms.core.types import Key, PyTree
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.staging import summarise
+from implicit_norms.tracing.staging import all_equations, summarise, type_of
 from implicit_norms.tracing.tuning import tuned_for_cpu
 from implicit_norms.training.schedule import epoch_orders
 from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
@@ -27,6 +27,9 @@ from implicit_norms.training.trajectory import Carry, Final, Record, Trajectory
 _BLOCK_OVERHEAD, _MASK_OVERHEAD = 4, 0.1
 # The batches of a whole block are laid out before it starts.
 _LONGEST_WITH_BATCHES = 1024
+# Reverse mode keeps a block's matrix products if they are smaller than its states, and have at most
+# this many entries in all. So a long or large run stores none.
+_MOST_PRODUCTS_KEPT = 2**17
 
 
 class Stretch(NamedTuple):
@@ -202,9 +205,22 @@ def _take_steps(
             following = [a if a is b else jax.lax.select(clock >= begin, a, b) for a, b in pairs]
         return (following, clock + 1), None
 
-    body = jax.checkpoint(one_step, prevent_cse=False) if rematerialise else one_step
+    body = one_step
+    if rematerialise:
+        room = min(sum(leaf.size for leaf in carry), _MOST_PRODUCTS_KEPT // blocks.length)
+        keeps = _product_entries(step) <= room
+        policy = jax.checkpoint_policies.dots_saveable if keeps else None
+        body = jax.checkpoint(one_step, prevent_cse=False, policy=policy)
     (carry, _), _ = jax.lax.scan(body, (carry, end - blocks.length), length=blocks.length)
     return carry
+
+
+def _product_entries(step: Staged) -> float:
+    """The size of the results of a step's products. Convolutions and loops count as endless."""
+    eqns = [(eqn.primitive.name, eqn.outvars) for eqn in all_equations(step.recipe.jaxpr)]
+    if any(name in ("scan", "conv_general_dilated") for name, _ in eqns):
+        return math.inf
+    return sum(type_of(results[0]).size for name, results in eqns if name == "dot_general")
 
 
 def run_stretch(
