@@ -89,6 +89,8 @@ def test_a_full_disk_is_one_line_and_the_run_goes_on_elsewhere(config, tmp_path,
     text = CONFIG.replace("[0.01, 0.1]", "{ from = 0.001, to = 0.1, count = 200 }")
     config.write_text(text.replace("figures = []", "" if room > 12_000 else "figures = []"))
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    # A cache that other tests share would be left with files that are cut short.
+    limit += "; import jax; jax.config.update('jax_enable_compilation_cache', False)"
     done = run_alone(limit, config, "--out", tmp_path / "full")
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-1].startswith("Error: There is no room to write into")
