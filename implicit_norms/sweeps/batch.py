@@ -78,7 +78,9 @@ def _uses_of_an_entry(function: Staged) -> float:
 def seconds_of(function: Staged, widths: Widths, speeds: Speeds) -> float:
     """A rough time for one call on all of a batch's runs."""
     work, runs = summarise(function.recipe.jaxpr), widths.instances * widths.lanes
-    lanes = max(widths.lanes, _LANES_OF_ONE_PRODUCT / max(_uses_of_an_entry(function), 1))
+    lanes: float = widths.lanes
+    if lanes < _LANES_OF_ONE_PRODUCT:
+        lanes = max(lanes, _LANES_OF_ONE_PRODUCT / max(_uses_of_an_entry(function), 1))
     products = work.flops * widths.instances * lanes
     entries = work.entries * runs / speeds.entries
     return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds
@@ -243,7 +245,7 @@ def _stages(compiler: Compiler, begins_at: int) -> Stages:
     blocks = Blocks.of(run.settings.recorded, run.examples, run.batch_size, longest)
     blocks = dataclasses.replace(blocks, resumed_at=begins_at)
     # Charging each block for a record would leave a heavy step alone in its call.
-    gap = np.min(np.diff(blocks.recorded), initial=blocks.recorded[-1])
+    gap = int(np.min(np.diff(blocks.recorded), initial=blocks.recorded[-1]))
     each = blocks.length * stepping + seconds_of(read, widths, speeds) / max(
         1, gap // blocks.length
     )
