@@ -9,17 +9,13 @@ import numpy.typing
 # Nested containers of arrays. No static type can describe them, so the names say what they hold.
 PyTree: TypeAlias = Any
 Params: TypeAlias = PyTree
-Updates: TypeAlias = PyTree
-OptState: TypeAlias = PyTree
-ModelState: TypeAlias = PyTree
 # An array, or a pytree of arrays, with a leading example axis.
 Inputs: TypeAlias = PyTree
 
 # What `json` reads and writes.
 Json: TypeAlias = Any
 
-# Classes of jaxlib, which has no stubs.
-TreeDef: TypeAlias = Any
+# A class of jaxlib, which has no stubs.
 Device: TypeAlias = Any
 
 # Anything that converts to an array of numbers: JAX and NumPy arrays, nested lists, data frames.

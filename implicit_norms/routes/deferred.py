@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.core.types import Params, PyTree
 from implicit_norms.problems.base import BatchObjective, Problem
 from implicit_norms.routes.base import Plan, Request, Route, nonlinearity
 from implicit_norms.routes.eigenbasis import refusal_unless
@@ -50,7 +50,7 @@ class DeferredRoute(Route):
 
 
 def _reads_parameters(optimizer: Transformation, problem: Problem) -> bool:
-    def update(params: Params, grad: Updates, state: OptState, value: jax.Array) -> PyTree:
+    def update(params: Params, grad: Params, state: PyTree, value: jax.Array) -> PyTree:
         value_fn = BatchObjective(problem, params, problem.full_batch, None, jax.random.key(0))
         return optimizer.update(
             grad, state, params, **extra_arguments(state, value, grad, value_fn)

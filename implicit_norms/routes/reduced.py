@@ -8,7 +8,7 @@ import optax
 
 from implicit_norms.core.arrays import epsilon, precise, safe_norm
 from implicit_norms.core.checks import is_concrete
-from implicit_norms.core.types import Flag, OptState
+from implicit_norms.core.types import Flag, PyTree
 from implicit_norms.geometry.bases import conditioned_bases
 from implicit_norms.geometry.preconditioners import Diagonal, Scalar, same_norm
 from implicit_norms.geometry.sets import Ball, Span, norm_ball
@@ -127,7 +127,7 @@ def _follows_start(view: ReducedView, reduction: Reduction, found: Eigenbasis) -
     return is_outside | is_constant(view.problem.w0)
 
 
-def own_state(request: Request, view: ReducedView, state: OptState) -> OptState:
+def own_state(request: Request, view: ReducedView, state: PyTree) -> PyTree:
     """The state of the user's optimizer, from that of the one in the basis. None if not known."""
     reduction = request.reduction
     assert isinstance(reduction, Reduction)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from implicit_norms.core.compiler import jit
-from implicit_norms.core.types import OptState
+from implicit_norms.core.types import PyTree
 from implicit_norms.routes.base import Plan, Request
 from implicit_norms.routes.proving import Reduction
 from implicit_norms.routes.proving.equivariance import Equivariant
@@ -43,7 +43,7 @@ class SpectralRoute(ReducedRoute):
         bits = request.steps.bit_length()
         solve = functools.partial(_solve, plan.problem, proof, bits, request.differentiable)
 
-        def opt_state(at: Snapshot) -> OptState:
+        def opt_state(at: Snapshot) -> PyTree:
             state = proof.init(view.start)  # its scalars never change
             for row, index in enumerate(proof.vector_states, 1):
                 state[index] = solve(row, at.step)

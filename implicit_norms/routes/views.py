@@ -15,16 +15,7 @@ import optax
 from implicit_norms.core.arrays import precise, safe_divide, safe_norm
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import Columns, cast_like
-from implicit_norms.core.types import (
-    GridValue,
-    Inputs,
-    Key,
-    ModelState,
-    OptState,
-    Params,
-    PyTree,
-    Updates,
-)
+from implicit_norms.core.types import GridValue, Inputs, Key, Params, PyTree
 from implicit_norms.geometry.sets import Span
 from implicit_norms.losses.base import mean_value
 from implicit_norms.problems.base import Batch, Problem, Split, TrainingSplit
@@ -36,8 +27,8 @@ class Snapshot(NamedTuple):
 
     variables: PyTree
     step: jax.Array
-    state: ModelState
-    opt_state: OptState
+    state: PyTree
+    opt_state: PyTree
     grid: Mapping[str, GridValue]
     batch_loss: jax.Array | None = None
 
@@ -209,12 +200,12 @@ class DiagonalProblem(Problem):
     def gradient_at(self, params: jax.Array) -> jax.Array:
         return self.X * (self.X * params - self.y)
 
-    def value(self, params: Params, batch: Batch, state: ModelState, key: Key) -> jax.Array:
+    def value(self, params: Params, batch: Batch, state: PyTree, key: Key) -> jax.Array:
         return self.loss_at(params)
 
     def value_and_grad(
-        self, params: Params, batch: Batch, state: ModelState, key: Key
-    ) -> tuple[jax.Array, Updates, ModelState]:
+        self, params: Params, batch: Batch, state: PyTree, key: Key
+    ) -> tuple[jax.Array, Params, PyTree]:
         return self.loss_at(params), self.gradient_at(params), state
 
 

@@ -17,6 +17,7 @@ from jax.extend import core
 
 from implicit_norms.core.compiler import FUSION_OPTION
 from implicit_norms.core.types import Device, Key, PyTree
+from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.sweeps.outcomes import Varies
 from implicit_norms.sweeps.placement import mesh_of
 from implicit_norms.sweeps.plan.sources import Arrays, stacked_flags
@@ -32,20 +33,19 @@ from implicit_norms.tracing.staging import (
     summarise,
     type_of,
 )
-from implicit_norms.tracing.tuning import reads_images_or_sequences
 from implicit_norms.tracing.unbatching import drawing_like_a_loop
 from implicit_norms.training.loop import Blocks, no_shuffles, run_stretch, run_whole
 from implicit_norms.training.trajectory import Final, Trajectory
 
 # Up to so many array entries, a CPU needs less time for a job than for optimising its program at
 # this level.
-_LEVELS = ((4e6, 0), (2e7, 1))
+_LEVELS = ((1e7, 0), (1e8, 1))
 # With jaxlib 0.10, these compile a small program in a quarter of the time.
 _QUICKLY = (("xla_cpu_parallel_codegen_split_count", 1), ("xla_cpu_use_fusion_emitters", False))
 
 # XLA's default library for products, YNNPACK, wakes its threads for each one, and they then compete
 # with the runs on the other cores. This option switches it off. The other library is slower on
-# small products, in float64, in convolutions and in a transformer, and is not measured off x86.
+# small products, in float64 and in networks, and is not measured off x86.
 _PLAIN_PRODUCTS = (FUSION_OPTION, "")
 _LARGE_PRODUCT_FLOPS = 2e5
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -301,11 +301,8 @@ def _entries(run: TracedRun) -> float:
 
 def _has_large_float32_products(step: core.Jaxpr) -> bool:
     products = [eqn for eqn in all_equations(step) if eqn.primitive.name == "dot_general"]
-    return (
-        any(flops_of(eqn) >= _LARGE_PRODUCT_FLOPS for eqn in products)
-        and all(type_of(eqn.outvars[0]).dtype == np.float32 for eqn in products)
-        and not reads_images_or_sequences(step)
-    )
+    is_float32 = all(type_of(eqn.outvars[0]).dtype == np.float32 for eqn in products)
+    return is_float32 and any(flops_of(eqn) >= _LARGE_PRODUCT_FLOPS for eqn in products)
 
 
 def compiler_options(run: TracedRun) -> CompilerOptions:
@@ -315,7 +312,12 @@ def compiler_options(run: TracedRun) -> CompilerOptions:
     for most, level in _LEVELS:
         if _entries(run) <= most:
             return ("xla_backend_optimization_level", level), *_QUICKLY
-    step = run.trajectory.step
-    if _ON_X86 and step is not None and _has_large_float32_products(step.recipe.jaxpr):
+    step, is_linear = run.trajectory.step, isinstance(run.inputs[0], LinearProblem)
+    if (
+        _ON_X86
+        and is_linear
+        and step is not None
+        and _has_large_float32_products(step.recipe.jaxpr)
+    ):
         return (_PLAIN_PRODUCTS,)
     return ()

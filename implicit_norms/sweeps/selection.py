@@ -11,7 +11,7 @@ import numpy as np
 
 from implicit_norms.core.checks import require, require_choice
 from implicit_norms.core.flatten import named_leaves
-from implicit_norms.core.types import ModelState, Params, PyTree
+from implicit_norms.core.types import Params, PyTree
 from implicit_norms.models.network import with_settings
 from implicit_norms.problems.base import Problem, require_problem
 from implicit_norms.sweeps.programs import as_plain, from_plain
@@ -234,7 +234,7 @@ def _at_edge(
     return flagged
 
 
-def restore(run: "xarray.Dataset", problem: Problem) -> tuple[Params, ModelState]:
+def restore(run: "xarray.Dataset", problem: Problem) -> tuple[Params, PyTree]:
     """Turns one run of a sweep back into its final parameters and model state.
 
     Args:

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import PyTree, TreeDef
+from implicit_norms.core.types import PyTree
 from implicit_norms.tracing.digests import content_hash, digest
 from implicit_norms.tracing.staging import Atom, all_equations, evaluate, shapes_of, trace, type_of
 
@@ -27,7 +27,7 @@ class Recipe:
     """A jaxpr without arrays, compared by what it computes."""
 
     identity: str
-    outputs: TreeDef = dataclasses.field(hash=False)
+    outputs: PyTree = dataclasses.field(hash=False)
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 

@@ -20,12 +20,12 @@ def _replacement(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
     return next(filter(None, (rule(eqn) for rule in _RULES)), None)
 
 
-def reads_images_or_sequences(jaxpr: core.Jaxpr) -> bool:
+def _reads_images_or_sequences(jaxpr: core.Jaxpr) -> bool:
     return any(is_convolution(eqn) or sums_over_several_axes(eqn) for eqn in all_equations(jaxpr))
 
 
 def tuned_for_cpu(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Any other program stays as it is, since the rules were not measured on its shapes."""
-    if not reads_images_or_sequences(jaxpr):
+    if not _reads_images_or_sequences(jaxpr):
         return jaxpr
     return rewritten(jaxpr, lambda _: True, _replacement)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from implicit_norms.core.checks import is_concrete, require
 from implicit_norms.core.flatten import cast_like
 from implicit_norms.core.pytrees import Extended
-from implicit_norms.core.types import ModelState, OptState, Params, PyTree, TreeDef
+from implicit_norms.core.types import Params, PyTree
 from implicit_norms.models.network import Settings, with_settings, without_settings
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.stepping import Progress, first_progress
@@ -39,8 +39,8 @@ class Run(Extended, _Fields):  # type: ignore[misc]
             that cannot recover it; `route="general"` always keeps it.
     """
 
-    state: ModelState = None
-    opt_state: OptState = None
+    state: PyTree = None
+    opt_state: PyTree = None
     # What the optimizer updates, if it scores other weights than those.
     _trained: PyTree = None
     _settings: Settings = ()
@@ -91,5 +91,5 @@ def progress_of(run: Run, problem: Problem, optimizer: Transformation) -> Progre
     return cast_like(jax.tree.map(jnp.asarray, found), wanted)
 
 
-def _layout(tree: PyTree) -> tuple[TreeDef, list[tuple[int, ...]]]:
+def _layout(tree: PyTree) -> tuple[PyTree, list[tuple[int, ...]]]:
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]

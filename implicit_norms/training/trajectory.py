@@ -11,15 +11,7 @@ import numpy as np
 from implicit_norms.core.arrays import epsilon, precise
 from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.flatten import cast_like
-from implicit_norms.core.types import (
-    Flag,
-    GridValue,
-    Key,
-    ModelState,
-    OptState,
-    Params,
-    PyTree,
-)
+from implicit_norms.core.types import Flag, GridValue, Key, Params, PyTree
 from implicit_norms.losses.base import mean_value
 from implicit_norms.losses.named import Exponential
 from implicit_norms.problems.base import Batch, Problem
@@ -35,7 +27,7 @@ from implicit_norms.training.schedule import augment_key, step_key
 from implicit_norms.transforms import conventions
 
 # From an optimizer's state and its parameters to the parameters that are scored and returned.
-Evaluate: TypeAlias = Callable[[OptState, Params], Params]
+Evaluate: TypeAlias = Callable[[PyTree, Params], Params]
 Carry: TypeAlias = list[jax.Array]
 # A run has diverged if its last loss is this many times its first.
 _BLOW_UP = 1e6
@@ -52,9 +44,9 @@ class Final(NamedTuple):
     """`trained` is what the optimizer updates, if that is not `params`."""
 
     params: Params
-    state: ModelState
+    state: PyTree
     finite: Flag
-    opt_state: OptState = None
+    opt_state: PyTree = None
     trained: PyTree = None
 
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import optax
 
 from implicit_norms.core.arrays import any_lane
-from implicit_norms.core.types import OptState, Params, PyTree, ScalarLike, Updates
+from implicit_norms.core.types import Params, PyTree, ScalarLike
 from implicit_norms.experiments.building.geometry import (
     POTENTIALS,
     PRECONDITIONERS,
@@ -72,10 +72,10 @@ def stopped_at(
     """
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Params) -> OptState:
+    def init(params: Params) -> PyTree:
         return jnp.bool_(True), inner.init(params)
 
-    def update(updates: Updates, state: OptState, params: Params = None, **extra: PyTree) -> Step:
+    def update(updates: Params, state: PyTree, params: Params = None, **extra: PyTree) -> Step:
         still = optax.tree.zeros_like(updates)
 
         def advance(carry: PyTree) -> PyTree:
@@ -188,7 +188,7 @@ def _plainly_projected(
     reproduction can show the difference from `projected`.
     """
 
-    def update(step: Updates, params: Params) -> Updates:
+    def update(step: Params, params: Params) -> Params:
         moved = functools.reduce(lambda w, s: s.project(w), sets, optax.apply_updates(params, step))
         return optax.tree.sub(moved, params)
 
@@ -203,8 +203,8 @@ def _decayed(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
         return decay * jnp.asarray(optax.tree.vdot(params, params)) / 2
 
     def update(
-        updates: Updates, state: OptState, params: Params = None, **extra: PyTree
-    ) -> tuple[Updates, OptState]:
+        updates: Params, state: PyTree, params: Params = None, **extra: PyTree
+    ) -> tuple[Params, PyTree]:
         grad = optax.tree.add_scale(updates, decay, params)
         value, loss = extra["value"] + penalty(params), extra["value_fn"]
         return inner.update(

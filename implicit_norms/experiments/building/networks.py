@@ -17,7 +17,7 @@ import optax
 from implicit_norms import ntk
 from implicit_norms.core.arrays import precise
 from implicit_norms.core.checks import is_concrete
-from implicit_norms.core.types import Key, Params, ScalarLike, Updates
+from implicit_norms.core.types import Key, Params, ScalarLike
 from implicit_norms.experiments.schema.keys import (
     Count,
     Keys,
@@ -205,7 +205,7 @@ class KernelFisher:
         return Factors(params, vectors, weights)
 
     @precise
-    def apply(self, factors: Factors, vector: Updates) -> Updates:
+    def apply(self, factors: Factors, vector: Params) -> Params:
         """Returns (F + damping I) ** -power times a vector shaped like the parameters.
 
         That is damping ** -power times (v - J' M J v / m), for an m x m matrix M that `factors`
@@ -228,9 +228,7 @@ class KernelFisher:
         def init(params: Params) -> _State:
             return _State(jnp.zeros((), jnp.int32), self.factorise(params))
 
-        def update(
-            updates: Updates, state: _State, params: Params = None
-        ) -> tuple[Updates, _State]:
+        def update(updates: Params, state: _State, params: Params = None) -> tuple[Params, _State]:
             factors = state.factors
             if refresh is not None:
                 due = (state.step > 0) & (state.step % refresh == 0)

@@ -26,7 +26,7 @@ from pydantic import InstanceOf, create_model
 
 from implicit_norms.core.arrays import safe_divide
 from implicit_norms.core.checks import require
-from implicit_norms.core.types import OptState, Params, PyTree, ScalarOrSchedule, Updates
+from implicit_norms.core.types import Params, PyTree, ScalarOrSchedule
 from implicit_norms.experiments.building.geometry import (
     POTENTIALS,
     PRECONDITIONERS,
@@ -294,7 +294,7 @@ class _FromOptax(OptimizerKeys):
             fail(f"{key}.schedule", "has no effect unless learning_rate is set too")
         first = self.at(**{name: values[0] for name, values in self.axes.items()})
 
-        def step(w: jax.Array) -> Updates:
+        def step(w: jax.Array) -> Params:
             optimizer = optax.with_extra_args_support(first.optax_optimizer())
             state = optimizer.init(w)
             return optimizer.update(w, state, w, **extra_arguments(state, w.sum(), w, jnp.sum))[0]  # type: ignore[arg-type]
@@ -360,7 +360,7 @@ class _DiagonalNetwork(InitialScale, Rated):
             factors = (jnp.full_like(w, self.initial_scale),) * 2
             return factors, descent.init(factors)
 
-        def update(g: Updates, state: _Factors, params: Params = None) -> tuple[Updates, _Factors]:
+        def update(g: Params, state: _Factors, params: Params = None) -> tuple[Params, _Factors]:
             (u, v), inner = state
             (du, dv), inner = descent.update((2 * u * g, -2 * v * g), inner)
             return du * (2 * u + du) - dv * (2 * v + dv), ((u + du, v + dv), inner)
@@ -378,15 +378,15 @@ def _with_line_search(
     """
     search = armijo_pgd(largest)
 
-    def init(params: Params) -> OptState:
+    def init(params: Params) -> PyTree:
         return descent.init(params), search.init(jnp.zeros(1, optax.tree.dtype(params, "highest")))
 
-    def update(updates: Updates, state: OptState, params: Params = None, **extra: PyTree) -> Step:
+    def update(updates: Params, state: PyTree, params: Params = None, **extra: PyTree) -> Step:
         direction, inner = descent.update(updates, state[0], params)
         # Along this line the loss falls at `slope`, so GD's step of size η is η times `direction`.
         slope = jnp.sqrt(jnp.maximum(-jnp.asarray(optax.tree.vdot(updates, direction)), 0))[None]
 
-        def moved(along: jax.Array) -> Updates:
+        def moved(along: jax.Array) -> Params:
             return optax.tree.scale(safe_divide(along, slope)[0], direction)
 
         def loss(along: jax.Array) -> jax.Array:

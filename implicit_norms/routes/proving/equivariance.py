@@ -11,7 +11,7 @@ from jax.extend import core
 from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.flatten import cast_like
 from implicit_norms.core.pytrees import Node
-from implicit_norms.core.types import OptState, Params, PyTree, Updates
+from implicit_norms.core.types import Params, PyTree
 from implicit_norms.geometry.preconditioners import Preconditioner
 from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Penalty
@@ -102,9 +102,9 @@ class Equivariant(Node):
         self,
         state: Sequence[jax.Array],
         vector: Callable[[jax.Array], Params],
-        like: OptState,
+        like: PyTree,
         steps: int,
-    ) -> OptState:
+    ) -> PyTree:
         """The state as the optimizer itself keeps it, given the vector that coordinates stand for.
 
         Parts that no update reads were left out. It is None unless they follow from `steps`, or if
@@ -190,7 +190,7 @@ def prove(
         states.append(shapes_of(state))
         return jax.tree.leaves(state)
 
-    def update(gradient: Updates, params: Params, value: jax.Array, state: OptState) -> PyTree:
+    def update(gradient: Params, params: Params, value: jax.Array, state: PyTree) -> PyTree:
         if penalty is not None:
             extra, slope = jax.value_and_grad(penalty)(params)
             value, gradient = value + extra, optax.tree.add(gradient, slope)

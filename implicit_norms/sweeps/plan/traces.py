@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from implicit_norms.core.checks import Verdicts, is_concrete, require, with_verdicts
-from implicit_norms.core.types import GridValue, OptState, Params, PyTree, Updates
+from implicit_norms.core.types import GridValue, Params, PyTree
 from implicit_norms.geometry.preconditioners import Scalar
 from implicit_norms.losses.base import Objective
 from implicit_norms.problems.base import Problem
@@ -214,9 +214,10 @@ class TracedRun:
         metrics = {name: m for name, m in (self.settings.metrics or {}).items() if m.axes}
         taken = {*job.factory.axes, *(name for m in metrics.values() for name in m.axes)}
         axes = {name: values for name, values in axes.items() if name in taken}
-        # Optax's own factories are tested to take tracers and Python numbers alike.
-        is_optax = str(getattr(job.factory.function, "__module__", "")).startswith("optax.")
-        if not axes or (is_optax and not metrics):
+        # Optax's factories are tested to take tracers and Python numbers alike. Ours test no type.
+        module = str(getattr(job.factory.function, "__module__", ""))
+        is_known = module.startswith(("optax.", "implicit_norms.transforms."))
+        if not axes or (is_known and not metrics):
             return set()
 
         def first_step(values: Mapping[str, GridValue], problem: Problem) -> PyTree:
@@ -308,12 +309,12 @@ def _merged(optimizers: Sequence[Transformation], index: jax.Array) -> Transform
             plain &= not (method.span or method.ball or method.curvature)
         require(plain, "Merging would hide the optimizer's description from the routes.")
 
-    def init(params: Params) -> OptState:
+    def init(params: Params) -> PyTree:
         return _looked_up([optimizer.init for optimizer in optimizers], index, params)
 
     def update(
-        updates: Updates, state: OptState, params: Params, *, value_fn: Objective, **extra: PyTree
-    ) -> tuple[Updates, OptState]:
+        updates: Params, state: PyTree, params: Params, *, value_fn: Objective, **extra: PyTree
+    ) -> tuple[Params, PyTree]:
         def of(optimizer: Transformation) -> Callable[..., PyTree]:
             return lambda args, extra: optimizer.update(*args, value_fn=value_fn, **extra)
 
