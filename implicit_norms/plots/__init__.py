@@ -1,4 +1,10 @@
-"""Figures of sweeps, risks and classifiers. Each function takes and returns matplotlib axes."""
+"""Figures of sweeps, risks and classifiers. Each function takes and returns matplotlib axes.
+
+A figure of a sweep first tunes the axes that it does not show, with `select_best`, and then draws
+the median over seeds. Runs that diverged or were stopped are left out of that, and marked. `style`
+holds what the figures share. Importing this package loads matplotlib, so the top level does so only
+on first use.
+"""
 
 from implicit_norms.plots.boundaries import decision_boundaries
 from implicit_norms.plots.grid_sensitivity import heatmap, sensitivity

@@ -1,4 +1,8 @@
-"""The compressed route: the squared loss on tall data, from one QR factorisation."""
+"""The compressed route: the squared loss on tall data, from one QR factorisation.
+
+If [X y] = Q R, then |X w - y| is the same on the d + 1 rows of R as on all n rows, for every w.
+The parameters do not change, so this serves any optimizer, Adam included.
+"""
 
 import jax
 import jax.numpy as jnp

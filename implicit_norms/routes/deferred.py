@@ -1,4 +1,9 @@
-"""The deferred route: a projection in every step, applied only at the recorded ones."""
+"""The deferred route: a projection in every step, applied only at the recorded ones.
+
+What a projection onto the span of the rows removes, no prediction and no gradient can see. So an
+optimizer that never reads its parameters takes the same steps without it, and the many projections
+of a run equal one at the end.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,9 @@
-"""A basis of the span of the data in which the features are orthogonal."""
+"""A basis of the span of the data in which the features are orthogonal.
+
+There are three ways to find it, each slower and more accurate than the last: from the Gram matrix,
+from a triangular factor, and from X itself. Only the data can tell which is enough. So the quickest
+is tried first, and answers with a `Refusal` that names the one to try next.
+"""
 
 import enum
 from typing import NamedTuple

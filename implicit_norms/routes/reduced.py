@@ -1,4 +1,11 @@
-"""The reduced route: the loop in a basis of the data span."""
+"""The reduced route: the loop in a basis of the data span.
+
+A gradient of a linear model is a combination of the training rows. An optimizer that treats all
+directions alike therefore never leaves their span, which has at most n dimensions. So the same
+optimizer, run on n coordinates, takes the same steps. In the eigenbasis the squared loss is also
+diagonal, and a step costs O(n). If the optimizer reads its parameters, as a weight decay does, one
+more coordinate holds the part of w0 that lies outside the span.
+"""
 
 import functools
 

@@ -1,4 +1,9 @@
-"""The spectral route: a linear optimizer on the squared loss, solved mode by mode."""
+"""The spectral route: a linear optimizer on the squared loss, solved mode by mode.
+
+In the reduced route's basis, the modes of the squared loss do not interact. If each step is the
+same linear map, then a mode and its momentum follow a small linear recurrence. Its t-th iterate
+takes O(log t) work, by repeated squaring, so no steps are taken at all.
+"""
 
 import functools
 

@@ -312,12 +312,7 @@ def compiler_options(run: TracedRun) -> CompilerOptions:
     for most, level in _LEVELS:
         if _entries(run) <= most:
             return ("xla_backend_optimization_level", level), *_QUICKLY
-    step, is_linear = run.trajectory.step, isinstance(run.inputs[0], LinearProblem)
-    if (
-        _ON_X86
-        and is_linear
-        and step is not None
-        and _has_large_float32_products(step.recipe.jaxpr)
-    ):
+    step = run.trajectory.step if isinstance(run.inputs[0], LinearProblem) else None
+    if _ON_X86 and step is not None and _has_large_float32_products(step.recipe.jaxpr):
         return (_PLAIN_PRODUCTS,)
     return ()

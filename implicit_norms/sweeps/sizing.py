@@ -1,4 +1,9 @@
-"""How wide a job's batches are, so that the memory budget holds and few programs are compiled."""
+"""How wide a job's batches are, so that the memory budget holds and few programs are compiled.
+
+The width has two limits. Speed sets the first: lanes share a light step's overhead, but only crowd
+a heavy one out of the cache. Memory sets the second, which is guessed from the trace, and checked
+against the compiler's own count when it is close.
+"""
 
 import functools
 from concurrent.futures import Executor

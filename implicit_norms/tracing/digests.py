@@ -1,4 +1,9 @@
-"""Hashes that are equal for programs, or arrays, that are equal."""
+"""Hashes that are equal for programs, or arrays, that are equal.
+
+A jaxpr is written out with its variables numbered in order, so names and addresses do not count.
+Compiled programs are found by these hashes, and stored checkpoints hold them. So a change to the
+text that is hashed needs a higher `TRACE_REVISION`.
+"""
 
 import functools
 import hashlib

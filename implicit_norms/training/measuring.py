@@ -1,4 +1,8 @@
-"""What a metric is, and how a user's function becomes one."""
+"""What a metric is, and how a user's function becomes one.
+
+A metric works in two stages. `prepare` gets a `View` of the problem, and does what all steps
+share, outside the loop. It returns a reading, which the loop calls on each recorded `Snapshot`.
+"""
 
 import dataclasses
 import inspect

@@ -1,4 +1,8 @@
-"""Which steps are recorded, and which examples each step sees."""
+"""Which steps are recorded, and which examples each step sees.
+
+Every draw is a function of the run's key and the step or epoch, and never of an earlier draw. So a
+run is the same however it is cut into blocks, batched with others, or resumed.
+"""
 
 import numbers
 from collections.abc import Iterable

@@ -1,4 +1,9 @@
-"""One differentiable training run."""
+"""One differentiable training run.
+
+`train` chooses a route, makes a `Trajectory` of it, and runs that in one program. Outside a
+transformation it then looks at the data's answer, and tries the next route if need be. Under one it
+cannot, so the program holds the plain loop too, behind a condition.
+"""
 
 import dataclasses
 import functools

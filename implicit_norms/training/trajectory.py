@@ -1,4 +1,9 @@
-"""A run on its route, as a start and traced functions that step it and read it."""
+"""A run on its route, as a start and traced functions that step it and read it.
+
+`trajectory_of` is the only place where a user's optimizer, model and metrics are called. It traces
+each once, for one step, and what comes out is arrays and jaxprs. The loop, `vmap` and the compiler
+then work on those, at any length and width, without calling the user's code again.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping

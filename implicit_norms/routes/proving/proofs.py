@@ -1,4 +1,9 @@
-"""An optimizer's traced `init` and `update` as terms in whole vectors, and what follows of them."""
+"""An optimizer's traced `init` and `update` as terms in whole vectors, and what follows of them.
+
+The state's leaves are labelled as `init` leaves them, and `update` is run on those labels. If every
+output is again a sum of scaled vectors or an invariant scalar, induction over the steps does the
+rest. The resulting `Proof` also shows whether the step is linear, and whether it reads the origin.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,9 @@
-"""A checkpoint folder as a whole: whose it is, its settings, and its finished result."""
+"""A checkpoint folder as a whole: whose it is, its settings, and its finished result.
+
+`sweep.json` holds the settings that all runs in the folder share. Among them are the recorded steps
+of each length that the sweep has had, since a longer run cannot record its past anew. Which runs
+are there is left to the files' own headers, so two calls can write into one folder.
+"""
 
 import contextlib
 import hashlib
