@@ -111,7 +111,25 @@ def test_every_norm_of_the_package_has_a_case():
     ours = {cls.__name__ for cls in leaves(inorm.Norm) if cls.__module__.startswith("implicit_")}
     # Bases, and the forms that another norm's methods or a solver make.
     derived = {"Norm", "Preconditioner", "KrylovPower", "_ScaledPower", "Flattened"}
-    assert ours - derived <= {type(case.build()).__name__ for case in CASES.values()}
+    covered = {type(case.build()).__name__ for case in CASES.values()} | {"TracedLpNorm"}
+    assert ours - derived <= covered
+
+
+def test_a_traced_p_has_duality_and_a_steepest_direction_but_no_projection():
+    @jax.jit
+    def operations(p, w):
+        norm = inorm.lp_norm(p)
+        assert type(norm).__name__ == "TracedLpNorm"
+        with pytest.raises(ValueError, match="number"):
+            norm.project_to_ball(w)
+        return norm.norm(w), norm.dual_norm(w), norm.steepest_direction(w)
+
+    _, length, dual = CASES["l3"]
+    assert not any(np.any(part) for part in operations(3.0, np.zeros(D)))
+    for w in POINTS:
+        value, dual_value, steepest = operations(3.0, w)
+        np.testing.assert_allclose([value, dual_value], [length(w), dual(w)], rtol=1e-5)
+        np.testing.assert_allclose([length(steepest), w @ steepest], [1, dual(w)], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -28,6 +28,7 @@ def test_large_float32_products_are_right_with_the_other_library(monkeypatch):
         return chosen[-1]
 
     monkeypatch.setattr(compiler, "_ON_X86", True)
+    monkeypatch.setattr(compiler, "_LEVELS", ())  # as for a long sweep
     monkeypatch.setattr(compiler, "compiler_options", recording)
     rng, rates = np.random.default_rng(0), np.array([1e-3, 3e-3])
     X, y = rng.normal(size=(200, 600)), rng.normal(size=200)
