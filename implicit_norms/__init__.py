@@ -19,6 +19,7 @@ from implicit_norms.data.tables import read_table
 from implicit_norms.diagnostics.diagnosis import diagnose
 from implicit_norms.geometry import potentials
 from implicit_norms.geometry.jacobian_span import jacobian_span
+from implicit_norms.geometry.layerwise import layerwise_norm, operator_norm
 from implicit_norms.geometry.low_rank import LowRank, inverse_covariance
 from implicit_norms.geometry.lp import lp_norm, schatten_norm
 from implicit_norms.geometry.norm import Norm, Preconditioner
@@ -88,6 +89,7 @@ __all__ = [
     "halving",
     "inverse_covariance",
     "jacobian_span",
+    "layerwise_norm",
     "load_results",
     "lp_norm",
     "margin_preconditioner",
@@ -101,6 +103,7 @@ __all__ = [
     "norm_profile",
     "normalized_pgd",
     "ntk",
+    "operator_norm",
     "pgd",
     "pgd_flow",
     "pgd_iterate",

@@ -31,6 +31,7 @@ _EQUINOX_LAYERS = {
     "torch": ("Linear", "Conv", "ConvTranspose", "GRUCell", "LSTMCell"),
     "vector": ("LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "PReLU"),
 }
+_BOXES = (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))
 
 
 class MatrixView(NamedTuple):
@@ -66,10 +67,18 @@ class MatrixView(NamedTuple):
         return (matrix.T if self.outputs_first else matrix).reshape(self.shape)
 
 
+def _unboxed(path: jax.tree_util.KeyPath) -> jax.tree_util.KeyPath:
+    """Flax wraps an array in a box in some trees, and not in others."""
+    return path[:-1] if len(path) > 1 and path[-1] in _BOXES else path
+
+
+def path_label(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path as in `params/Dense_0/kernel`. An array by itself is `w`."""
+    return jax.tree_util.keystr(_unboxed(path), simple=True, separator="/") if path else "w"
+
+
 def _view(path: jax.tree_util.KeyPath, shape: tuple[int, ...], layout: str) -> MatrixView:
-    names = [getattr(entry, "key", getattr(entry, "name", None)) for entry in path]
-    if names[-2:-1] in (["kernel"], ["bias"], ["scale"]) and names[-1] in ("value", "raw_value"):
-        names.pop()  # Flax wraps some arrays in a box
+    names = [getattr(entry, "key", getattr(entry, "name", None)) for entry in _unboxed(path)]
     if len(shape) < 2 or layout == "vector" or names[-1:] in (["bias"], ["scale"]):
         return MatrixView(shape, 0)
     if len(shape) == 3 and names[-2:] in ([role, "kernel"] for role in ("query", "key", "value")):

@@ -11,6 +11,7 @@ takes that same object.
 | `preconditioners` | the scalar, diagonal, dense and matrix-free forms, and `as_norm` |
 | `low_rank` | the form that scales to a large d, and `inverse_covariance` |
 | `lp` | the ℓp norms of entries and of singular values |
+| `layerwise` | operator norms, and any other that is the largest over a network's layers |
 | `potentials` | what mirror descent has in place of a norm |
 | `bases` | a basis of span(P X'), in which PGD is plain gradient descent |
 | `sets`, `jacobian_span` | spans and balls, which parameters are projected onto |

@@ -18,9 +18,10 @@ import optax
 from jax import Array, lax
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_power, working_dtype
-from implicit_norms.core.checks import is_in_own_program
+from implicit_norms.core.checks import is_in_own_program, require_choice
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import as_arrays, cast_like, gathered, ravel, sharded_like
+from implicit_norms.core.layouts import LAYOUTS, Layout, matrix_views
 from implicit_norms.core.types import Params, PyTree, ScalarLike
 from implicit_norms.geometry.norm import Norm, Preconditioner, shrinkage
 from implicit_norms.geometry.preconditioners import Scalar
@@ -252,15 +253,18 @@ def lp_norm(p: ScalarLike) -> Norm:
     return TracedLpNorm(p) if is_traced_exponent(p) else LpNorm(cast(float, p))
 
 
-def _matrices(tree: PyTree) -> list[Array]:
-    """Each leaf as a matrix whose columns are its last axis. A vector is one column."""
+def _matrices(tree: PyTree, layout: str) -> list[Array]:
+    """Each leaf as a matrix, or as its transpose, which has the same singular values."""
     leaves = gathered(jax.tree.leaves(in_common_type(tree)))
-    return [leaf.reshape(-1, leaf.shape[-1] if leaf.ndim > 1 else 1) for leaf in leaves]
+    return [
+        leaf.reshape(-1, 1 if view.is_vector else math.prod(view.shape[view.split :]))
+        for leaf, view in zip(leaves, matrix_views(tree, layout), strict=True)
+    ]
 
 
-def _mapped(function: SingularMap, tree: PyTree, extra: ScalarLike) -> PyTree:
+def _mapped(function: SingularMap, tree: PyTree, extra: ScalarLike, layout: str) -> PyTree:
     """`tree` with `function(values, extra)` for the singular values of all its leaves."""
-    (leaves, structure), matrices = jax.tree.flatten(tree), _matrices(tree)
+    (leaves, structure), matrices = jax.tree.flatten(tree), _matrices(tree, layout)
     results = map_singular_values(function, matrices, jnp.asarray(extra, matrices[0].dtype))
     pairs = zip(results, leaves, strict=True)
     shaped = [sharded_like(result.reshape(jnp.shape(leaf)), leaf) for result, leaf in pairs]
@@ -272,12 +276,16 @@ class SchattenNorm(Norm):
 
     euclidean_projection = True
     depends_on = "singular_values"
+    static_fields = ("layout",)
+    layout = "jax"  # for pickles that have none
 
-    def __init__(self, p: float) -> None:
-        self.of_values = LpNorm(p)
+    def __init__(self, p: float, layout: str = "jax") -> None:
+        require_choice(layout, LAYOUTS, "layout")
+        self.of_values, self.layout = LpNorm(p), layout
 
     def __repr__(self) -> str:
-        return f"schatten_norm({self.p:g})"
+        layout = "" if self.layout == "jax" else f", layout={self.layout!r}"
+        return f"schatten_norm({self.p:g}{layout})"
 
     @property
     def p(self) -> float:
@@ -294,11 +302,14 @@ class SchattenNorm(Norm):
     def quadratic_form(self) -> Preconditioner | None:
         return self.of_values.quadratic_form()
 
+    def _values(self, tree: Params) -> list[Array]:
+        return list(map(singular_values, _matrices(as_arrays(tree), self.layout)))
+
     def norm(self, w: Params) -> Array:
-        return self.of_values.norm(list(map(singular_values, _matrices(as_arrays(w)))))
+        return self.of_values.norm(self._values(w))
 
     def dual_norm(self, g: Params) -> Array:
-        return self.of_values.dual_norm(list(map(singular_values, _matrices(as_arrays(g)))))
+        return self.of_values.dual_norm(self._values(g))
 
     def steepest_direction(self, g: Params) -> Params:
         def direction(values: list[Array], _: Array) -> list[Array]:
@@ -306,24 +317,29 @@ class SchattenNorm(Norm):
             real = [jnp.where(s < gradient_floor(jnp.max(s)), 0, s) for s in values]
             return self.of_values.steepest_direction(real)
 
-        return _mapped(direction, as_arrays(g), 0.0)
+        return _mapped(direction, as_arrays(g), 0.0, self.layout)
 
     def project_to_ball(self, w: Params, radius: ScalarLike = 1.0) -> Params:
         """The nearest point in the Frobenius distance."""
         w = as_arrays(w)
         inside = self.norm(w) <= radius  # such a point is not even rounded
-        projected = _mapped(self.of_values.project_to_ball, w, radius)
+        projected = _mapped(self.of_values.project_to_ball, w, radius, self.layout)
         return jax.tree.map(lambda old, new: jnp.where(inside, old, new), w, projected)
 
 
-def schatten_norm(p: float) -> Norm:
+def schatten_norm(p: float, *, layout: Layout = "jax") -> Norm:
     """The ℓp norm of a matrix's singular values: nuclear for 1, Frobenius for 2, spectral for inf.
 
     For G = U diag(s) V', the steepest direction is U diag(u) V', with u that of s in ℓp. In the
     spectral norm it is U V' over the nonzero singular values, the step that Muon approximates.
 
-    A pytree counts as the block-diagonal matrix of its leaves. A vector is one column, and a leaf
-    with more axes keeps its last one for the columns.
+    A pytree counts as the block-diagonal matrix of its leaves. Each is read as a matrix from inputs
+    to outputs, as in `operator_norm`, so a bias or a scale is one column.
+
+    Args:
+        p: from 1 to `math.inf`.
+        layout: `jax` for leaves shaped (..., inputs, outputs), or `torch` for (outputs, inputs,
+            ...). It matters only to a leaf with more than two axes.
 
     Returns:
         A `Norm`, to pass wherever there is an argument `norm`.
@@ -335,4 +351,4 @@ def schatten_norm(p: float) -> Norm:
     >>> inorm.schatten_norm(math.inf).steepest_direction(G).diagonal().tolist()
     [1.0, -1.0]
     """
-    return SchattenNorm(p)
+    return SchattenNorm(p, layout)

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import implicit_norms as inorm
+from implicit_norms.geometry.layerwise import LargestOverLayers
 from implicit_norms.geometry.lp import SchattenNorm
 from tests.oracles import definite, gaussian, optax_loop, relative_error
 from tests.solutions.norm_oracles import schatten
@@ -72,6 +73,21 @@ def of_singular_values(p, q):
     return Case(lambda: inorm.schatten_norm(p), of(p), of(q))
 
 
+def operator(inputs, outputs, scale, sizes):
+    """The largest of `sizes` over the scale. SHAPE has three inputs and two outputs."""
+    return Case(
+        lambda: inorm.operator_norm(inputs, outputs),
+        lambda w: np.max(sizes(w.reshape(SHAPE))) / scale,
+        lambda g: np.sum(sizes(g.reshape(SHAPE))) * scale,
+    )
+
+
+def halved(case):
+    """One layer with a scale of 2. Several layers are in test_layerwise.py."""
+    build = lambda: inorm.layerwise_norm(case.build(), 2.0)
+    return Case(build, lambda w: case.length(w) / 2, lambda g: 2 * case.dual(g))
+
+
 def quadratic(build, P):
     return Case(build, lambda w: (w @ np.linalg.solve(P, w)) ** 0.5, lambda g: (g @ P @ g) ** 0.5)
 
@@ -85,6 +101,12 @@ CASES = {
     "nuclear": of_singular_values(1, np.inf),
     "schatten3": of_singular_values(3, 1.5),
     "spectral": of_singular_values(np.inf, 1),
+    "rms_to_rms": operator("rms", "rms", (2 / 3) ** 0.5, np.linalg.svdvals),
+    "l1_to_rms": operator("l1", "rms", 2**0.5, lambda A: np.linalg.norm(A, axis=1)),
+    "rms_to_linf": operator("rms", "linf", 3**-0.5, lambda A: np.linalg.norm(A, axis=0)),
+    "l1_to_linf": operator("l1", "linf", 1, np.abs),
+    "layerwise": halved(lp(1, np.inf)),
+    "layerwise_rounded": halved(lp(4, 4 / 3, Rounded, WIDTHS)),
     "scalar": quadratic(lambda: inorm.as_preconditioner(3.0), 3 * np.eye(D)),
     "diagonal": quadratic(lambda: inorm.Diagonal(WIDTHS), np.diag(WIDTHS)),
     "dense": quadratic(lambda: inorm.Dense(MATRIX), MATRIX),
@@ -95,7 +117,7 @@ CASES = {
 }
 # A case in float32 runs the solver in float64 too. No solver takes a norm without a projection.
 IN_FLOAT32 = ("linf", "l3", "dense", "nuclear")
-NOT_IN_FLOAT64 = (*IN_FLOAT32, "l2", "own_rounded")
+NOT_IN_FLOAT64 = (*IN_FLOAT32, "l2", "own_rounded", "layerwise_rounded", "l1_to_linf")
 # In general position; with zeros and a low rank; with equal entries; with equal singular values.
 POINTS = np.array([gaussian(2, D), [2, 0, -1, 0, 0, 0], [1, -1, 1, 1, -1, 1], [2, 0, 0, 2, 0, 0]])
 
@@ -111,6 +133,7 @@ def test_every_norm_of_the_package_has_a_case():
     ours = {cls.__name__ for cls in leaves(inorm.Norm) if cls.__module__.startswith("implicit_")}
     # Bases, and the forms that another norm's methods or a solver make.
     derived = {"Norm", "Preconditioner", "KrylovPower", "_ScaledPower", "Flattened"}
+    derived |= {"LargestOverLayers", "ProjectedByLayer", "LongestLine"}
     covered = {type(case.build()).__name__ for case in CASES.values()} | {"TracedLpNorm"}
     assert ours - derived <= covered
 
@@ -168,7 +191,7 @@ def test_a_certificate_holds_for_the_weights_that_are_returned(name, dtype):
     build, length, dual = CASES[name]
     with in_type(dtype) as eps:
         norm, shaped = build(), lambda X: X
-        if isinstance(norm, SchattenNorm | Box):
+        if isinstance(norm, SchattenNorm | Box | LargestOverLayers):
             norm, shaped = OfLeaf(norm), lambda X: [X.reshape(-1, *SHAPE)]
         for seed in range(12):
             rng = np.random.default_rng(seed)

@@ -30,6 +30,7 @@ from implicit_norms.experiments.schema.keys import (
     choice,
 )
 from implicit_norms.geometry import potentials
+from implicit_norms.geometry.layerwise import operator_norm
 from implicit_norms.geometry.low_rank import inverse_covariance
 from implicit_norms.geometry.lp import lp_norm, schatten_norm
 from implicit_norms.geometry.norm import Norm, Preconditioner
@@ -45,14 +46,18 @@ _ALIASES = {
     "spectral": "schatteninf",
     "max_entry": "linf",
 }
-USUAL_NORMS = ("l1", "l1.5", "l2", "l3", "linf", *_ALIASES, "schatten3")
+_OPERATORS = {
+    norm.name: norm
+    for norm in (operator_norm(a, b) for a in ("rms", "l1") for b in ("rms", "linf"))  # type: ignore[arg-type]
+}
+USUAL_NORMS = ("l1", "l1.5", "l2", "l3", "linf", *_ALIASES, "schatten3", *_OPERATORS)
 _NAME = re.compile(r"(l|schatten)(inf|[1-9][0-9]{0,5}(?:\.[0-9]+)?)")
 
 
 def named_norm(name: str) -> Norm | None:
     """Returns the norm called `l<p>`, `schatten<p>` or by a usual name, if it is one."""
     if not (found := _NAME.fullmatch(_ALIASES.get(name, name))):
-        return None
+        return _OPERATORS.get(name)
     p = math.inf if found[2] == "inf" else float(found[2])
     return lp_norm(p) if found[1] == "l" else schatten_norm(p)
 

@@ -41,6 +41,7 @@ MIRROR = 'kind = "mirror_descent", learning_rate = 0.1, '
             0,
             [0.5] * 2,
         ),
+        (STEEPEST + 'norm = "rms_to_rms"', 0, ROW / np.mean(ROW**2) ** 0.5),
         (MIRROR + 'potential = "power", p = 3', 0, (0.5 * ROW) ** 0.5),
         (MIRROR + 'potential = "hyperbolic", beta = 2', 0, 2 * np.sinh(0.5 * ROW)),
         (MIRROR + 'potential = "entropy"', 1, np.exp(0.2 * ROW)),
