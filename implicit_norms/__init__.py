@@ -62,6 +62,7 @@ from implicit_norms.transforms.preconditioned import (
 )
 from implicit_norms.transforms.projections import project_to_span, projected, projected_pgd
 from implicit_norms.transforms.second_order import full_matrix_adagrad, full_matrix_adam, newton
+from implicit_norms.transforms.shampoo import scale_by_shampoo, scale_by_soap, shampoo, soap
 from implicit_norms.transforms.switching import switch, switch_to_gd
 
 __all__ = [
@@ -117,8 +118,12 @@ __all__ = [
     "sample_trials",
     "save_results",
     "scale_by_preconditioner",
+    "scale_by_shampoo",
+    "scale_by_soap",
     "schatten_norm",
     "select_best",
+    "shampoo",
+    "soap",
     "steepest_descent",
     "sweep",
     "switch",

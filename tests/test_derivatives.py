@@ -168,6 +168,18 @@ def curvature_methods(X, y, rate):
     return two_steps(optimizers, X, y, ZEROS)
 
 
+@case("shampoo scale_by_shampoo soap scale_by_soap", gaussian(1, 3, D, 2), 0.3)
+def kronecker_factored_methods(gradients, rate):
+    """The left factor is singular at first. No singular values are tied, since SOAP jumps there."""
+
+    def steps(optimizer):
+        step = lambda state, g: optimizer.update(g, state, g)[::-1]
+        return jax.lax.scan(step, optimizer.init(gradients[0]), gradients)[1]
+
+    options = {"b1": rate, "b2": rate, "eps": rate, "weight_decay": rate}
+    return [steps(inorm.shampoo(rate, graft="adam", **options)), steps(inorm.soap(rate, **options))]
+
+
 @case("train LinearProblem ModelProblem student_problem trained", X, Y, 0.3)
 def training(X, y, rate):
     linear, model = inorm.LinearProblem(X, y), inorm.ModelProblem(network, jnp.zeros(D), X, y)

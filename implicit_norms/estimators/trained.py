@@ -37,9 +37,11 @@ from implicit_norms.training.single import train
 from implicit_norms.transforms import conventions
 from implicit_norms.transforms.base import Optimizer, Step, Transformation, as_transformation
 from implicit_norms.transforms.projections import projected
+from implicit_norms.transforms.shampoo import shampoo, soap
 
-# A name in Optax, a function of the learning rate, or an optimizer that has its own.
+# A name, a function of the learning rate, or an optimizer that has its own.
 OptimizerChoice: TypeAlias = str | Callable[[ScalarOrSchedule], Optimizer] | Optimizer
+_OWN_OPTIMIZERS: dict[str, Callable[..., Transformation]] = {"shampoo": shampoo, "soap": soap}
 _USUAL_RATE = 0.01
 # Bounds on a loss's second derivative in the outputs. That of any other is taken to be 1.
 _CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
@@ -77,8 +79,9 @@ class _Trained(PicklesFunctions):
         if rate is None and choice in ("lbfgs", optax.lbfgs):
             return optax.lbfgs()
         if isinstance(choice, str):
-            require_choice(choice, conventions.optax_factories(), "optimizer")
-            choice = conventions.optax_factories()[choice]
+            factories = {**conventions.optax_factories(), **_OWN_OPTIMIZERS}
+            require_choice(choice, factories, "optimizer")
+            choice = factories[choice]
             # Prodigy and its like find their own step size, and take the rate as a factor on it.
             first, *_ = inspect.signature(choice).parameters.values()
             rate = first.default if rate is None and isinstance(first.default, float) else rate
@@ -157,9 +160,9 @@ class OptaxRegressor(_Trained, LinearRegressor):
     """A linear model that an Optax optimizer trains from zero, by `inorm.train`.
 
     Args:
-        optimizer: a name in `optax` or `optax.contrib`, such as "adam"; a function of the
-            learning rate, such as `optax.lion`; or a built optimizer. It sees the weights alone, of
-            shape (d,) or (d, outputs).
+        optimizer: a name in `optax` or `optax.contrib`, such as "adam"; "shampoo" or "soap"; a
+            function of the learning rate, such as `optax.lion`; or a built optimizer. It sees the
+            weights alone, of shape (d,) or (d, outputs).
         learning_rate: a number or a schedule. By default 0.01; for "sgd" the inverse of the largest
             curvature, for "lbfgs" its line search, and for "prodigy" and its like their own.
         steps, batch_size: as in `inorm.train`.

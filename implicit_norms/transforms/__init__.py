@@ -11,6 +11,7 @@ passes them to `base.transformation`.
 | `accelerated`, `mirror` | Nesterov's acceleration, and mirror descent |
 | `second_order` | Newton's method, and full-matrix Adagrad and Adam |
 | `natural_gradient` | descent preconditioned by a network's Fisher matrix |
+| `shampoo`, `factors` | Shampoo and SOAP, and the Kronecker factors that both keep |
 | `projections`, `switching` | wrappers for any optimizer |
 | `conventions` | what some of Optax's own optimizers need of a training loop |
 | `stored_fisher` | the layout of one stored state; skip it |

@@ -76,6 +76,8 @@ WHOLE = {
     ),
     "newton": lambda place: inorm.newton(0.5, damping=1.0),
     "full matrix": lambda place: inorm.full_matrix_adam(0.1, eps=0.1, span=inorm.data_span(X)),
+    "shampoo": lambda place: inorm.shampoo(0.1, graft="adam"),
+    "soap": lambda place: inorm.soap(0.1, max_size=2),
     "natural": lambda place: inorm.natural_gradient(0.1, model, X, damping=1.0, refresh=1),
     "iterative": lambda place: inorm.natural_gradient(
         0.1, model, X, damping=1.0, solver="iterative"

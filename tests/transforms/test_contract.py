@@ -49,7 +49,11 @@ FACTORIES = {
     "natural_gradient": lambda rate, P, span: inorm.natural_gradient(
         rate, lambda w, x: x.astype(flat(w).dtype) @ flat(w), X, damping=0.5
     ),
+    "shampoo": lambda rate, P, span: inorm.shampoo(rate, eps=0.1, graft="adam", weight_decay=0.1),
+    "soap": lambda rate, P, span: inorm.soap(rate, eps=1.0, refresh=3),
 }
+# These read the shapes of the leaves, so a flat vector is another problem to them.
+BY_MATRIX = ("shampoo", "soap")
 pytestmark = pytest.mark.parametrize("name", FACTORIES)
 
 
@@ -88,10 +92,11 @@ _references = {}
 
 
 def reference(name):
-    """The scanned float32 run on a flat vector, which every other way of running must match."""
+    """The scanned float32 run, on a flat vector if it may be, which every other way must match."""
     if name not in _references:
         with jax.enable_x64(False):
-            _references[name] = np.asarray(run(build(name), flat(start())))
+            params = start() if name in BY_MATRIX else flat(start())
+            _references[name] = np.asarray(flat(run(build(name), params)))
         assert loss(_references[name]) < loss(flat(start()))
     return _references[name]
 

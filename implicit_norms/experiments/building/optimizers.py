@@ -77,6 +77,7 @@ from implicit_norms.transforms.preconditioned import (
 )
 from implicit_norms.transforms.projections import projected_pgd
 from implicit_norms.transforms.second_order import full_matrix_adagrad, full_matrix_adam, newton
+from implicit_norms.transforms.shampoo import GRAFTS, shampoo, soap
 
 Projections = Distinct[Annotated[str, choice(("span", "ball"))]]
 _PreconditionerName = Annotated[str, choice(PRECONDITIONERS)]
@@ -200,6 +201,10 @@ _KEY_TYPES = {
     "b1": Tunable[BelowOne],
     "b2": Tunable[BelowOne],
     "eps": Tunable[Positive],
+    "refresh": Count,
+    "graft": Annotated[str, choice(GRAFTS)],
+    "max_size": Count,
+    "weight_decay": Tunable[NonNegative],
 }
 
 
@@ -260,6 +265,7 @@ def _keys_of(
     keys.factory = factory
     keys.needs_linear_problem = "dense" in fields
     keys.projects_itself = "sets" in arguments
+    keys.decays_itself = "weight_decay" in arguments
     return keys
 
 
@@ -474,6 +480,8 @@ KINDS: dict[str, type[OptimizerKeys]] = {
     "newton": _keys_of(newton),
     "full_matrix_adagrad": _keys_of(full_matrix_adagrad),
     "full_matrix_adam": _keys_of(full_matrix_adam),
+    "shampoo": _keys_of(shampoo),
+    "soap": _keys_of(soap),
     # The textbook Adagrad. Optax's default accumulator shrinks the first steps.
     "adagrad": _keys_of(lambda rate: optax.adagrad(rate, 0.0, 1e-20)),
     "adam": _keys_of(optax.adam, without="nesterov"),

@@ -57,6 +57,11 @@ CASES = {
         "b1 = 0.5\nb2 = 0.6\neps = 0.1",
         lambda: inorm.full_matrix_adam(0.1, b1=0.5, b2=0.6, eps=0.1),
     ),
+    "shampoo": (
+        'graft = "sgd"\nb1 = 0.5\nrefresh = 3\nmax_size = 4',
+        lambda: inorm.shampoo(0.1, graft="sgd", b1=0.5, refresh=3, max_size=4),
+    ),
+    "soap": ("b2 = 0.6\nweight_decay = 0.5", lambda: inorm.soap(0.1, b2=0.6, weight_decay=0.5)),
     "adagrad": (
         "switch_at = 2\nswitch_learning_rate = 0.01\nswitch_projects = true",
         lambda: inorm.switch_to_gd(optax.adagrad(0.1, 0.0, 1e-20), 0.01, 2, project=span()),
