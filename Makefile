@@ -49,6 +49,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/leave_one_out.py
 	$(BIN)/python benchmarks/risk.py
 	$(BIN)/python benchmarks/networks.py
+	$(BIN)/python benchmarks/network_profile.py
 
 install: $(INSTALLED)
 

@@ -17,6 +17,7 @@ from implicit_norms import ntk, old_pickles, theory  # noqa: F401  (old_pickles 
 from implicit_norms.core.checks import PrecisionWarning
 from implicit_norms.data.tables import read_table
 from implicit_norms.diagnostics.diagnosis import diagnose
+from implicit_norms.diagnostics.networks.profile import network_profile
 from implicit_norms.geometry import potentials
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.layerwise import layerwise_norm, operator_norm
@@ -99,6 +100,7 @@ __all__ = [
     "min_norm_solution",
     "mirror_descent",
     "natural_gradient",
+    "network_profile",
     "newton",
     "norm_ball",
     "norm_profile",

@@ -168,7 +168,8 @@ def _require_linear(w: Params, columns: Columns) -> None:
         raise ValueError(
             f"diagnose takes a linear model, with a weight for each of the {columns.size} columns "
             f"of X, but w has arrays of shapes {shapes[:6]}. For one dense layer, pass its kernel "
-            "as w and its bias as intercept=. For a network, diagnose its linearisation: X is "
+            "as w and its bias as intercept=. For the norm that a network chose, call "
+            "inorm.network_profile(problem, params). Or diagnose its linearisation: X is "
             "inorm.ntk.empirical_features(apply_fn, start, inputs), w is the trained parameters "
             "less start, and a regression's y is the targets less the outputs at start."
         )

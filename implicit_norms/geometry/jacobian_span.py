@@ -110,9 +110,9 @@ class JacobianSpan(Span):
         self._set_origin(origin)
         self._jacobian = J
         # Refinement converges to the exact projection whatever W is, and so do its derivatives.
-        self._whitening, self.rank, lost = _whiten(jax.lax.stop_gradient(J))
+        self._whitening, self.rank, self.lacks_directions = _whiten(jax.lax.stop_gradient(J))
         require(jnp.isfinite(self._whitening), "The model's Jacobian has NaN or infinite values.")
-        condition = jnp.where(lost, jnp.inf, 1).astype(J.dtype)
+        condition = jnp.where(self.lacks_directions, jnp.inf, 1).astype(J.dtype)
         warn_if_ill_conditioned(condition, "The rows of the Jacobian J, computed through J J',")
 
     def project_displacement(self, displacement: jax.Array) -> jax.Array:
@@ -122,6 +122,14 @@ class JacobianSpan(Span):
             return _project(J, self._whitening, vector.astype(J.dtype), self._passes)
 
         return jax.vmap(column, 1, 1)(displacement).astype(displacement.dtype)
+
+    def coordinates(self, vector: jax.Array) -> jax.Array:
+        """W'J v for a flat v: its coordinates in a nearly orthonormal basis of the span."""
+        return self._jacobian.times(vector) @ self._whitening
+
+    def combination(self, coordinates: jax.Array) -> jax.Array:
+        """The flat vector J'W c."""
+        return self._jacobian.transposed(self._whitening @ coordinates)
 
     def residual(self, w: Params) -> jax.Array:
         """Measures how far projecting w moves the linearised model's predictions.

@@ -209,7 +209,7 @@ def default_norms(matrix: bool) -> dict[str, Norm]:
     return norms | {"max_entry": lp_norm(math.inf)}
 
 
-def _named(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, NormLike]:
+def named_norms(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[str, NormLike]:
     """The norms by name, from a dictionary, a list or a single one."""
     if isinstance(norms, Mapping):
         return dict(norms)
@@ -232,9 +232,8 @@ def _count_outputs(w: Params, columns: Columns) -> int:
         raise ValueError(
             "norm_profile judges a linear model, whose weights have an entry for each column of X, "
             f"or a row of outputs for each. X has {columns.size} columns, but w has the shapes "
-            f"{shapes}. Pass a bias as intercept=. For a network, train linear = "
-            "problem.linearize() and call norm_profile(w, linear.X, linear.y - linear.offset), "
-            "or for a classifier norm_profile(w, linear.X, linear.y, loss)."
+            f"{shapes}. Pass a bias as intercept=. For a network, call "
+            "inorm.network_profile(problem, params)."
         ) from error
 
 
@@ -295,7 +294,7 @@ def norm_profile(
         elif is_array_like(X) and (start := ravel(as_arrays(w0, "w0"))[0]).size == columns.size:
             w0 = ravel(w)[1](start)
     profile = Profile()
-    for name, norm in (default_norms(outputs > 1) if norms is None else _named(norms)).items():
+    for name, norm in (default_norms(outputs > 1) if norms is None else named_norms(norms)).items():
         share = share_of_optimum(X, y, norm, loss, w0=w0, intercept=intercept)
         if isinstance(share, _NormShare) and not profile:
             require(

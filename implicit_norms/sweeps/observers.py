@@ -64,7 +64,9 @@ class Progress(Observer):
 
 
 @contextlib.contextmanager
-def showing(progress: ProgressLike, total: int) -> Iterator[Callable[[int], object]]:
+def showing(
+    progress: ProgressLike, total: int, name: str = "sweep", unit: str = "run"
+) -> Iterator[Callable[[int], object]]:
     """A function of the finished runs: the user's own, or one that moves a bar."""
     if callable(progress):
         yield lambda done: progress(done, total)
@@ -81,5 +83,5 @@ def showing(progress: ProgressLike, total: int) -> Iterator[Callable[[int], obje
         if is_watched
         else {"miniters": total / 4, "mininterval": 0, "maxinterval": float("inf")}
     )
-    with tqdm(total=total, desc="sweep", unit="run", **pace) as bar:
+    with tqdm(total=total, desc=name, unit=unit, **pace) as bar:
         yield lambda done: bar.update(done - bar.n)
