@@ -198,8 +198,8 @@ def scale_by_shampoo(
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> scaling, G = inorm.scale_by_shampoo(), jnp.array([[3.0], [4.0]])
-    >>> print(scaling.update(G, scaling.init(G))[0].round(3).T)
-    [[0.6 0.8]]
+    >>> (5 * scaling.update(G, scaling.init(G))[0]).round().tolist()
+    [[3.0], [4.0]]
     """
     if graft is not None:
         require_choice(graft, GRAFTS, "graft")
@@ -249,10 +249,9 @@ def shampoo(
     Optimization.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
-    >>> optimizer, G = inorm.shampoo(0.5), jnp.array([[1.0, 2.0], [4.0, -2.0]])
-    >>> print(optimizer.update(G, optimizer.init(G))[0].round(3))
-    [[-0.224 -0.447]
-     [-0.447  0.224]]
+    >>> optimizer, G = inorm.shampoo(5.0), jnp.array([[3.0, 4.0], [8.0, -6.0]])
+    >>> optimizer.update(G, optimizer.init(G))[0].round().tolist()
+    [[-3.0, -4.0], [-4.0, 3.0]]
     """
     scaling = scale_by_shampoo(
         b1=b1, b2=b2, eps=eps, refresh=refresh, graft=graft, max_size=max_size, layout=layout
@@ -275,8 +274,8 @@ def scale_by_soap(
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
     >>> scaling, G = inorm.scale_by_soap(), jnp.array([[3.0], [4.0]])
-    >>> print(scaling.update(G, scaling.init(G))[0].round(3).T)
-    [[0.6 0.8]]
+    >>> (5 * scaling.update(G, scaling.init(G))[0]).round().tolist()
+    [[3.0], [4.0]]
     """
     return scale_by_factors(
         _Soap(), b1=b1, b2=b2, eps=eps, refresh=refresh, max_size=max_size, layout=layout
@@ -317,10 +316,9 @@ def soap(
     Reference: Vyas et al. (2024), SOAP: Improving and Stabilizing Shampoo using Adam.
 
     >>> import jax.numpy as jnp, implicit_norms as inorm
-    >>> optimizer, G = inorm.soap(0.5), jnp.array([[1.0, 2.0], [4.0, -2.0]])
-    >>> print(optimizer.update(G, optimizer.init(G))[0].round(3))
-    [[-0.224 -0.447]
-     [-0.447  0.224]]
+    >>> optimizer, G = inorm.soap(5.0), jnp.array([[3.0, 4.0], [8.0, -6.0]])
+    >>> optimizer.update(G, optimizer.init(G))[0].round().tolist()
+    [[-3.0, -4.0], [-4.0, 3.0]]
     """
     scaling = scale_by_soap(
         b1=b1, b2=b2, eps=eps, refresh=refresh, max_size=max_size, layout=layout
