@@ -54,13 +54,19 @@ def known(A, noise):
     return {"covariance": square(A), "prior": square(A), "noise_variance": noise}
 
 
-@case("as_preconditioner Dense Diagonal LowRank MatrixFree inverse_covariance", EYE, ONES, ZEROS)
+@case(
+    "as_preconditioner Dense Diagonal Kronecker LowRank MatrixFree inverse_covariance",
+    EYE,
+    ONES,
+    ZEROS,
+)
 def preconditioners(A, diagonal, v):
     forms = [
         inorm.as_preconditioner(diagonal[0]),
         inorm.Dense(square(A)),
         inorm.Diagonal(diagonal),
         inorm.LowRank(A[:, :2]),
+        inorm.Kronecker(square(A[:2]), diagonal[:2]),
         inorm.inverse_covariance(A[:3], damping=diagonal[0]),
     ]
     free = inorm.MatrixFree(lambda u: square(A) @ u, D)

@@ -10,6 +10,7 @@ takes that same object.
 | `norm` | the interfaces: `Norm`, and `Preconditioner` for a quadratic one. Start here |
 | `preconditioners` | the scalar, diagonal, dense and matrix-free forms, and `as_norm` |
 | `low_rank` | the form that scales to a large d, and `inverse_covariance` |
+| `kronecker` | the product of two forms, one for each side of a matrix |
 | `lp` | the ℓp norms of entries and of singular values |
 | `layerwise` | operator norms, and any other that is the largest over a network's layers |
 | `potentials` | what mirror descent has in place of a norm |

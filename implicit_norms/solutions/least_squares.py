@@ -31,8 +31,10 @@ from implicit_norms.core.arrays import (
 )
 from implicit_norms.core.checks import namespace, require, require_nonnegative
 from implicit_norms.core.flatten import gathered_data, starting_point
+from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, Inputs, Params, ScalarLike
 from implicit_norms.geometry.bases import escaping, span_bases
+from implicit_norms.geometry.kronecker import Kronecker
 from implicit_norms.geometry.norm import Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
@@ -68,6 +70,17 @@ class Reduced(NamedTuple):
     lift: Callable[..., Params]
 
 
+def _one_output(rows: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same mean loss with a row for each example and output, for a P that couples outputs."""
+    k = targets.shape[1]
+    require_memory(
+        k**2 * rows.size * rows.dtype.itemsize,
+        f"A row for each of {len(rows):,} examples and {k:,} outputs",
+        "If the right factor is invertible, the left one alone has the same min_norm_solution.",
+    )
+    return jnp.kron(rows, k**0.5 * jnp.eye(k, dtype=rows.dtype)), k**0.5 * targets.ravel()
+
+
 def reduce_problem(
     X: Inputs, y: ArrayLike, preconditioner: PreconditionerLike, w0: Params | None, intercept: bool
 ) -> Reduced:
@@ -76,8 +89,13 @@ def reduce_problem(
     rows, targets, columns = gathered_data(X, y)
     rows = rows.astype(working_dtype(rows, y))
     P = as_preconditioner(preconditioner)
+    like = starting_point(X, rows, targets, w0)
+    shape = rows.shape[1:] + targets.shape[1:]
+    if isinstance(P, Kronecker) and (P.left.size, P.right.size) == shape:
+        require_fits(P.left, columns)
+        (rows, targets), columns = _one_output(rows, targets), P.columns
     require_fits(P, columns)
-    start, restore = columns.matrix(starting_point(X, rows, targets, w0), "X", rows.dtype)
+    start, restore = columns.matrix(like, "X", rows.dtype)
     bases = span_bases(rows, P)
     residual = targets.astype(rows.dtype).reshape(len(rows), -1)
     if w0 is not None:

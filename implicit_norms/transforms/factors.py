@@ -138,7 +138,8 @@ def spectrum(factor: Array) -> tuple[Array, Array]:
 def _with_gradient(layer: Layer, gradient: Array, weight: Array) -> Layer:
     """The layer after its size and factors have taken in a gradient."""
     size = _blend_roots(layer.size, safe_norm(gradient), weight)
-    kept, unit = (1 - weight) * safe_divide(layer.size, size) ** 2, safe_divide(gradient, size)
+    kept = safe_divide(safe_power(1 - weight, 0.5) * layer.size, size) ** 2
+    unit = safe_divide(gradient, size)
 
     def squares(factor: Array, summed: int) -> Array:
         if factor.ndim == 1:

@@ -111,6 +111,10 @@ CASES = {
     "diagonal": quadratic(lambda: inorm.Diagonal(WIDTHS), np.diag(WIDTHS)),
     "dense": quadratic(lambda: inorm.Dense(MATRIX), MATRIX),
     "low_rank": quadratic(lambda: inorm.LowRank(FACTORS), np.eye(D) + FACTORS @ FACTORS.T),
+    "kronecker": quadratic(
+        lambda: inorm.Kronecker(MATRIX[:3, :3], MATRIX[4:, 4:]),
+        np.kron(MATRIX[:3, :3], MATRIX[4:, 4:]),
+    ),
     "matrix_free": quadratic(lambda: inorm.MatrixFree(lambda v: MATRIX @ v, D), MATRIX),
     "own_box": lp(np.inf, 1, Box, WIDTHS),
     "own_rounded": lp(4, 4 / 3, Rounded, WIDTHS),

@@ -26,6 +26,10 @@ FORMS = {
         lambda: inorm.LowRank.from_subspace(Q, [1.0, 2.0, 3.0], 9.0),
         Q * [1, 2, 3] @ Q.T + 9 * (np.eye(D) - Q @ Q.T),
     ),
+    "kronecker": (
+        lambda: inorm.Kronecker(MATRIX[:4, :4], DIAGONAL[:2]),
+        np.kron(MATRIX[:4, :4], np.diag(DIAGONAL[:2])),
+    ),
     # A copy, since JAX may keep the float32 form of an array that an earlier trace closed over.
     "matrix-free": (lambda: inorm.MatrixFree(lambda v: MATRIX.copy() @ v, D), MATRIX),
 }
