@@ -36,6 +36,7 @@ from implicit_norms.sweeps.store.folder import AnotherSweep
 # These keys came after the first release, and count only where a config sets them.
 _LATER = {
     "data": ("classes", "transpose", "nonzeros", "teacher_damping"),
+    "network": ("parameterization",),
     "training": ("start", "keep_state", "stop_at_loss", "prune"),
     "optimizers": ("weight_decay", "schedule", "norm", "potential", "ball_norm"),
     "natural_gradient": ("by_kernel", "line_search"),

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 import jax
 import xarray as xr
 
-from implicit_norms.experiments.building import metrics, predictions
+from implicit_norms.experiments.building import metrics, predictions, profiles
 from implicit_norms.experiments.building.assembly import optimizer_factory
 from implicit_norms.experiments.building.geometry import Equivalent
 from implicit_norms.experiments.building.problem import precision, problem_factory
@@ -90,6 +90,7 @@ def _stage_sweep(
         name: optimizer_factory(table, config.network, training.stop_at_loss)
         for name, table in tables.items()
     }
+    recorded = [name for name in training.metrics if name not in config.profiled]
     return functools.partial(
         sweep,
         problem_factory(config, weights),
@@ -97,8 +98,8 @@ def _stage_sweep(
         grid=stage.grid or None,
         trials=stage.trials or None,
         prune=training.halving,
-        metrics=metrics.for_sweep(training.metrics, leader, training.softmax),
-        keep_params=config.draws_weights or followed,
+        metrics=metrics.for_sweep(recorded, leader, training.softmax),
+        keep_params=config.draws_weights or followed or bool(config.profiled),
         # This is the default, but stored checkpoints are known by it.
         evaluate="schedule_free" if schedule_free else None,
         **{name: getattr(training, name) for name in _PASSED},
@@ -116,22 +117,25 @@ def _flag_divergence(result: xr.Dataset, training: Training) -> None:
         result["diverged"] |= last > 1.001 * training.stop_at_loss
 
 
-def _completed(config: Config, done: list[xr.Dataset], devices: _Devices) -> xr.Dataset:
-    """The stages as one result, with the predictions, and with weights only if they are drawn."""
+def _completed(
+    config: Config, done: list[xr.Dataset], devices: _Devices, progress: ProgressLike
+) -> xr.Dataset:
+    """The stages as one result, with what is computed afterwards, and weights only if drawn."""
     result = done[0]
     if len(done) > 1:
         # A stage has only the columns that its own optimizers take.
         parts = [part.drop_vars(config.columns, errors="ignore") for part in done]
         result = _joined(parts, "optimizer").sel(optimizer=list(config.optimizers))
         result = result.assign_coords({n: (TRIAL, values) for n, values in config.trials.items()})
+    make_problem, tables = problem_factory(config), config.optimizers
+    shares = profiles.network_shares(config.profiled, make_problem, config.data, result, progress)
     if not config.draws_weights:
         result = result.drop_vars(["params", "leaf"], errors="ignore")
     wanted = [name for name in config.training.metrics if name in predictions.NAMES]
     if config.draws_predictions:
         wanted.append(predictions.PREDICTED)
-    make_problem, tables = problem_factory(config), config.optimizers
     risks = predictions.predictions(wanted, make_problem, config.data, tables, result, devices)
-    return result.assign(risks)
+    return result.assign(risks | shares)
 
 
 def over_cases(config: Config, make: Callable[[int, Config], xr.Dataset]) -> xr.Dataset:
@@ -173,6 +177,6 @@ def sweep_config(
                     run = functools.partial(run, keep_state=case.training.keep_state)
                     done.append(checkpoints.sweep(run, key, place))
                 _flag_divergence(done[-1], case.training)
-            return _completed(case, done, devices)
+            return _completed(case, done, devices, progress)
 
     return over_cases(config, sweep_case)

@@ -79,6 +79,14 @@ OWN = ("solution_distance", "solution_angle")
 NAMES = tuple(dict.fromkeys([*metrics.NAMES, *_SHARED, *OWN, *predictions.NAMES]))
 
 
+# A network's share is a lower bound. Its name with this ending is the upper one.
+UPPER = "_upper"
+
+
+def is_share(metric: str) -> bool:
+    return norm_in(metric.removesuffix(UPPER)) is not None
+
+
 def norm_in(metric: str) -> str | None:
     """Returns the norm of a metric such as `l1_5_optimality`, whose name has no full stop."""
     found = re.fullmatch(r"(\w+)_optimality", metric)
@@ -101,7 +109,7 @@ def _share(name: str) -> Callable[[Problem, Params], jax.Array]:
 
 
 _USUAL_SHARES = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
-MetricName = Annotated[str, choice([*NAMES, *_USUAL_SHARES], also=norm_in)]
+MetricName = Annotated[str, choice([*NAMES, *_USUAL_SHARES], also=is_share)]
 
 
 def _own(optimizer: OptimizerKeys) -> dict[str, object]:

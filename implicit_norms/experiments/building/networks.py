@@ -46,6 +46,7 @@ class Architecture(Keys):
     activation: Annotated[str, choice((*_CLOSED_FORM, *BY_QUADRATURE))] = "relu"
     weight_std: Positive = 1.0
     bias_std: NonNegative = 1.0
+    parameterization: Annotated[str, choice(("ntk", "standard"))] = "ntk"
 
     def shaped(self, inputs: jax.Array) -> jax.Array:
         """Returns the inputs for this network: images stay images only for convolutions."""
@@ -79,14 +80,18 @@ def _activation(name: str) -> StaxNetwork:
 
 
 def build_layers(network: Architecture, outputs: int = 1) -> list[StaxNetwork]:
-    """Returns convolutions, then dense layers, then the outputs, in the NTK parameterisation.
+    """Returns convolutions, then dense layers, then the outputs.
 
-    There the weights start as standard normals, and a layer multiplies them by weight_std /
-    sqrt(its inputs). Without convolutions, dense layers and activations alternate, which `_kernel`
-    relies on.
+    In the NTK parameterisation the weights start as standard normals, and a layer multiplies them
+    by weight_std / sqrt(its inputs). In the standard one they start at that scale. Without
+    convolutions, dense layers and activations alternate, which `_kernel` relies on.
     """
     stax = ntk.stax
-    scales = {"W_std": network.weight_std, "b_std": network.bias_std or None}
+    scales = {
+        "W_std": network.weight_std,
+        "b_std": network.bias_std or None,
+        "parameterization": network.parameterization,
+    }
     window, activation = (network.kernel_size,) * 2, _activation(network.activation)
     layers: list[StaxNetwork] = []
     for channels in network.channels:

@@ -14,7 +14,7 @@ from collections.abc import Collection
 from typing import Annotated
 
 from implicit_norms.experiments.building.assembly import optimizer_axes, read_optimizer
-from implicit_norms.experiments.building.metrics import MetricName, norm_in
+from implicit_norms.experiments.building.metrics import MetricName, is_share, norm_in
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, Architecture
 from implicit_norms.experiments.building.optimizers import OptimizerKeys
 from implicit_norms.experiments.building.sampling import DataSource
@@ -196,9 +196,12 @@ def is_predicted(figure: FigureKeys) -> bool:
     return isinstance(figure, Curves) and figure.predicted
 
 
-def _usual_figures(metrics: Collection[str], axes: list[str]) -> list[Toml]:
+def _usual_figures(metrics: Collection[str], axes: list[str], is_network: bool) -> list[Toml]:
     """The figures of a config that lists none, as the tables that a user would write."""
-    figures = [{"kind": "curves", "metric": metric} for metric in metrics]
+    final = [metric for metric in metrics if is_network and is_share(metric)]
+    figures: list[Toml] = [{"kind": "curves", "metric": m} for m in metrics if m not in final]
+    if any(map(norm_in, final)):
+        figures.append({"kind": "profile", "metric": final})
     if axes:
         metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
         figures.append({"kind": "sensitivity", "metric": metric})
@@ -311,6 +314,12 @@ class Config:
     @property
     def draws_weights(self) -> bool:
         return any(figure.kind == "boundaries" for figure in self.figures)
+
+    @property
+    def profiled(self) -> list[str]:
+        """The metrics that come from a network's profile, after its run."""
+        is_network = self.features.kind == "network"
+        return [name for name in self.training.metrics if is_network and is_share(name)]
 
     @property
     def draws_predictions(self) -> bool:
@@ -445,7 +454,11 @@ def read_config(given: Toml, content: str, name: str) -> Config:
             fail(key, "no table takes this axis: each lacks the key, or sets it itself")
     for axis in training.compare:
         require_among(axis, [axis for axis in axes if axis not in columns], "training.compare")
-    figures = _usual_figures(metrics, axes) if top.figures is None else top.figures
+    figures = (
+        _usual_figures(metrics, axes, features.kind == "network")
+        if top.figures is None
+        else top.figures
+    )
     if top.cases:
         axes.append(CASE)
     return Config(

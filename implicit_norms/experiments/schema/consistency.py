@@ -55,9 +55,12 @@ def _check_training(config: Config) -> None:
             fail(key, f"{metric} needs {split} rows; set data.{split} above 0")
         if metric.endswith("_accuracy") and not config.has_classes:
             fail(key, f"{metric} needs two classes; use a classification loss or source")
-        linear_only = metric in _LINEAR_METRICS or metrics.norm_in(metric)
-        if linear_only and config.features.kind == "network":
+        if metric in _LINEAR_METRICS and config.features.kind == "network":
             fail(key, f"{metric} {_NONLINEAR}")
+        if metric in config.profiled and key != "training.metrics":
+            fail(key, f"a network's {metric} is found after the runs, so it cannot choose them")
+        if metric.endswith(metrics.UPPER) and metric not in config.profiled:
+            fail(key, f'{metric} needs features.kind = "network"; a linear model\'s share is exact')
         if metrics.norm_in(metric) and training.signed and config.has_offset:
             fail(key, f"{metric} compares margins, which needs no features.offset")
         if metric in _MARGINS and not config.has_margin:
@@ -110,6 +113,19 @@ def _check_start(config: Config) -> None:
     for what, used in from_zero.items():
         if used:
             fail("training.start", f"must be 0 for {what}")
+
+
+def _check_standard_network(config: Config) -> None:
+    """Refuses all that works out a kernel from the NTK parameterisation's scales."""
+    tables = config.optimizers.values()
+    from_scales = {
+        '"analytic_ntk"': config.features.kind == "analytic_ntk",
+        "by_kernel": any(getattr(table, "by_kernel", False) for table in tables),
+        "data.teacher_damping": getattr(config.data, "teacher_damping", None),
+    }
+    for what, used in from_scales.items():
+        if used:
+            fail("network.parameterization", f'must be "ntk" for {what}')
 
 
 def _check_potential(config: Config, optimizer: PotentialKeys, key: str) -> None:
@@ -196,6 +212,8 @@ def _check_preconditioner(config: Config, optimizer: OptimizerKeys, name: str, k
 def check_config(config: Config) -> None:
     """Checks one case."""
     _check_training(config)
+    if config.network and config.network.parameterization == "standard":
+        _check_standard_network(config)
     if config.training.start:
         _check_start(config)
     if config.training.prune is not None:
@@ -208,6 +226,10 @@ def check_config(config: Config) -> None:
         if name := getattr(optimizer, "preconditioner", None):
             _check_preconditioner(config, optimizer, name, key)
     for index, figure in enumerate(config.figures, 1):
+        if figure.kind == "curves" and set(figure.metric) & set(config.profiled):
+            fail(
+                f"figures[{index}].kind", 'a network has its shares only at the end; use "profile"'
+            )
         risk = isinstance(figure, Panels) and figure.metric == ("population_risk",)
         if is_predicted(figure) and not (risk and _follows_theory(config)):
             fail(
