@@ -21,6 +21,7 @@ from implicit_norms.diagnostics.networks.profile import network_profile
 from implicit_norms.geometry import potentials
 from implicit_norms.geometry.jacobian_span import jacobian_span
 from implicit_norms.geometry.kronecker import Kronecker
+from implicit_norms.geometry.layer_table import layer_norms
 from implicit_norms.geometry.layerwise import layerwise_norm, operator_norm
 from implicit_norms.geometry.low_rank import LowRank, inverse_covariance
 from implicit_norms.geometry.lp import lp_norm, schatten_norm
@@ -93,6 +94,7 @@ __all__ = [
     "halving",
     "inverse_covariance",
     "jacobian_span",
+    "layer_norms",
     "layerwise_norm",
     "load_results",
     "lp_norm",

@@ -175,6 +175,12 @@ class Columns:
             lambda path, leaf: leaf if self.covers(_name(path)) else jnp.zeros_like(leaf), tree
         )
 
+    def covered(self, tree: PyTree) -> PyTree:
+        """`tree` with None for the leaves that the operator does not act on."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: leaf if self.covers(_name(path)) else None, tree
+        )
+
     def select(
         self, tree: PyTree, owner: str
     ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:

@@ -14,6 +14,7 @@ whatever the layout:
 A vector counts as a layer with one input.
 """
 
+import collections
 import math
 import sys
 from typing import Literal, NamedTuple, TypeAlias
@@ -21,7 +22,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from implicit_norms.core.checks import require_choice
+from implicit_norms.core.checks import require, require_choice
 from implicit_norms.core.types import PyTree
 
 Layout: TypeAlias = Literal["jax", "torch"]
@@ -31,6 +32,7 @@ _EQUINOX_LAYERS = {
     "torch": ("Linear", "Conv", "ConvTranspose", "GRUCell", "LSTMCell"),
     "vector": ("LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "PReLU"),
 }
+_INTO_HEADS = (["query", "kernel"], ["key", "kernel"], ["value", "kernel"])
 _BOXES = (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))
 
 
@@ -77,11 +79,19 @@ def path_label(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(_unboxed(path), simple=True, separator="/") if path else "w"
 
 
+def leaf_labels(tree: PyTree) -> tuple[str, ...]:
+    """The `path_label` of each leaf, in the order of `jax.tree.leaves`."""
+    labels = tuple(path_label(path) for path, _ in jax.tree.leaves_with_path(tree))
+    repeated = [label for label, count in collections.Counter(labels).items() if count > 1]
+    require(not repeated, f"Several leaves have the path {repeated[:1]}. Rename one of them.")
+    return labels
+
+
 def _view(path: jax.tree_util.KeyPath, shape: tuple[int, ...], layout: str) -> MatrixView:
     names = [getattr(entry, "key", getattr(entry, "name", None)) for entry in _unboxed(path)]
     if len(shape) < 2 or layout == "vector" or names[-1:] in (["bias"], ["scale"]):
         return MatrixView(shape, 0)
-    if len(shape) == 3 and names[-2:] in ([role, "kernel"] for role in ("query", "key", "value")):
+    if len(shape) == 3 and names[-2:] in _INTO_HEADS:
         return MatrixView(shape, 1)
     return MatrixView(shape, 1, True) if layout == "torch" else MatrixView(shape, len(shape) - 1)
 

@@ -10,10 +10,12 @@ are paired with w's row by row, which shows a smaller difference than two means 
 
 import functools
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from implicit_norms.core.checks import require
+from implicit_norms.core.layouts import Layout
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.diagnostics.families import (
     COVARIANCE,
@@ -27,12 +29,16 @@ from implicit_norms.diagnostics.families import (
 )
 from implicit_norms.diagnostics.findings import Diagnosis, Score, paired_interval
 from implicit_norms.diagnostics.inputs import Case, read_case
+from implicit_norms.geometry.layerwise import LargestOverLayers, in_layout
+from implicit_norms.geometry.lp import SchattenNorm
 from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.preconditioners import NormLike
 from implicit_norms.linalg.host import float64_on_cpu, on_cpu, pad, shared_size
 from implicit_norms.solutions.equivalent import equivalent_preconditioner
 from implicit_norms.solutions.profile import Profile, norm_profile
+from implicit_norms.solutions.solvers.least_norm import Flattened
 
+_Given = TypeVar("_Given", bound=NormLike)
 _INTERPOLATES, _RIGHT_ANGLE, _FOLDS = 1e-3, 1e-5, 5
 
 
@@ -129,6 +135,7 @@ def diagnose(
     unlabeled: Inputs | None = None,
     intercept: ArrayLike | None = None,
     norms: Mapping[str, NormLike] | Iterable[Norm] | None = None,
+    layout: Layout = "jax",
 ) -> Diagnosis:
     """Says which norm the weights `w` of a linear model minimise, and what would do better.
 
@@ -151,6 +158,8 @@ def diagnose(
         intercept: the value of the model's intercept, if it has one. Every solution that w is
             compared with then has one too, unpenalised.
         norms: the norms for `.profile`, as in `norm_profile`; `()` leaves the profile out.
+        layout: `torch` if a matrix `w` is (classes, d), which only a square one leaves in doubt.
+            `torch` holds for the Schatten and operator norms in `norms` too.
 
     Returns:
         A `Diagnosis`, which prints as a report. It has `.fits`, `.residual`, `.outside_span`,
@@ -169,7 +178,7 @@ def diagnose(
     Pass validation=(X, y) to see whether another norm would do better.
     """
     with float64_on_cpu():
-        case = read_case(w, X, y, loss, validation, unlabeled, intercept)
+        case = read_case(w, X, y, loss, validation, unlabeled, intercept, layout)
     many = case.Y.shape[1] > 1
     if case.classify and case.has_intercept and not np.all(np.ptp(case.Y, axis=0)):
         raise ValueError("With an intercept, y needs a training row of every class.")
@@ -201,7 +210,7 @@ def diagnose(
         scores = _scores(methods | _tuned(whole, case.classify), *case.validation, case.classify)
     outside = np.linalg.norm(weights - projection.weights) / (np.linalg.norm(weights) or 1)
     listed = norms if norms is None or isinstance(norms, Mapping | Norm) else list(norms)
-    find_profile = functools.partial(shares, case, whole.paths.basis, listed)
+    find_profile = functools.partial(shares, case, whole.paths.basis, listed, layout)
     return Diagnosis(
         loss=case.loss,
         fits=fits,
@@ -215,8 +224,22 @@ def diagnose(
     )
 
 
+def _on_columns(norm: _Given, case: Case, layout: str) -> _Given | Norm:
+    """A norm that reads layers, for the weights as `shares` has them: (d, k), or flat."""
+    if not isinstance(norm, SchattenNorm | LargestOverLayers) or norm.quadratic_form():
+        return norm
+    if case.tree is None:
+        return in_layout(norm, "jax")
+    if getattr(case.tree, "shape", None) == case.model.weights.shape:
+        return Flattened(in_layout(norm, "jax"), case.tree)
+    return Flattened(norm if layout == "jax" else in_layout(norm, layout), case.tree)
+
+
 def shares(
-    case: Case, basis: np.ndarray, norms: Mapping[str, NormLike] | Iterable[Norm] | None
+    case: Case,
+    basis: np.ndarray,
+    norms: Mapping[str, NormLike] | Iterable[Norm] | None,
+    layout: str = "jax",
 ) -> Profile:
     """The `norm_profile` of weights that fit.
 
@@ -228,6 +251,11 @@ def shares(
     (W, intercept), (n, d) = case.model, case.X.shape
     # Padding lets diagnoses share their compiled solvers, but a user's norm may have a size.
     width = shared_size(d) if norms is None else d
+    if isinstance(norms, Mapping):
+        norms = {name: _on_columns(norm, case, layout) for name, norm in norms.items()}
+    elif norms is not None:
+        listed = [norms] if isinstance(norms, Norm) else norms
+        norms = [_on_columns(norm, case, layout) for norm in listed]
     w, norms = pad(W, width, W.shape[1]), on_cpu(norms)
     w = w[:, 0] if W.shape[1] == 1 else w
     with float64_on_cpu():

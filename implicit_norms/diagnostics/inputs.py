@@ -15,12 +15,15 @@ from implicit_norms.core.checks import require_choice, require_finite
 from implicit_norms.core.flatten import (
     Columns,
     Names,
+    as_arrays,
     as_rows,
     as_targets,
     column_names,
     in_order_of,
     is_array_like,
+    ravel,
 )
+from implicit_norms.core.layouts import LAYOUTS, matrix_views
 from implicit_norms.core.types import ArrayLike, Inputs, Params, PyTree
 from implicit_norms.diagnostics.families import Linear
 from implicit_norms.losses.named import LOSSES
@@ -37,6 +40,7 @@ class Case(NamedTuple):
         model: the weights (d, k) and intercepts (k,) under diagnosis.
         X, Y: the training rows (n, d) and targets (n, k).
         validation: the same pair for the held-out rows, or None.
+        tree: the weights as they were given, if they have shapes of their own and one output.
     """
 
     model: Linear
@@ -48,6 +52,7 @@ class Case(NamedTuple):
     unlabeled: np.ndarray | None
     rounding: float
     eps: float
+    tree: Params = None
 
     @property
     def classify(self) -> bool:
@@ -175,12 +180,21 @@ def _require_linear(w: Params, columns: Columns) -> None:
         )
 
 
+def _inputs_first(w: Params, columns: Columns, layout: str) -> Params:
+    """A single matrix as (d, k). Its shape decides unless it is square, and then its layout."""
+    matrices = [w] if is_array_like(w) else [] if columns.leaves else jax.tree.leaves(w)
+    if len(matrices) != 1 or np.ndim(matrices[0]) != 2:
+        return w
+    matrix = np.asarray(matrices[0])
+    (view,), (rows, width) = matrix_views(matrix if is_array_like(w) else w, layout), matrix.shape
+    # scikit-learn and PyTorch keep one output a row.
+    is_turned = view.outputs_first or (is_array_like(w) and rows != width)
+    return matrix.T if is_turned and width == columns.size else w
+
+
 def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Linear, np.dtype]:
     """The weights (d, k) and intercepts (k,) in float64, and the type that the weights came in."""
-    w = _plain(w)
     _require_linear(w, columns)
-    if is_array_like(w) and np.ndim(w) == 2 and np.shape(w)[0] != np.shape(w)[1] == columns.size:
-        w = np.transpose(w)  # scikit-learn and PyTorch keep one output a row
     given = np.asarray(columns.matrix(w, "X")[0])
     require_finite(given, "w")
     shift = np.ravel(0.0 if intercept is None else _plain(intercept)).astype(float)
@@ -188,6 +202,15 @@ def _model(w: Params, intercept: ArrayLike | None, columns: Columns) -> tuple[Li
     if isinstance(intercept, bool) or len(shift) not in (1, given.shape[1]):
         raise ValueError("intercept must be the model's own: a number, or one for each output.")
     return Linear(given.astype(float), np.broadcast_to(shift, given.shape[1:])), given.dtype
+
+
+def _as_tree(w: Params, columns: Columns, weights: np.ndarray) -> Params:
+    """w, if it is one output's weights with shapes of their own, in the order of the columns."""
+    if is_array_like(w) and np.ndim(w) == 1:
+        return None
+    tree = columns.covered(as_arrays(w))
+    is_whole = np.array_equal(ravel(tree)[0][:, None], weights)
+    return jax.tree.map(np.asarray, tree) if is_whole else None
 
 
 def _targets(
@@ -215,6 +238,7 @@ def read_case(
     validation: tuple[Inputs, ArrayLike] | None,
     unlabeled: Inputs | None,
     intercept: ArrayLike | None,
+    layout: str = "jax",
 ) -> Case:
     """The arguments of `diagnose`, checked against each other.
 
@@ -225,10 +249,11 @@ def read_case(
     is_series = hasattr(w, "loc") and w.ndim == 1
     if names and is_series and set(w.index) == set(names) and w.index.is_unique:
         w = w.loc[list(names)]
+    require_choice(layout, LAYOUTS, "layout")
     if hasattr(w, "fit"):
         if intercept is not None:
             raise ValueError("A fitted model brings its own intercept, so leave that argument out.")
-        classes = getattr(w, "classes_", None)
+        classes, layout = getattr(w, "classes_", None), "jax"
         w, intercept = _of_estimator(w, np.asarray(rows))
     if loss is None:
         loss = "squared" if classes is None else "logistic"
@@ -237,6 +262,7 @@ def read_case(
         isinstance(validation, tuple | list) and len(validation) == 2
     ):
         raise ValueError("validation must be a pair (X, y).")
+    w = _inputs_first(_plain(w), columns, layout)
     model, dtype = _model(w, intercept, columns)
     labels = [np.asarray(_plain(part)) for part in ([y, validation[1]] if validation else [y])]
     labels = _targets(labels, loss != "squared", model.weights.shape[1], classes)
@@ -259,4 +285,5 @@ def read_case(
         None if unlabeled is None else _matrix(unlabeled, "unlabeled", columns, names),
         rounding,
         max(rounding, float(np.finfo(dtype).eps)),
+        _as_tree(w, columns, model.weights),
     )

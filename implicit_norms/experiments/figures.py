@@ -10,6 +10,7 @@ Figures are made without pyplot, so they need no display and leave no global sta
 
 import collections
 import io
+import itertools
 import os
 import textwrap
 
@@ -31,6 +32,7 @@ from implicit_norms.experiments.schema.config import (
     CASE,
     Config,
     FigureKeys,
+    Layers,
     Panels,
     Profile,
     is_predicted,
@@ -218,6 +220,8 @@ def _usual_title(config: Config, settings: FigureKeys) -> str:
     """Says what is drawn, and by which metric the axes that are not shown were tuned."""
     if isinstance(settings, Profile):
         return "Which norm each optimizer chose"
+    if isinstance(settings, Layers):
+        return "Each layer along training"
     if not isinstance(settings, Panels):
         return "Decision boundaries for the first seed"
     axis = settings.against or "step"
@@ -251,10 +255,33 @@ def _draw_panels(config: Config, result: xr.Dataset, settings: Panels) -> Figure
     return figure
 
 
+def _draw_layers(config: Config, result: xr.Dataset, settings: Layers) -> Figure:
+    """A column for each optimizer. A row is a metric, at one point of the axes that are left."""
+    parts = list(conditions(result, config.untuned, config.case_label))
+    rows, names = list(itertools.product(parts, settings.metric)), list(config.optimizers)
+    size = (max(8.5, 2.5 + 3.2 * len(names)), 0.8 + 3.0 * len(rows))
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(len(rows), len(names), sharey="row", squeeze=False)
+    for ((label, part), metric), row in zip(rows, panels, strict=True):
+        best = select_best(part, config.training.select_by, over=config.tuned)
+        for name, ax in zip(names, row, strict=True):
+            own = best.sel(optimizer=[name])
+            plots.layers(own, metric, ax=ax)
+            lost = int(own["diverged"].sum())
+            words = [name, label, f"{lost} diverged" if lost else ""]
+            title = ", ".join(filter(None, words))
+            ax.set_title(style.literal(title), loc="left", fontsize="medium")
+            if ax is not row[-1] and (legend := ax.get_legend()):
+                legend.remove()
+    return figure
+
+
 def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
     """Draws one figure. The PNG's metadata bear the signature by which `RunFolder` knows it."""
     if isinstance(settings, Profile):
         figure = _draw_profile(config, result, settings)
+    elif isinstance(settings, Layers):
+        figure = _draw_layers(config, result, settings)
     elif not isinstance(settings, Panels):
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
         with precision(config):

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from implicit_norms.experiments.building.metrics import is_by_layer
 from implicit_norms.experiments.claims.verdicts import VERDICTS, Verdict
 from implicit_norms.experiments.output import CLAIMS, SIGNATURE
 from implicit_norms.experiments.schema.config import CASE, Config
@@ -83,13 +84,14 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
     chosen = [*(axis for axis in tuned if axis != TRIAL), *config.columns]
     counted = ["diverged", "stopped"] if training.prune else ["diverged"]
     result = result.assign(stopped=is_stopped(result) & ~result["diverged"])
+    metrics = [metric for metric in training.metrics if not is_by_layer(metric)]
     rows, edges = [], []
     reasons: dict[str, dict[str, None]] = {}
     for label, part in conditions(result, data_axes, config.case_label):
         best = select_best(part, by=training.select_by, over=tuned) if tuned else part
         for name, optimizer in config.optimizers.items():
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
-            finals = own[list(training.metrics)].isel(step=-1).where(~own["diverged"])
+            finals = own[metrics].isel(step=-1).where(~own["diverged"])
             # An axis that an optimizer lacks repeats its runs; count each once.
             flags = runs[["ran", *counted]].any(
                 [a for a in tuned if a not in config.dimensions(name)]
@@ -102,11 +104,11 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
             rows.append(
                 ([label, name] if data_axes else [name])
                 + [_typical(own[a].values) if a in optimizer.axes else "-" for a in chosen]
-                + [_spread(finals[metric].values) for metric in training.metrics]
+                + [_spread(finals[metric].values) for metric in metrics]
                 + [f"{int((flags[flag] & ran).sum())}/{int(ran.sum())}" for flag in counted]
                 + [str(runs["route"].values.flat[0])]
             )
-    header = [*(["data"] if data_axes else []), "optimizer", *chosen, *training.metrics]
+    header = [*(["data"] if data_axes else []), "optimizer", *chosen, *metrics]
     caption = f"After {training.steps:,} steps: median [quartiles] over seeds."
     if tuned:
         caption += (

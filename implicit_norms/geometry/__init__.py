@@ -13,6 +13,7 @@ takes that same object.
 | `kronecker` | the product of two forms, one for each side of a matrix |
 | `lp` | the ℓp norms of entries and of singular values |
 | `layerwise` | operator norms, and any other that is the largest over a network's layers |
+| `layer_table` | `layer_norms`, the size of each layer |
 | `potentials` | what mirror descent has in place of a norm |
 | `bases` | a basis of span(P X'), in which PGD is plain gradient descent |
 | `sets`, `jacobian_span` | spans and balls, which parameters are projected onto |

@@ -64,6 +64,9 @@ class Layer(NamedTuple):
     def read(self, leaf: Array) -> Array:
         return leaf if self.view is None else self.view.matrix(gathered(leaf))
 
+    def length(self, leaf: Array) -> Array:
+        return self.norm.norm(self.read(leaf)) / jnp.asarray(self.scale, leaf.dtype)
+
     def written(self, result: Array, leaf: Array) -> Array:
         """The inverse of `read`."""
         return result if self.view is None else sharded_like(self.view.leaf(result), leaf)
@@ -81,12 +84,15 @@ def layers_in(norm: Norm, tree: Params) -> list[Layer]:
 def leaf_norms(norm: Norm, tree: Params) -> list[Array]:
     """The norm of each leaf by itself."""
     pairs = zip(layers_in(norm, tree), jax.tree.leaves(in_common_type(tree)), strict=True)
-    return [
-        layer.norm.norm(layer.read(leaf)) / jnp.asarray(layer.scale, leaf.dtype)
-        if leaf.size
-        else jnp.sum(leaf)
-        for layer, leaf in pairs
-    ]
+    return [layer.length(leaf) if leaf.size else jnp.sum(leaf) for layer, leaf in pairs]
+
+
+def in_layout(norm: Norm, layout: str) -> Norm:
+    """The norm, with any Schatten or operator norm in it set to this layout."""
+    if isinstance(norm, LayerwiseNorm):
+        parts = jax.tree.map(lambda part: in_layout(part, layout), norm.norms, is_leaf=_is_norm)
+        return norm._replace(norms=parts)
+    return norm._replace(layout=layout) if isinstance(norm, SchattenNorm | OperatorNorm) else norm
 
 
 class LargestOverLayers(Norm):
@@ -292,8 +298,10 @@ class LayerwiseNorm(LargestOverLayers):
     static_fields = ("norm_of", "scale_of")
 
     def __init__(self, norms: PyTree, scales: PyTree) -> None:
-        self.norm_of, self.norms = (norms, None) if _is_function(norms) else (None, norms)
-        self.scale_of, scales = (scales, None) if _is_function(scales) else (None, scales)
+        self.norm_of: PyTree = norms if _is_function(norms) else None
+        self.scale_of: PyTree = scales if _is_function(scales) else None
+        self.norms: PyTree = None if self.norm_of else norms
+        scales = None if self.scale_of else scales
         jax.tree.map_with_path(_checked_norm, self.norms, is_leaf=_is_norm)
         self.scales = jax.tree.map_with_path(_checked_scale, scales, is_leaf=_is_norm)
 

@@ -8,8 +8,17 @@ on first use.
 
 from implicit_norms.plots.boundaries import decision_boundaries
 from implicit_norms.plots.grid_sensitivity import heatmap, sensitivity
+from implicit_norms.plots.layer_curves import layers
 from implicit_norms.plots.predictions import predicted
 from implicit_norms.plots.risk import bias_variance
 from implicit_norms.plots.training_curves import curves
 
-__all__ = ["bias_variance", "curves", "decision_boundaries", "heatmap", "predicted", "sensitivity"]
+__all__ = [
+    "bias_variance",
+    "curves",
+    "decision_boundaries",
+    "heatmap",
+    "layers",
+    "predicted",
+    "sensitivity",
+]

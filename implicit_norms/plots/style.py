@@ -64,7 +64,8 @@ def prepare(result: xr.Dataset, metric: str, shown: Collection[str] = ()) -> xr.
         raise ValueError(f"The result has no curves of {metric!r}; it has {metrics}.")
     missing = [name for name in ("optimizer", "seed") if name not in result.dims]
     result = with_plain_flags(result).expand_dims(missing)
-    if extra := [d for d in result[metric].dims if d not in (*result["diverged"].dims, "step")]:
+    known = (*result["diverged"].dims, "step", *shown)
+    if extra := [dim for dim in result[metric].dims if dim not in known]:
         raise ValueError(f"{metric!r} is an array over {extra}. Select one entry, or reduce it.")
     for axis in problem_axes(result):
         if axis not in shown:

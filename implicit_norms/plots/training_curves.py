@@ -8,6 +8,14 @@ from implicit_norms.plots import style
 from implicit_norms.sweeps.selection import is_stopped, select_best
 
 
+def scale_for_steps(ax: Axes, steps: np.ndarray) -> None:
+    if len(steps) > 3 and np.median(steps) < steps[-1] / 4:
+        # The steps were recorded on a log schedule; the linear part makes room for step 0.
+        ax.set_xscale("symlog", linthresh=1, linscale=0.4)
+    ax.set_xlim(steps[0], max(steps[-1], steps[0] + 1))
+    ax.set_xlabel("step")
+
+
 def curves(
     result: xr.Dataset,
     metric: str,
@@ -59,10 +67,6 @@ def curves(
         counts = {"diverged": lost, "stopped early": stopped}
         notes = [f"{count} of {seeds} {what}" for what, count in counts.items() if count]
         labels.append(f"{name} ({', '.join(notes)})" if notes else str(name))
-    if len(steps) > 3 and np.median(steps) < steps[-1] / 4:
-        # The steps were recorded on a log schedule; the linear part makes room for step 0.
-        ax.set_xscale("symlog", linthresh=1, linscale=0.4)
-    ax.set_xlim(steps[0], max(steps[-1], steps[0] + 1))
-    ax.set_xlabel("step")
+    scale_for_steps(ax, steps)
     style.scale_y(ax, result, metric, style.quartiles(values.swapaxes(0, 1)))
     return style.finish(ax, handles, labels, seeds)

@@ -21,6 +21,7 @@ from implicit_norms.sweeps.plan.grid import RESERVED, TRIAL, Axis
 from implicit_norms.sweeps.plan.traces import Settings, TracedRun
 from implicit_norms.sweeps.programs import as_plain
 from implicit_norms.sweeps.store.files import FORMAT_VERSION, provenance
+from implicit_norms.training.measuring import Labelled
 
 if TYPE_CHECKING:
     import xarray
@@ -70,6 +71,9 @@ class Results(Observer):
         self._mine = np.zeros(self.shape, bool)
         self._flat: dict[str, dict[str, np.ndarray]] = {name: {} for name in FLAT}
         self._paths: dict[TracedRun, dict[str, list[str]]] = {}
+        # Each metric's labelled dimensions, and the place of each label along those.
+        self._labelled: dict[str, list[str]] = {}
+        self._places: dict[str, dict[str, int]] = {}
 
     def expect(self, task: Task) -> None:
         """Makes room for a job. Arrays that grow along a static axis are padded with NaN."""
@@ -80,7 +84,8 @@ class Results(Observer):
         state = jax.eval_shape(as_plain, final.state) if jax.tree.leaves(final.state) else None
         trees = {"params": named_leaves(final.params), "model_state": named_leaves(state)}
         self._paths[run] = {name: list(leaves) for name, leaves in trees.items()}
-        entries = steps * sum(x.size for x in metrics) + sum(x.size for x in jax.tree.leaves(trees))
+        arrays = jax.tree.leaves(metrics)
+        entries = steps * sum(x.size for x in arrays) + sum(x.size for x in jax.tree.leaves(trees))
         require_room(math.prod(self.shape), 4 * entries)
         added = [
             *self.flags,
@@ -88,15 +93,43 @@ class Results(Observer):
         ]
         for name in added:
             require(name not in self._axes, f"An axis cannot be named {name!r} here; rename it.")
-        for name, like in zip(run.metric_names, metrics, strict=True):
+        for name, metric in zip(run.metric_names, metrics, strict=True):
+            self._label(name, metric.axes if isinstance(metric, Labelled) else ())
+        for name, like in zip(run.metric_names, arrays, strict=True):
             require(
-                name not in (*RESERVED, *self.labels, *self._axes, *added),
+                name not in (*RESERVED, *self.labels, *self._axes, *added, *self._places),
                 f"A metric cannot be named {name!r}: the result already uses that name.",
             )
-            self._grow(self.metrics, name, (steps, *like.shape), like.dtype)
+            sizes = [len(self._places[dimension]) for dimension in self._labelled[name]]
+            self._grow(self.metrics, name, (steps, *sizes, *like.shape[len(sizes) :]), like.dtype)
         for name, leaves in trees.items():
             for path, like in leaves.items():
                 self._grow(self._flat[name], path, (like.size,), like.dtype)
+
+    def _label(self, name: str, axes: Sequence[tuple[str, Sequence[str]]]) -> None:
+        """Adds a job's labels to those so far. Along a static axis, the leaves may differ."""
+        dimensions = [dimension for dimension, _ in axes]
+        require(
+            self._labelled.setdefault(name, dimensions) == dimensions,
+            f"The metric {name!r} returns a pytree for some runs, and an array for others.",
+        )
+        for dimension, labels in axes:
+            require(
+                dimension not in self._axes,
+                f"The metric {name!r} has a dimension {dimension!r}, so rename that axis.",
+            )
+            places = self._places.setdefault(dimension, {})
+            for label in labels:
+                places.setdefault(label, len(places))
+
+    def _in_place(self, name: str, metric: PyTree, array: np.ndarray) -> np.ndarray:
+        """A job's records with each label at its place, and NaN for the labels that it lacks."""
+        for axis, (dimension, labels) in enumerate(getattr(metric, "axes", ()), 3):
+            own = {label: index for index, label in enumerate(labels)}
+            gap = np.full_like(array.take([0], axis), np.nan, self.metrics[name].dtype)
+            order = [own.get(label, -1) for label in self._places[dimension]]
+            array = np.concatenate([array.astype(gap.dtype), gap], axis).take(order, axis)
+        return array
 
     def _grow(
         self, arrays: dict[str, np.ndarray], name: str, shape: tuple[int, ...], dtype: DType
@@ -145,8 +178,10 @@ class Results(Observer):
         run, outcome, new = report.task.run, report.outcome, self.new_records(report)
         cells, values = self.cells(report.task, outcome.rows, outcome.lanes), outcome.values
         records: PyTree = (*cells, new)
-        for name, array in zip(run.metric_names, values.metrics, strict=True):
-            _corner(self.metrics[name], array.shape[3:])[records] = array[:, :, new]
+        metrics = run.trajectory.read.shapes.metrics
+        for name, metric, array in zip(run.metric_names, metrics, values.metrics, strict=True):
+            array = self._in_place(name, metric, array[:, :, new])
+            _corner(self.metrics[name], array.shape[3:])[records] = array
         self._mine[cells] = True
         self.routes[cells] = 2 * list(ROUTES).index(outcome.route) + outcome.fell_back
         self.flags["diverged"][cells] = values.diverged[:, :, new.stop - 1]
@@ -186,8 +221,9 @@ class Results(Observer):
         dims = tuple(self.labels)
         variables: dict[str, PyTree] = {}
         for name, values in self.metrics.items():
-            own = [f"{name}_dim_{axis}" for axis in range(values.ndim - len(dims) - 1)]
-            variables[name] = ((*dims, "step", *own), values)
+            named = (*dims, "step", *self._labelled[name])
+            own = [f"{name}_dim_{axis}" for axis in range(values.ndim - len(named))]
+            variables[name] = ((*named, *own), values)
         variables |= {name: (dims, flags) for name, flags in self.flags.items()}
         coords: dict[str, PyTree] = {
             "optimizer": self.labels["optimizer"],
@@ -200,6 +236,7 @@ class Results(Observer):
             attrs = {} if axis.is_column else {"owner": owner}
             coords[name] = (axis.dimension, _coordinate(axis.values), attrs)
         coords["step"] = self._recorded
+        coords |= {dimension: list(places) for dimension, places in self._places.items()}
         if description is None:
             return xarray.Dataset(variables, coords)
         variables |= self._route_variables()

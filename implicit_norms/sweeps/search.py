@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from implicit_norms.core.checks import require, require_choice, require_count
@@ -165,7 +166,7 @@ class Pruner(Observer):
     def expect(self, task: Task) -> None:
         names, by = task.run.metric_names, self._rule.by
         require_choice(by, names, "metric to prune by")
-        shape = task.run.trajectory.read.shapes.metrics[names.index(by)].shape
+        shape = jax.tree.leaves(task.run.trajectory.read.shapes.metrics)[names.index(by)].shape
         require(not shape, f"{by} has shape {shape}, but pruning needs one number a run.")
 
     def is_stopped(self, task: Task) -> np.ndarray:

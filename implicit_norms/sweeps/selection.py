@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 _NOT_GRID = ("optimizer", "seed", "step", "parameter")
 # The last words of the usual names of metrics.
 _BEST_AT = {
-    "max": "acc accuracy ap auc auprc auroc bleu correlation dice f1 iou likelihood margin mcc "
-    "miou optimality precision psnr r2 recall return reward",
+    "max": "acc accuracy alignment ap auc auprc auroc bleu correlation dice f1 iou likelihood "
+    "margin mcc miou optimality precision psnr r2 recall return reward",
     "min": "angle bias brier cer cost distance drift err error gap logloss loss mae mape "
     "misspecification mse nll norm perplexity ppl regret residual risk rmse sharpness span "
     "variance wer",

@@ -2,6 +2,9 @@
 
 A metric works in two stages. `prepare` gets a `View` of the problem, and does what all steps
 share, outside the loop. It returns a reading, which the loop calls on each recorded `Snapshot`.
+
+A reading gives one array, so the loop and the checkpoints know nothing of pytrees. A pytree's
+leaves are stacked, and their paths travel beside that array as the structure of a `Labelled`.
 """
 
 import dataclasses
@@ -11,12 +14,41 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from implicit_norms.core.checks import require
+from implicit_norms.core.layouts import leaf_labels
+from implicit_norms.core.pytrees import Node
 from implicit_norms.core.types import PyTree
 from implicit_norms.problems.base import Problem
 from implicit_norms.routes.views import Reading, Snapshot, View
 
 # What a function may ask for by name, beside the grid's axes.
 _OF_THE_RUN = ("params", "opt_state", "step", "batch_loss")
+
+
+class Labelled(Node):
+    """An array whose first axes have labels. `axes` pairs each one's dimension with them."""
+
+    _static = ("axes",)
+
+    def __init__(self, values: jax.Array, axes: Mapping[str, tuple[str, ...]]) -> None:
+        self.values, self.axes = values, tuple(axes.items())
+
+
+def as_recorded(value: PyTree) -> jax.Array | Labelled:
+    """What a reading gave, as the loop records it."""
+    return value if isinstance(value, Labelled) else jnp.asarray(value)
+
+
+def by_label(records: jax.Array | Labelled) -> PyTree:
+    """A metric over the steps, with a level of dictionaries for each labelled axis."""
+    if not isinstance(records, Labelled):
+        return records
+    (_, labels), *others = records.axes
+    parts = jnp.unstack(records.values, axis=1)
+    return {
+        label: by_label(Labelled(part, dict(others))) if others else part
+        for label, part in zip(labels, parts, strict=True)
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +95,39 @@ def argument_values(names: tuple[str, ...], view: View, at: Snapshot) -> dict[st
     return {name: view.params(at) if name == "params" else known[name] for name in names}
 
 
+def _is_array(value: PyTree) -> bool:
+    try:
+        jnp.asarray(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _checked(name: str, value: PyTree) -> jax.Array | Labelled:
+    """A function's value as an array, or as its leaves along a dimension of their paths."""
+    message = f"The metric {name!r} must return a real scalar or array, or a pytree of them."
+    if not isinstance(value, Mapping) and _is_array(value):
+        require(not jnp.iscomplexobj(array := jnp.asarray(value)), message)
+        return array
+    leaves, labels = jax.tree.leaves(value), leaf_labels(value)
+    require(bool(leaves) and all(_is_array(x) and not jnp.iscomplexobj(x) for x in leaves), message)
+    for label, leaf in zip(labels, leaves, strict=True):
+        require(
+            jnp.shape(leaf) == jnp.shape(leaves[0]),
+            f"The leaves of the metric {name!r} need one shape, but {labels[0]!r} has "
+            f"{jnp.shape(leaves[0])} and {label!r} has {jnp.shape(leaf)}. Reduce each to a "
+            "number, or record them as separate metrics.",
+        )
+    return Labelled(jnp.array(leaves), {f"{name}_leaf": labels})
+
+
 def from_function(name: str, function: Callable[..., PyTree]) -> Metric:
     arguments = named_arguments(function, skipped=2)
 
     def prepare(view: View) -> Reading:
-        def read(at: Snapshot) -> jax.Array:
+        def read(at: Snapshot) -> jax.Array | Labelled:
             extra = argument_values(arguments, view, at)
-            value = function(view.problem_at(at), view.params(at), **extra)
-            if isinstance(value, dict) or value is None or jnp.iscomplexobj(jnp.asarray(value)):
-                raise ValueError(f"The metric {name!r} must return a real scalar or array.")
-            return jnp.asarray(value)
+            return _checked(name, function(view.problem_at(at), view.params(at), **extra))
 
         return read
 

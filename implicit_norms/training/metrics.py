@@ -3,6 +3,10 @@
 `metrics=` takes names from `NAMES`, functions `(problem, params) -> scalar or array`, or a mapping
 from names of your own to either, or to what a function of this module returns. After those two
 arguments, a function may name `opt_state`, `step`, `batch_loss` or an axis of a sweep's grid.
+
+A function may also return a pytree whose leaves have one shape. `train` then gives a dictionary by
+leaf path, and a sweep gives the metric `m` a dimension `m_leaf` of those paths. A list or tuple
+that NumPy would read as an array counts as that array.
 """
 
 import functools
@@ -10,18 +14,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from implicit_norms.core.checks import require, require_choice
-from implicit_norms.core.types import ArrayLike
+from implicit_norms.core.types import PyTree
 from implicit_norms.problems.base import Problem
 from implicit_norms.routes.views import Reading, View
 from implicit_norms.training import curvature_metrics, fit_metrics, weight_metrics
 from implicit_norms.training.curvature_metrics import sharpness
 from implicit_norms.training.fit_metrics import SPLITS
+from implicit_norms.training.layer_metrics import alignment, layer_norms
 from implicit_norms.training.measuring import Metric, from_function
 from implicit_norms.training.weight_metrics import angle, margin, optimality
 
-__all__ = ["NAMES", "angle", "margin", "optimality", "sharpness"]
+__all__ = ["NAMES", "alignment", "angle", "layer_norms", "margin", "optimality", "sharpness"]
 
-_One: TypeAlias = str | Callable[..., ArrayLike]
+_One: TypeAlias = str | Callable[..., PyTree]
 _Entry: TypeAlias = _One | Mapping[str, _One | Metric]
 MetricsLike: TypeAlias = _Entry | Iterable[_Entry] | None
 

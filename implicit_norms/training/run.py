@@ -20,7 +20,7 @@ _Run = TypeVar("_Run", bound="Run")
 
 class _Fields(NamedTuple):
     params: Params
-    metrics: dict[str, jax.Array]
+    metrics: dict[str, PyTree]
     steps: jax.Array
     diverged: jax.Array
 
@@ -31,7 +31,8 @@ class Run(Extended, _Fields):  # type: ignore[misc]
     Attributes:
         params: the final parameters, shaped like `problem.w0`. An Equinox module gets its
             activations and other settings back, so that it can be called.
-        metrics: each metric by name, with the recorded steps along its first axis.
+        metrics: each metric by name, with the recorded steps along its first axis. One that
+            returns a pytree is a dictionary of such arrays, by leaf path.
         steps: the recorded steps, a vector of integers.
         diverged: whether the last loss is not finite, or a million times the first.
         state: the model's final state, or None if it has none.

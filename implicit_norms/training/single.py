@@ -28,6 +28,7 @@ from implicit_norms.routes.views import Snapshot, View
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.training.implicit import at_minimum
 from implicit_norms.training.loop import Blocks, run_whole
+from implicit_norms.training.measuring import as_recorded, by_label
 from implicit_norms.training.metrics import MetricsLike, resolve
 from implicit_norms.training.run import Run, progress_of, showing_settings
 from implicit_norms.training.schedule import RecordLike, check_batch_size, recorded_steps
@@ -140,7 +141,7 @@ def train(
     if resume is not None:
         run = run._replace(diverged=run.diverged | resume.diverged)
     # Passing through a compiled program has sorted the names.
-    run = run._replace(metrics={name: run.metrics[name] for name in outputs.metrics})
+    run = run._replace(metrics={name: by_label(run.metrics[name]) for name in outputs.metrics})
     return showing_settings(run, problem.settings)
 
 
@@ -279,8 +280,6 @@ def _implicit_run(call: _Call, attempt: Attempt) -> Run:
     params, view = at_minimum(problem, call.request.optimizer, run.params), View(problem)
     at = Snapshot(params, run.steps[-1], run.state, None, {})
     with jax.default_matmul_precision("highest"):
-        metrics = {
-            name: jnp.asarray(m.reading(name, view)(at))[None]
-            for name, m in outputs.metrics.items()
-        }
+        last = {name: as_recorded(m.reading(name, view)(at)) for name, m in outputs.metrics.items()}
+    metrics = jax.tree.map(lambda value: value[None], last)
     return run._replace(params=params, metrics=metrics, steps=run.steps[-1:])

@@ -27,7 +27,7 @@ from implicit_norms.routes.views import Snapshot, View
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.staging import shapes_of
 from implicit_norms.training.evaluation import NetworkView
-from implicit_norms.training.measuring import Metric
+from implicit_norms.training.measuring import Labelled, Metric, as_recorded
 from implicit_norms.training.schedule import augment_key, step_key
 from implicit_norms.transforms import conventions
 
@@ -41,7 +41,7 @@ _BLOW_UP = 1e6
 class Record(NamedTuple):
     """The metrics in their order, and the training loss, which decides divergence."""
 
-    metrics: list[jax.Array]
+    metrics: list[jax.Array | Labelled]
     loss: jax.Array
 
 
@@ -179,7 +179,7 @@ def trajectory_of(
     @precise
     def read(carry: Carry, step: jax.Array) -> Record:
         at = snapshot(carry, step)
-        return Record([jnp.asarray(reading(at)) for reading in readings], loss(at))
+        return Record([as_recorded(reading(at)) for reading in readings], loss(at))
 
     def finish(carry: Carry, step: jax.Array) -> Final:
         if plan.closed_form is not None and not outputs.keep_params:

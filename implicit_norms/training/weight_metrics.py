@@ -1,5 +1,6 @@
 """Metrics of where the weights are: their norm, span, margin and angle."""
 
+import operator
 from collections.abc import Callable
 
 import jax
@@ -223,10 +224,13 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
         )
 
     def shaped(problem: LinearProblem, params: Params) -> Params:
-        """A matrix norm needs the shape of each leaf that X acts on."""
+        """A matrix norm needs the shape and the path of each leaf that X acts on."""
         if problem.output_shape:
             return problem.weight_matrix(params).reshape(-1, *problem.output_shape)
-        return problem.columns.select(params, "X")[0]
+        leaves, _ = problem.columns.select(params, "X")
+        tree = problem.columns.covered(params)
+        # X may order its columns otherwise than the parameters do.
+        return tree if all(map(operator.is_, leaves, jax.tree.leaves(tree))) else leaves
 
     def prepare(view: View, share: Share) -> Reading:
         problem, _ = linear_weights(view, "optimality")

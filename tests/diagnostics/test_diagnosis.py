@@ -243,3 +243,12 @@ def test_no_verdict_on_classes_goes_beyond_an_exact_paired_test(rows):
             low, high = paired_interval(np.tile(differences, (3, 1)), True)
             assert (low > 0) == (stats.binomtest(losses, losses + wins).pvalue < 0.05)
             assert low < differences.mean() < high
+
+
+@pytest.mark.slow
+def test_the_layout_decides_which_way_a_square_matrix_is_read():
+    W = np.roll(np.eye(3), 1, axis=1)  # row i has the class i + 1
+    X, y = np.eye(3), [1, 2, 0]
+    for w, layout in ((W, "jax"), (W.T, "torch"), ({"weight": W.T}, "torch")):
+        assert inorm.diagnose(w, X, y, "softmax", norms=(), layout=layout).fits
+    assert not inorm.diagnose(W.T, X, y, "softmax", norms=()).fits

@@ -5,6 +5,7 @@ They differ in what they depend on, which decides where they are computed:
 - most need only the problem and the parameters, and go to `sweep` as they are;
 - a share of an optimum needs a solution for each seed, which the problem carries in its `extras`,
   so that it is solved once and not for each optimizer;
+- one such as `spectral_by_layer` has a dimension `layer`, so only a figure of layers can read it;
 - those in `OWN` need the optimizer's table too, so each optimizer gets a sweep of its own;
 - those in `predictions.NAMES` need no run, and are added to the result afterwards.
 """
@@ -28,12 +29,13 @@ from implicit_norms.experiments.building.geometry import (
 )
 from implicit_norms.experiments.building.optimizers import OptimizerKeys, limit
 from implicit_norms.experiments.schema.keys import choice
+from implicit_norms.geometry.layer_table import MEASURES, measured_layers
 from implicit_norms.problems.base import Problem
 from implicit_norms.problems.linear import LinearProblem
 from implicit_norms.routes.views import Reading, View
 from implicit_norms.solutions.profile import Share, share_of_optimum
 from implicit_norms.training import metrics
-from implicit_norms.training.measuring import Metric
+from implicit_norms.training.measuring import Labelled, Metric
 
 
 def _parameter_distance(problem: Problem, params: Params) -> jax.Array:
@@ -87,11 +89,28 @@ def is_share(metric: str) -> bool:
     return norm_in(metric.removesuffix(UPPER)) is not None
 
 
-def norm_in(metric: str) -> str | None:
+def norm_in(metric: str, kind: str = "optimality") -> str | None:
     """Returns the norm of a metric such as `l1_5_optimality`, whose name has no full stop."""
-    found = re.fullmatch(r"(\w+)_optimality", metric)
+    found = re.fullmatch(rf"(\w+)_{kind}", metric)
     name = re.sub(r"(?<=\d)_(?=\d)", ".", found[1]) if found else ""
-    return name if named_norm(name) else None
+    return name if named_norm(name) or (kind == "by_layer" and name in MEASURES) else None
+
+
+def is_by_layer(metric: str) -> bool:
+    return norm_in(metric, "by_layer") is not None
+
+
+def _by_layer(name: str) -> Metric:
+    """A layer of stax is (kernel, bias), and its bias has the axes of a matrix."""
+    measure = named_norm(name) or name
+
+    def read(params: Params) -> Labelled:
+        kernels = jax.tree.map_with_path(lambda path, x: None if path[-1].idx else x, params)
+        _, values = measured_layers(kernels, [measure], "jax")
+        labels = tuple(f"layer {index + 1}" for index in range(len(values)))
+        return Labelled(values[:, 0], {"layer": labels})
+
+    return Metric(lambda view: lambda at: read(view.params(at)))
 
 
 def solved_shares(names: Collection[str], problem: LinearProblem) -> dict[str, Share]:
@@ -108,8 +127,15 @@ def _share(name: str) -> Callable[[Problem, Params], jax.Array]:
     return lambda problem, params: problem.extras[name](params)
 
 
-_USUAL_SHARES = [f"{norm.replace('.', '_')}_optimality" for norm in USUAL_NORMS]
-MetricName = Annotated[str, choice([*NAMES, *_USUAL_SHARES], also=is_share)]
+_OF_A_NORM = ("optimality", "alignment", "by_layer")
+_USUAL = [f"{norm.replace('.', '_')}_{kind}" for kind in _OF_A_NORM for norm in USUAL_NORMS]
+MetricName = Annotated[
+    str,
+    choice(
+        [*NAMES, *_USUAL, "stable_rank_by_layer"],
+        also=lambda metric: is_share(metric) or any(norm_in(metric, kind) for kind in _OF_A_NORM),
+    ),
+]
 
 
 def _own(optimizer: OptimizerKeys) -> dict[str, object]:
@@ -133,7 +159,13 @@ def for_sweep(names: Collection[str], optimizer: OptimizerKeys, softmax: bool) -
     A metric of `sweep` itself is passed by its name, and a predicted one is left out.
     """
     known = _SHARED | _own(optimizer)
-    known |= {name: _share(name) for name in names if norm_in(name)}
+    for name in names:
+        if norm_in(name):
+            known[name] = _share(name)
+        elif norm := norm_in(name, "alignment"):
+            known[name] = metrics.alignment(named_norm(norm))
+        elif norm := norm_in(name, "by_layer"):
+            known[name] = _by_layer(norm)
     if softmax:  # only the margin of two signed classes is solved with the data
         del known["max_margin_angle"]
     return {name: known.get(name, name) for name in names if name not in predictions.NAMES}

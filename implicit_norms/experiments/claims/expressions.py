@@ -19,6 +19,7 @@ from typing import TypeVar
 import numpy as np
 import xarray as xr
 
+from implicit_norms.experiments.building.metrics import is_by_layer
 from implicit_norms.experiments.schema.keys import show, suggest
 from implicit_norms.sweeps.selection import select_best
 
@@ -204,6 +205,8 @@ class Scope:
         A keyword fixes an axis, or with a list or `all` keeps it as a dimension. The tuned axes
         that no keyword names are then chosen for each seed, at each point of the others.
         """
+        if is_by_layer(name):
+            raise ValueError(f"{name} has a value for each layer, and a claim needs one for a run")
         runs = self._select(self.result, "optimizer", optimizer)
         chosen: dict[str, _Selection | None] = {"step": int(runs["step"][-1])}
         for keyword in keywords:

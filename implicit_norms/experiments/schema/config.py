@@ -14,7 +14,7 @@ from collections.abc import Collection
 from typing import Annotated
 
 from implicit_norms.experiments.building.assembly import optimizer_axes, read_optimizer
-from implicit_norms.experiments.building.metrics import MetricName, is_share, norm_in
+from implicit_norms.experiments.building.metrics import MetricName, is_by_layer, is_share, norm_in
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, Architecture
 from implicit_norms.experiments.building.optimizers import OptimizerKeys
 from implicit_norms.experiments.building.sampling import DataSource
@@ -145,6 +145,12 @@ class Profile(FigureKeys):
     metric: OneOrSeveral[MetricName]
 
 
+class Layers(FigureKeys):
+    """Metrics of each layer against the step, with a panel for each optimizer."""
+
+    metric: OneOrSeveral[MetricName]
+
+
 class Panels(FigureKeys):
     """A figure with a panel for each metric, and for each point of the axes that are not tuned.
 
@@ -188,6 +194,7 @@ _FIGURES: dict[str, type[FigureKeys]] = {
     "curves": Curves,
     "sensitivity": Sensitivity,
     "profile": Profile,
+    "layers": Layers,
     "boundaries": FigureKeys,
 }
 
@@ -199,11 +206,15 @@ def is_predicted(figure: FigureKeys) -> bool:
 def _usual_figures(metrics: Collection[str], axes: list[str], is_network: bool) -> list[Toml]:
     """The figures of a config that lists none, as the tables that a user would write."""
     final = [metric for metric in metrics if is_network and is_share(metric)]
-    figures: list[Toml] = [{"kind": "curves", "metric": m} for m in metrics if m not in final]
+    figures: list[Toml] = [
+        {"kind": "layers" if is_by_layer(m) else "curves", "metric": m}
+        for m in metrics
+        if m not in final
+    ]
     if any(map(norm_in, final)):
         figures.append({"kind": "profile", "metric": final})
     if axes:
-        metric = "test_loss" if "test_loss" in metrics else next(iter(metrics))
+        metric = "test_loss" if "test_loss" in metrics else min(metrics, key=is_by_layer)
         figures.append({"kind": "sensitivity", "metric": metric})
     return figures
 
@@ -221,6 +232,11 @@ def _read_figure(
     for name in ("metric", "overlay"):
         for metric in set(getattr(figure, name, ())) - set(metrics):
             fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")
+        for metric in getattr(figure, name, ()):
+            if is_by_layer(metric) and not isinstance(figure, Layers):
+                fail(f"{key}.{name}", f'{metric} has a value for each layer; use kind = "layers"')
+            if isinstance(figure, Layers) and not is_by_layer(metric):
+                fail(f"{key}.{name}", f'{metric} has no layers, as "spectral_by_layer" has')
     if isinstance(figure, Profile) and not any(map(norm_in, figure.metric)):
         fail(f"{key}.metric", 'a profile needs a share of an optimum, such as "l2_optimality"')
     if not isinstance(figure, Panels):

@@ -61,6 +61,10 @@ def _check_training(config: Config) -> None:
             fail(key, f"a network's {metric} is found after the runs, so it cannot choose them")
         if metric.endswith(metrics.UPPER) and metric not in config.profiled:
             fail(key, f'{metric} needs features.kind = "network"; a linear model\'s share is exact')
+        if metrics.is_by_layer(metric) and key != "training.metrics":
+            fail(key, f"{metric} has a value for each layer, and this needs one for each run")
+        if metrics.is_by_layer(metric) and config.features.kind != "network":
+            fail(key, f'{metric} needs features.kind = "network"')
         if metrics.norm_in(metric) and training.signed and config.has_offset:
             fail(key, f"{metric} compares margins, which needs no features.offset")
         if metric in _MARGINS and not config.has_margin:

@@ -43,6 +43,10 @@ class Flattened(Norm):
     def smooth(self) -> bool:
         return self.of_tree.smooth
 
+    @property
+    def name(self) -> str:
+        return self.of_tree.name
+
     def solver_name(self) -> str:
         return self.of_tree.solver_name()
 
