@@ -229,8 +229,9 @@ def optimality(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
             return problem.weight_matrix(params).reshape(-1, *problem.output_shape)
         leaves, _ = problem.columns.select(params, "X")
         tree = problem.columns.covered(params)
-        # X may order its columns otherwise than the parameters do.
-        return tree if all(map(operator.is_, leaves, jax.tree.leaves(tree))) else leaves
+        # X may order its columns otherwise than the parameters do, and one array has no path.
+        is_in_order = all(map(operator.is_, leaves, jax.tree.leaves(tree)))
+        return tree if is_in_order and not is_array_like(tree) else leaves
 
     def prepare(view: View, share: Share) -> Reading:
         problem, _ = linear_weights(view, "optimality")
