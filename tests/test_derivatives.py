@@ -24,7 +24,7 @@ NOT_DIFFERENTIABLE = {
     *("Ball", "Loss", "Norm", "PrecisionWarning", "Preconditioner", "Span"),
     *("Learned", "Optimum", "RKHSSchedule", "Risk"),
     *("diagnose", "load_results", "read_table", "save_results", "select_best", "sweep"),
-    *("halving", "restore", "sample_trials"),
+    *("halving", "restore", "sample_trials", "layer_norms"),
     *("batch_indices", "eigenvalues", "relative_margin", "stax"),
 }
 CASES = {}
@@ -71,6 +71,15 @@ def preconditioners(A, diagonal, v):
     ]
     free = inorm.MatrixFree(lambda u: square(A) @ u, D)
     return [P.sqrt().apply(v + V) for P in forms] + [free.solve(v + V)]
+
+
+@case("operator_norm layerwise_norm", X, 1.0)
+def norms_of_layers(W, scale):
+    pairs = ("rms", "rms"), ("l1", "rms"), ("rms", "linf")
+    norm = inorm.layerwise_norm([inorm.operator_norm(*pair) for pair in pairs], [scale, 2, 3])
+    w = [W, W**2, W.T]
+    moves = *norm.steepest_direction(w), *norm.project_to_ball(w, 0.1)
+    return [*moves, norm.norm(w), norm.dual_norm(w)]
 
 
 @case("lp_norm schatten_norm norm_ball data_span", X, 1.0, slow=False)

@@ -45,6 +45,7 @@ def test_one_step_in_the_rms_norm():
 
 
 BY_LAYER = 'metrics = ["l1_5_by_layer"]'
+CLAIM = """claims = [{ text = "t", check = "l1_5_by_layer('steepest_descent') > 0" }]"""
 FIGURE = 'figures = [{{ kind = "{}", metric = "{}" }}]'
 
 
@@ -55,6 +56,7 @@ FIGURE = 'figures = [{{ kind = "{}", metric = "{}" }}]'
         ('select_by = "l1_by_layer"', NETWORK, "select_by: .*for each layer"),
         (BY_LAYER, NETWORK + FIGURE.format("curves", "l1_5_by_layer"), 'use kind = "layers"'),
         (BY_LAYER, NETWORK + FIGURE.format("layers", "train_loss"), "has no layers"),
+        (BY_LAYER, NETWORK + CLAIM, "a claim needs one"),
         ('metrics = ["rms_to_rms_alignmnt"]', NETWORK, 'nearest is "rms_to_rms_alignment"'),
     ],
 )
