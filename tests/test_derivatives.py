@@ -79,7 +79,9 @@ def norms_of_layers(W, scale):
     norm = inorm.layerwise_norm([inorm.operator_norm(*pair) for pair in pairs], [scale, 2, 3])
     w = [W, W**2, W.T]
     moves = *norm.steepest_direction(w), *norm.project_to_ball(w, 0.1)
-    return [*moves, norm.norm(w), norm.dual_norm(w)]
+    # The largest of equal singular values has no derivative.
+    apart = [W + gaussian(1, *W.shape), *w[1:]]
+    return [*moves, norm.norm(apart), norm.dual_norm(w)]
 
 
 @case("lp_norm schatten_norm norm_ball data_span", X, 1.0, slow=False)
