@@ -42,6 +42,7 @@ reproduce: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/deep.py
+	$(BIN)/python benchmarks/preconditioners.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/derivatives.py
 	$(BIN)/python benchmarks/max_margin.py
