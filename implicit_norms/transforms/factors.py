@@ -13,6 +13,7 @@ correction for the start at zero, made in the state itself.
 
 Under `vmap`, the refresh stays a real branch, which runs only in steps in which some lane is due.
 The lanes then factorise one after another, since batched LAPACK calls can deadlock on a CPU.
+The work on one leaf is in compiled functions, so that leaves of one shape are traced once.
 """
 
 import abc
@@ -113,6 +114,7 @@ def _blend_roots(old: Array, new: Array, weight: Array) -> Array:
     return jnp.hypot(safe_power(1 - weight, 0.5) * old, jnp.sqrt(weight) * new)
 
 
+@jit
 def adam_step(gradient: Array, old: Moments, weights: Weights, eps: Array) -> tuple[Array, Moments]:
     mean = blend(old.mean, gradient, weights.first)
     rms = _blend_roots(old.rms, gradient, weights.second)
@@ -125,8 +127,6 @@ def _eigh(factor: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
-@jit
-@precise
 def spectrum(factor: Array) -> tuple[Array, Array]:
     """Rising eigenvalues, with 0 for those that are rounding, and their vectors, as constants."""
     factor = jax.lax.stop_gradient(factor)
@@ -135,6 +135,7 @@ def spectrum(factor: Array) -> tuple[Array, Array]:
     return jnp.where(real & (values > 0), values, 0), vectors
 
 
+@jit
 def _with_gradient(layer: Layer, gradient: Array, weight: Array) -> Layer:
     """The layer after its size and factors have taken in a gradient."""
     size = _blend_roots(layer.size, safe_norm(gradient), weight)

@@ -24,6 +24,7 @@ from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import epsilon, safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import require_choice
+from implicit_norms.core.compiler import jit
 from implicit_norms.core.types import PyTree, ScalarLike, ScalarOrSchedule
 from implicit_norms.linalg.eigen import first_tangent_only, in_eigenbasis
 from implicit_norms.linalg.rank import eigen_floor, gradient_floor
@@ -51,6 +52,7 @@ class ShampooLayer(NamedTuple):
     rms: Array | None
 
 
+@jit
 def _inverse_root(factor: Array, eps: Array) -> Array:
     """(√factor + eps) ** -1/2 on the factor's range, and zero on its null space."""
 
@@ -109,6 +111,7 @@ class SoapLayer(NamedTuple):
     bases: tuple[Basis | None, ...]
 
 
+@jit
 def _basis(factor: Array) -> Basis:
     """The derivative turns each vector towards those of other eigenvalues, and not among ties."""
     values, vectors = spectrum(factor)
@@ -130,6 +133,7 @@ def _out_of(bases: tuple[Basis | None, ...], matrix: Array) -> Array:
     return matrix if right is None else matrix @ right.vectors.T
 
 
+@jit
 def _pooled(bases: tuple[Basis | None, ...], squares: Array) -> Array:
     """`squares`, with their mean in place of the rows, and the columns, of a null space."""
     for axis, basis in enumerate(bases):
@@ -140,6 +144,7 @@ def _pooled(bases: tuple[Basis | None, ...], squares: Array) -> Array:
     return squares
 
 
+@jit
 def _rounding(squares: Array) -> Array:
     """The size up to which each of the gradient's mean squares, in the bases, is rounding.
 

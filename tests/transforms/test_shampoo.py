@@ -8,7 +8,7 @@ import pytest
 
 import implicit_norms as inorm
 from implicit_norms.estimators import OptaxRegressor
-from implicit_norms.transforms import factors
+from implicit_norms.transforms import factors, shampoo
 from tests.frameworks import framework
 from tests.oracles import gaussian, optax_loop, projector, relative_error, with_spectrum
 
@@ -165,8 +165,8 @@ def test_soap_ends_ten_times_below_adam_on_a_rotated_quadratic_in_float32():
     loss = lambda W: jnp.sum((A @ (W - target) @ B) ** 2)
 
     def tuned(make):
-        end = lambda rate: optax_loop(make(optax.linear_schedule(rate, 0, 300)), loss, start, 300)
         start = np.zeros((20, 12))
+        end = lambda rate: optax_loop(make(optax.linear_schedule(rate, 0, 300)), loss, start, 300)
         losses = jax.vmap(lambda rate: loss(end(rate)[0]))(np.geomspace(0.003, 3, 8))
         assert 0 < losses.argmin() < 7
         return losses.min()
@@ -203,8 +203,7 @@ def test_a_schedule_and_masked_decay_equal_adamw_where_all_is_diagonal(name):
 def test_the_state_is_float32_under_bfloat16_and_a_long_side_stores_no_square(name):
     params = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1025, 2), (3,), (0, 2))]
     optimizer = getattr(inorm, name)(0.1)
-    start = lambda params: optimizer.init(params)
-    state = jax.eval_shape(lambda p: optimizer.update(p, start(p))[1], params)
+    state = jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p))[1], params)
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(state)} == {"int32", "float32"}
     assert max(leaf.size for leaf in jax.tree.leaves(state)) == 1025 * 2
 
@@ -250,9 +249,9 @@ def factorisations(monkeypatch):
     def eigh(matrix):
         return jax.pure_callback(on_host, (matrix[0], matrix), matrix, vmap_method="sequential")
 
-    # Past the cache of `spectrum`, which must not keep the callback either.
     monkeypatch.setattr(factors, "_eigh", eigh)
-    monkeypatch.setattr("implicit_norms.transforms.shampoo.spectrum", factors.spectrum.__wrapped__)
+    for name in ("_basis", "_inverse_root"):  # past their caches, which must not keep the callback
+        monkeypatch.setattr(shampoo, name, getattr(shampoo, name).__wrapped__)
     return sides
 
 
