@@ -122,5 +122,5 @@ class NetworkProfile(dict[str, float]):
         ax.grid(axis="x", alpha=0.25)
         ax.spines[["top", "right"]].set_visible(False)
         if len(variants) > 1:
-            ax.legend(frameon=False)
+            ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=len(variants))
         return ax
