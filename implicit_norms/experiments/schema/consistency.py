@@ -230,12 +230,12 @@ def check_config(config: Config) -> None:
         if name := getattr(optimizer, "preconditioner", None):
             _check_preconditioner(config, optimizer, name, key)
     for index, figure in enumerate(config.figures, 1):
-        if figure.kind == "curves" and set(figure.metric) & set(config.profiled):
+        drawn = figure.metric if isinstance(figure, Panels) else ()
+        if figure.kind == "curves" and set(drawn) & set(config.profiled):
             fail(
                 f"figures[{index}].kind", 'a network has its shares only at the end; use "profile"'
             )
-        risk = isinstance(figure, Panels) and figure.metric == ("population_risk",)
-        if is_predicted(figure) and not (risk and _follows_theory(config)):
+        if is_predicted(figure) and not (drawn == ("population_risk",) and _follows_theory(config)):
             fail(
                 f"figures[{index}].predicted",
                 f'needs metric = "population_risk", full batches, no stop_at_loss, and {_PLAIN}',
