@@ -39,25 +39,10 @@ plugins:
               warn_missing_types: false
               returns_multiple_items: false
 
+hooks: [docs/config_keys.py]
+
 nav:
   - Overview: index.md
-  - Tutorials: [tutorial-sweep.md, tutorial-norms.md, tutorial-network.md, tutorial-table.md, tutorial-derivatives.md]
-  - terms.md
-  - geometry.md
-  - optax.md
-  - margins.md
-  - norms.md
-  - sweeps.md
-  - search.md
-  - derivatives.md
-  - networks.md
-  - theory.md
-  - your-data.md
-  - estimators.md
-  - configs.md
-  - claims.md
-  - scale.md
-  - benchmarks.md
-  - reproductions.md
-  - API reference: [Public names: api.md, results.md]
-  - architecture.md
+  - Tutorials: [tutorial-norms.md, tutorial-sweep.md, tutorial-derivatives.md, tutorial-network.md, tutorial-table.md]
+  - Guides: [norms.md, optax.md, sweeps.md, derivatives.md, networks.md, theory.md, your-data.md, configs.md]
+  - Reference: [api.md, benchmarks.md, reproductions.md, architecture.md]

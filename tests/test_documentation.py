@@ -4,10 +4,13 @@ import dataclasses
 import inspect
 import pkgutil
 import re
+import runpy
 import typing
 from pathlib import Path
 
 import pytest
+
+from implicit_norms.experiments.schema.keys import Count, Keys, Positive, Tunable
 
 DOCS = Path(__file__).parent.parent / "docs"
 ENTRY = re.compile(r"^::: (\S+)(?:\n +options: (.*))?", re.MULTILINE)
@@ -33,7 +36,7 @@ def entries(page):
 
 @pytest.fixture(scope="module")
 def reference():
-    return dict([*entries("api.md"), *entries("results.md")])
+    return dict(entries("api.md"))
 
 
 def members(cls, listed):
@@ -126,3 +129,24 @@ def test_every_class_has_a_docstring_and_every_result_tuple_describes_its_fields
     for cls in filter(inspect.isclass, reference):
         assert cls.__doc__, cls
         assert set(fields(cls)) <= attributes(cls), cls
+
+
+def test_the_config_keys_come_from_the_schema_and_each_needs_a_meaning():
+    hook = runpy.run_path(str(DOCS / "config_keys.py"))
+    page = hook["on_page_markdown"]((DOCS / "configs.md").read_text("utf-8"))
+    assert "| **`steps`** | the number of updates. |" in page and "`b2 = 0.999` †" in page
+
+    class Example(Keys):
+        """A table.
+
+        Keys:
+            steps, rounds: how long
+                it takes.
+        """
+
+        rounds: Count
+        damping: Tunable[Positive] = 1.0
+
+    assert hook["meaning"](Example, "rounds") == "how long it takes."
+    with pytest.raises(LookupError, match="Example does not describe its key damping"):
+        hook["meaning"](Example, "damping")

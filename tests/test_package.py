@@ -118,7 +118,7 @@ def test_accelerators_get_the_highest_matmul_precision(platform):
 PAGES = [pytest.param(ROOT / "README.md", id="README.md")] + [
     pytest.param(page, id=page.name, marks=pytest.mark.slow)
     for page in sorted(ROOT.glob("docs/*.md"))
-    if page.name != "search.md"  # tests/sweeps/test_recipes.py runs that one
+    if page.name != "sweeps.md"  # tests/sweeps/test_recipes.py runs that one
 ]
 
 
@@ -137,7 +137,7 @@ def test_the_examples_run_and_the_links_resolve(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: implicit_norms\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    listed = re.findall(r"^::: implicit_norms\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(
         [*inorm.__all__, "comparison", "estimators", "plots", "experiments"]
     )

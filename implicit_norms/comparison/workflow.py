@@ -174,11 +174,44 @@ def compare(
 
     This is the command `implicit-norms compare`, with its options as keywords. It runs on the CPU.
 
+    It scores these methods, in float64:
+
+    - no features: the mean, or the commonest class;
+    - the least-squares fit of minimum ℓ2 norm, and except on NTK features that of minimum ℓ1 norm;
+    - ridge, at 28 values from 1e-6 to 1e3 times the mean eigenvalue of X'X;
+    - gradient descent from zero, stopped after 1 to a million steps;
+    - the covariance norm, P = (Σ + λI) ** -p for p of 1/2 or 1 and λ of 0.01 or 1 times Σ's mean
+      eigenvalue, with and without early stopping. Without unlabeled rows or early stopping, it
+      gives the weights of minimum norm;
+    - Adam and Adagrad, for 300 full-batch steps at 4 step sizes, with and without projection;
+    - for classes, the maximum margin and the relative one (p = 1, λ = 0.01), if every fold is
+      separable; and scikit-learn's logistic regression, at 5 values of C, standardised or not.
+
+    All but the last three fit the squared loss, with targets ±1 for classes. With three classes or
+    more, all but logistic regression fit each class against the rest. Each training fold computes
+    its own scaling, means for missing numbers, intercept and NTK features. Within it, ridge is
+    tuned by leave-one-out, and the rest by 3-fold cross-validation.
+
+    The error is the mean squared error, or the error rate. For m paired differences with variance
+    s², from k folds, the interval is their mean ± t s sqrt(1/m + 1/(k - 1)), with t from Student's
+    distribution. A few folds can agree by chance, so it is widened to cover the one from the rows'
+    own paired errors, in which a row counts once. For classes, that gives no verdict unless
+    McNemar's exact test does.
+
     Args:
         table: a data frame, an (n, d) array, or the path of a file that `read_table` reads.
         target: a column's name, its number from 1, or the n targets themselves.
         unlabeled: more rows, with no targets. They improve the covariance that two of the methods
-            use as a preconditioner.
+            use as a preconditioner. They are matched by column name, those that repeat a labelled
+            row are left out, and up to twice `max_rows` are used.
+        task: `classification` is detected for text, for two values, or for up to 10 whole numbers
+            that each occur at least once for every fold, and otherwise `regression`.
+        features: `ntk` fits features of the infinite-width NTK of a ReLU network with one hidden
+            layer.
+        standardize: false centres the columns, but keeps their relative scales.
+        folds, repeats, seed: the splits of scikit-learn's `RepeatedKFold`, stratified for classes.
+        max_rows: a longer table is subsampled, for the saved model too. By default 1000, or 400
+            for `ntk`.
 
     Returns:
         A `Compared`, which prints its findings. It has `.best`, `.scores`, `.settings` and

@@ -40,7 +40,13 @@ LARGEST_COUNT = 2**31 - 1
 
 
 class PrecisionWarning(UserWarning):
-    """Warns that rounding may dominate a result. Standardising X, or float64, usually helps."""
+    """Warns that rounding may dominate a result. Standardising X, or float64, usually helps.
+
+    It is given when a condition number nears 1/eps; when X lacks full rank, and its columns are in
+    such different units that a small one is not reproduced to its own rounding; when a damping is
+    so small that it amplifies rounding past 1%; and when a solver's duality gap stays large. Inside
+    your own `jit`, nothing can warn.
+    """
 
 
 class Complaint(NamedTuple):

@@ -144,6 +144,20 @@ def diagnose(
     θ between w and ν, P has condition number (1 + sin θ) / (1 - sin θ). It works in float64 on the
     CPU whatever JAX's settings, and not under jit.
 
+    The model is x'w + b, and nothing is scaled. A scikit-learn model is checked against its own
+    predictions, so one with a link function, such as `PoissonRegressor`, is an error. X may be a
+    data frame or a sparse matrix. For three classes or more, one margin covers them all, and there
+    is no preconditioner. Regression takes one output at a time. For a network, use
+    `network_profile`, or pass its NTK features and the change in its parameters.
+
+    The profile is solved when it is first read or printed, and each norm compiles its solver. With
+    many classes it is slow from a few hundred rows, as is the angle. The span includes every
+    direction above the rounding of X, with a `PrecisionWarning` if float64 cannot resolve one. The
+    scores' intervals are those of `compare`, on the validation rows.
+
+    For a classifier, the condition number jumps where support vectors tie. Weights that are only
+    near the maximum margin can have a large one, so judge nearness by the angle.
+
     Args:
         w: a vector or pytree of d entries, a (d, classes) matrix, or a fitted scikit-learn linear
             model, whose intercept and classes are then used.

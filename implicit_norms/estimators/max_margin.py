@@ -37,6 +37,10 @@ class MaxMarginClassifier(LinearClassifier):
     the rest are separable. If that would leave out a whole class, it takes the logistic regression
     itself.
 
+    If your classes overlap much, a soft margin such as scikit-learn's `LinearSVC` is the better
+    tool. For k classes the cost grows as the cube of n (k - 1), or of d k if that is smaller.
+    Wrapping it in `OneVsRestClassifier` is far cheaper.
+
     Args:
         norm: a name such as "l2", "l1", "linf" or "spectral"; an `inorm.Norm`; or a preconditioner
             in any form.

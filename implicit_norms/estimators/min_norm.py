@@ -48,6 +48,10 @@ class MinNormRegressor(LinearRegressor):
     a list or "auto" for `ridge` or `steps`, it takes the value with the lowest
     `theory.leave_one_out`, all from one SVD.
 
+    The fit uses every direction of X that the rounding of its entries cannot explain, whatever the
+    sizes of its rows and columns. A row or column below 2e-15 of the largest is taken for zero,
+    with a `PrecisionWarning` if that loses a direction.
+
     Args:
         norm: "l2", "l1", "l1.5", "l3" or "linf", an `inorm.Norm`, a preconditioner in any form, or
             a potential. `ridge` and `steps` need a quadratic one.

@@ -159,6 +159,10 @@ class _Trained(PicklesFunctions):
 class OptaxRegressor(_Trained, LinearRegressor):
     """A linear model that an Optax optimizer trains from zero, by `inorm.train`.
 
+    The optimizer sees centred rows. The intercept is fitted separately: exactly for the squared
+    loss, and otherwise by Rprop, or by SGD if there are mini-batches. A schedule-free or lookahead
+    optimizer gives the weights that Optax says to evaluate. A run that diverges is an error.
+
     Args:
         optimizer: a name in `optax` or `optax.contrib`, such as "adam"; "shampoo" or "soap"; a
             function of the learning rate, such as `optax.lion`; or a built optimizer. It sees the

@@ -165,6 +165,9 @@ def jacobian_span(
     `.residual(θ)` measures how well. In float32, directions whose singular value is below
     about 2e-5 of the largest count as outside the span, with a `PrecisionWarning`.
 
+    If the features fit in memory, `data_span` is more accurate. This one works wherever a span
+    does, except as `span=` of Newton and the full-matrix methods.
+
     Args:
         apply_fn, params, x, trainable: as in `ntk.empirical_features`. `params` is copied, and
             the projection leaves frozen leaves alone.

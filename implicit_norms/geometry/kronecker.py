@@ -22,6 +22,14 @@ class Kronecker(Preconditioner):
     It equals `Dense(jnp.kron(left, right))`, but with dense sides it stores m² + n² numbers, and a
     product costs m n (m + n). Its norm is |W|² = trace(W' left⁻¹ W right⁻¹).
 
+    The identity as a side is `jnp.ones(n)`. An invertible right factor changes the path of a
+    regression with k outputs, but not its end. It couples the outputs, which has these limits:
+
+    - `min_norm_solution`, `pgd_iterate`, `pgd_flow` and `ridge_solution` work on a row for each
+      example and output, which takes k² times the memory of X. A sweep runs the plain loop.
+    - Spans, margins and risks need a column of X for each entry that P acts on. For a span of the
+      rows, pass `.left`. Multi-class margins take no factor between the classes.
+
     Args:
         left, right: a vector, a matrix or any `Preconditioner` that has a size, m and n.
 

@@ -202,6 +202,15 @@ def operator_norm(
     layer with one input. A convolution's window counts among its inputs. Flax's attention kernels
     and Equinox's layers are known by their place in the tree, whatever the `layout`.
 
+    In detail, a vector is any leaf with one axis, one named `bias` or `scale`, or the weight of an
+    Equinox normalisation. The `kernel` of a `query`, `key` or `value` with three axes is (inputs,
+    heads, features). Equinox's layers are (outputs, inputs, ...), and its embeddings (tokens,
+    outputs).
+
+    Other leaves cannot be told by their place: layers stacked by `scan` or `vmap`, a `DenseGeneral`
+    with several output axes, and a `ConvTranspose` with `transpose_kernel=True`. A PyTorch
+    embedding is (tokens, outputs), so give it a norm with `layout="jax"` through `layerwise_norm`.
+
     Args:
         inputs, outputs: the norms of x and of W x.
         layout: `jax` for leaves shaped (..., inputs, outputs), or `torch` for (outputs, inputs,

@@ -80,6 +80,10 @@ class LowRank(Preconditioner):
 
     It is P = diag(base) + U diag(weights) U'.
 
+    Solves are exact, and so are powers with a scalar base. With a vector base they are by
+    quadrature, to rounding. An eigenvalue within rounding of the terms that add up to it counts as
+    zero. A power warns, as for `Dense`, if the eigenvalues along the factors span too much.
+
     Args:
         factors: U, shape (d, r). Its columns need not be orthogonal or independent.
         weights: a scalar or (r,). They may be negative while P stays positive semi-definite.

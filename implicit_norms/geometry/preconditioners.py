@@ -130,6 +130,14 @@ class Dense(Preconditioner):
 
     Concrete values are checked by a Cholesky factorisation, so build a large one once and reuse it.
 
+    Inside your own `jit` a traced matrix is not checked, since that would factorise it in each
+    step. Solves use that factorisation, and powers an eigendecomposition.
+
+    Once P is scaled to a unit diagonal, an eigenvalue below about 4 eps counts as zero, whatever
+    the units of the features. A matrix that is as ill-conditioned as that gets a pseudo-inverse
+    with no warning. A power other than -1 warns if the eigenvalues span over (0.01/eps)², which is
+    7e9 in float32.
+
     >>> import implicit_norms as inorm
     >>> inorm.Dense([[2.0, 1.0], [1.0, 2.0]]).apply([1.0, 0.0]).tolist()
     [2.0, 1.0]
@@ -264,6 +272,13 @@ class MatrixFree(Preconditioner):
     Solves use conjugate gradients, and other powers Lanczos. One that has not converged after
     `max_iterations` products is an error, or NaN under a trace. Arrays that `matvec` closes over
     become leaves of this pytree, so they pass through jit and grad as data.
+
+    It is tested on two random vectors, which finds asymmetry, but negative eigenvalues only if they
+    are large. An eigenvalue below 4 eps times the largest counts as zero, and a negative power
+    warns if that leaves out a part of the vector.
+
+    The derivative of a solve is another solve, and is NaN if that does not converge. That of a root
+    is only as accurate as `max_iterations` allows, and its error is not estimated.
 
     Args:
         matvec: maps a vector or pytree shaped like `like` to another.

@@ -167,6 +167,11 @@ def data_span(
     The rank comes from an SVD of the rows scaled to unit length. A `PrecisionWarning` says
     when a real direction may have been lost to rounding.
 
+    Duplicate, dependent, zero and badly scaled rows work in float32. A singular value counts if
+    it is above 8 eps times the largest, and if computing it again as u'X v confirms it, which
+    matters on thousands of repeated rows. If that leaves a direction in doubt in float32, the
+    columns are scaled to one length too, so data of full rank may come in any units.
+
     Args:
         X: shape (n, d), with columns in the order of `ravel_pytree(params)`; or a pytree shaped
             like the parameters with a leading example axis, where None marks a leaf that the

@@ -109,6 +109,8 @@ def analytic_features(
     Any rotation of φ has the same kernel: Adam, Adagrad and other coordinate-wise optimizers
     depend on that choice, and do not here behave as they would on a wide network's parameters.
 
+    It has first derivatives in x and in the training inputs, also where eigenvalues repeat.
+
     Args:
       kernel_fn: from `stax.serial`; it is called as `kernel_fn(x1, x2, "ntk")`.
       x_train: the n training inputs X, with a leading example axis.

@@ -35,6 +35,9 @@ def empirical_features(
     `apply_fn(params, x).ravel()`. Columns follow `jax.flatten_util.ravel_pytree` of the
     trainable leaves. Half-precision parameters give float32 features.
 
+    Flax's running statistics and the settings of an Equinox module get no columns. Any other Python
+    float is trained, as by Optax. Products have the highest matmul precision.
+
     Args:
       apply_fn: `apply_fn(params, x)` returns an array with a leading example axis. Examples that
         interact are refused, so put batch normalisation and dropout in evaluation mode.

@@ -4,6 +4,9 @@ A figure of a sweep first tunes the axes that it does not show, with `select_bes
 the median over seeds. Runs that diverged or were stopped are left out of that, and marked. `style`
 holds what the figures share. Importing this package loads matplotlib, so the top level does so only
 on first use.
+
+Lines take Okabe and Ito's colours, and also differ in their dashes; maps take viridis. A `$` in a
+name is drawn as it is, not as the start of a formula.
 """
 
 from implicit_norms.plots.boundaries import decision_boundaries

@@ -55,6 +55,15 @@ class LinearProblem(Problem):
     Every argument but the penalty becomes an attribute. X is stored as a matrix, two-class labels
     as ±1, and class numbers as one-hot rows.
 
+    A mini-batch keeps each example's weight relative to the whole training set, so its gradient is
+    unbiased. Sample weights need each example's own loss, so a loss that returns a mean over a
+    batch's unmasked labels is refused with them.
+
+    A built-in classification loss refuses labels such as 0.1 and 0.9, which may be smoothed or may
+    name two classes. To train on them as they are, pass `loss=optax.sigmoid_binary_cross_entropy`.
+    A subclass may override `predict` or `train_loss`. It then gets no shortcut, and an overridden
+    `train_loss` needs full batches.
+
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis. A
             sparse matrix is made dense. Later data frames are matched to X by column name.

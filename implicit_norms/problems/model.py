@@ -64,6 +64,16 @@ class ModelProblem(Problem):
     For a fresh initialisation per seed, give `sweep` a function from a key to a problem. For
     dropout or batch normalisation, use `stateful` or `from_nnx`.
 
+    This constructor freezes running statistics, and refuses a model that is in training mode.
+
+    A batch in which no label counts has a loss and a gradient of 0. With `sample_weight`, each
+    label has its example's weight, in the training loss and the training accuracy.
+
+    `augment` gets one-hot rows for one class an example, so that mixup works; class numbers for
+    tokens or with `ignore_label`; and -1 or +1 for two classes. It may change the shape of an
+    example of x. Its key in step t, counted from 0, is `fold_in(fold_in(key, 0x6175676D), t)` for
+    the run's key, so a resumed run draws the same.
+
     Args:
         apply_fn, params, x, trainable: as in `ntk.empirical_features`.
         y: shape (n,) or (n, outputs). For `softmax`, class numbers from 0, or rows that sum to 1;
@@ -232,6 +242,9 @@ class ModelProblem(Problem):
         The `nnx.Param` variables are the parameters, and all others the state. The module is
         copied; `nnx.update(model, run.params, run.state)` writes a run back into it. `call(module,
         x)` replaces `module(x)`.
+
+        The module keeps its own random streams, mixed with the run's key. Without a key, a run
+        equals the module's own training loop.
 
         Returns:
             A `ModelProblem`. The other arguments are those of its constructor.

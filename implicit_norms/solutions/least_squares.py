@@ -153,6 +153,12 @@ def min_norm_solution(
     The solution has first derivatives in X, y and w0 where it is unique and smooth, and so has the
     status's `.value`.
 
+    ℓ1 and ℓ∞ are solved by an interior-point method; ℓp for 1.01 <= p <= 50 by Newton's method, and
+    a potential by Newton's method on the dual; Schatten, operator and layer-wise norms, and your
+    own with `euclidean_projection = True`, by ADMM. Any other norm is an error. A duality gap above
+    1e-6 in float64 (1e-3 for ADMM), or 1e-2 in float32, gives a `PrecisionWarning` and a status
+    that is not `ok`.
+
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
         y: shape (n,) or (n, k).

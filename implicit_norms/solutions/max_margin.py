@@ -77,6 +77,19 @@ def max_margin_solution(
     wherever a small change keeps the same support vectors. Spectral and nuclear maximisers need
     not be unique, and then only their margin and their scores on the support vectors have one.
 
+    For a quadratic norm and n <= d, the support vectors are guessed by block principal pivoting on
+    the Gram matrix, refined, and checked against X itself. Otherwise a dual active-set method takes
+    one O(n min(n, d)) step each time that one enters or leaves, which is slow with thousands of
+    them. The relative error is about eps times the length of the rows, over the margin, and a
+    margin below 8 eps times that length counts as none. So under a trace, use float64 for data that
+    barely separate.
+
+    Other norms have the solvers and gaps of `min_norm_solution`, with a barrier for Newton's
+    method, which also serves a preconditioner with k >= 3 classes. There are then n (k - 1)
+    constraints, whose rows are never built. Each step factorises a matrix whose side is the smaller
+    of that and d k, so a few thousand is the practical limit. Under `vmap` the problems are solved
+    one after another, and one with NaN in it does not affect the others.
+
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
         y: shape (n,), with two values, of which the larger is the positive class; or with more

@@ -119,6 +119,16 @@ def halving(
     The rungs are added to the recorded steps. The result gets `stopped_at`, which is NaN for a run
     that finished. A stopped run's later records, and its parameters, are NaN.
 
+    A survivor's records are those of its unpruned run, up to rounding. The memory budget and the
+    devices change only that rounding, so they can change a decision only between scores as close as
+    that. At a rung, the states and data of all remaining runs wait in the host's memory, which
+    `memory_budget` does not count.
+
+    A checkpoint keeps every run's records and state at its last rung, so a resumed search makes the
+    same decisions. One with more trials decides as a fresh one would, and may let a stopped run go
+    on. The same call without `prune` finishes them all. The default rungs move with `steps`, so set
+    `first_step` if you may go on for more steps later.
+
     Args:
         by: a scalar metric that the sweep records.
         factor: at least 2.

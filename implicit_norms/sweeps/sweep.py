@@ -76,6 +76,22 @@ def sweep(
     result as the plain training loop, the sweep takes it. The way that it computes a run is called
     its route.
 
+    A problem function is compiled if all its randomness comes from its key. If it passes the key to
+    NumPy, ignores it, or draws from a generator or an iterator outside it, it runs in Python
+    instead: once for each seed and each value of its axes, in the order of the seeds. To find that
+    out, the sweep may call it a few more times. There may be up to ten million seeds.
+
+    An axis that no function takes is an error, and so is one named `steps`, `seed`, `seeds` or
+    `record`. An optimizer that does not take an axis runs once, and its result is repeated along
+    it. An argument that `functools.partial` has fixed stays fixed, unless nothing else could take
+    the axis. Where optimizers have lists of their own, the coordinate is their union, and cells
+    that did not run hold NaN. A column of the trials named `trial`, or else a data frame's index,
+    labels them.
+
+    If a function branches on an axis's value, tests its type or turns it into text, or if float32
+    would change its arithmetic by more than 0.1%, it gets each Python number in turn. That is still
+    one program if only constants differ. Types and text are checked at the axis's largest value.
+
     Args:
         problem: a problem; a function of `jax.random.key(seed)` and any grid axes; or a sequence of
             problems, one for each seed, such as the folds of a cross-validation.
@@ -112,7 +128,10 @@ def sweep(
     Returns:
         An `xarray.Dataset` with the dimensions optimizer, seed, each grid axis and step. It has a
         variable for each metric, `diverged` and `ran` for each run, and `route` and `route_reason`
-        for each optimizer.
+        for each optimizer. Each axis has the attribute `owner`: `problem` or `optimizer`.
+
+        With `keep_params`, `params` and `model_state` are flat vectors, whose coordinates `leaf`
+        and `state_leaf` hold each entry's path. Shorter ones are padded with NaN.
 
     >>> import implicit_norms as inorm
     >>> result = inorm.sweep(

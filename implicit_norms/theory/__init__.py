@@ -13,6 +13,11 @@ have formulas, and which applies depends on what is known:
 The population is the covariance Σ of the rows, the true weights or a prior T on them, and the
 variance of the noise. The risks are differentiable, which `learn_preconditioner` relies on. For
 classifiers there are bounds on the error and on the margin.
+
+Everything works under `jit`, `vmap` and `grad`, where bad input gives NaN and leaves the other
+entries of a `vmap` right. Derivatives stay finite at repeated eigenvalues. Risk curves,
+leave-one-out, the asymptotic risk of matrices that do not commute, and the `best_` functions have
+only first derivatives. Numbers of steps have none.
 """
 
 from implicit_norms.theory.asymptotic import asymptotic_risk

@@ -80,6 +80,8 @@ def excess_risk(
     σ² tr(A'ΣA). `steps`, `time` or `ridge` asks for another estimator. Each may be an array, and
     the whole curve costs one decomposition.
 
+    With a `prior`, the bias is computed as a difference, so its absolute error is about eps tr(ΣT).
+
     Args:
         X: the training rows, shape (n, d), or a pytree with a leading example axis.
         preconditioner: P.

@@ -198,6 +198,11 @@ def leave_one_out(
 
     It is noisy for the interpolant, and too low if P was fitted to these same targets.
 
+    An inverse covariance of these rows biases it too. The standard error assumes that the n errors
+    are independent, which the interpolant's are far from, so distrust small differences. The lowest
+    point of a curve is a little optimistic. For early stopping, it is accurate at any step size at
+    which descent on all the rows converges.
+
     Args:
         X: shape (n, d), or a pytree with a leading example axis. Any rank will do.
         y: shape (n,) or (n, k).

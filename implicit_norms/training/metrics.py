@@ -6,7 +6,27 @@ arguments, a function may name `opt_state`, `step`, `batch_loss` or an axis of a
 
 A function may also return a pytree whose leaves have one shape. `train` then gives a dictionary by
 leaf path, and a sweep gives the metric `m` a dimension `m_leaf` of those paths. A list or tuple
-that NumPy would read as an array counts as that array.
+that NumPy would read as an array counts as that array. A run that lacks a leaf has NaN there.
+
+The names are:
+
+- `train_loss`: the objective. `validation_loss`, `test_loss`: means, with no weights or penalty.
+- `train_accuracy`, `validation_accuracy`, `test_accuracy`: the share of correct labels. With
+  several classes the largest output decides, and a label that is no class, such as -100, is
+  padding.
+- `batch_loss`: the mean objective of the steps since the last record, on their own batches and in
+  training mode. It is NaN at step 0.
+- `population_risk`: the expected squared error on new data, (w - w*)'Σ(w - w*) + σ², for a problem
+  with a `teacher`.
+- `norm`: |w|.
+- `outside_span`: the length of the part of w outside the span of the training rows, over |w|.
+- `min_norm_distance`: the distance to the least-squares solution nearest w0.
+- `margin`: min y x'w / |w|; for several classes, the true class's lead over the next.
+- `max_margin_angle`: degrees from the ℓ2 maximum margin; NaN for inseparable data.
+- `gradient_norm`: the length of the objective's gradient on all training examples.
+- `sharpness`: the largest eigenvalue of the objective's Hessian, by 50 Lanczos steps.
+- `ntk_drift`: the relative change |K - K0| / |K0| in the empirical NTK. It is exact up to 64 rows,
+  and beyond that is estimated from 64 random vectors.
 """
 
 import functools

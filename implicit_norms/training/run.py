@@ -28,6 +28,14 @@ class _Fields(NamedTuple):
 class Run(Extended, _Fields):  # type: ignore[misc]
     """What `train` returns. It unpacks as (params, metrics, steps, diverged).
 
+    Orbax stores it as it is. The target to restore it to can be `jax.eval_shape` of the same call,
+    with `route="general"`.
+
+    A shortcut cannot recover `opt_state` for the full-matrix methods, `accelerated_pgd`, or a
+    momentum in `steepest_descent` or in a chain that has a preconditioner. Nor can it for a state
+    with a part that no update reads, unless that is a count or a schedule's value, as in
+    `optax.inject_hyperparams`, and the run has at most a million steps.
+
     Attributes:
         params: the final parameters, shaped like `problem.w0`. An Equinox module gets its
             activations and other settings back, so that it can be called.

@@ -72,6 +72,16 @@ def train(
     `grad=` and `value_fn=`, so line searches work. SAM, Sophia, lookahead and DP-SGD get what
     Optax's documentation says that they need.
 
+    In detail, line searches, `polyak_sgd`, `momo` and `reduce_on_plateau` get those for the step's
+    batch; `sam` and `sophia` get `grad_fn` or `obj_fn`; and `dpsgd` a gradient for each example,
+    also inside a chain. An optimizer whose updates are not shaped like the parameters is refused. A
+    run has at most 2**31 - 1 steps.
+
+    On resuming, the optimizer's numbers and the data may change. Parameters or states of another
+    structure or shape are refused, but optimizers whose states are alike, such as Adam and RAdam,
+    cannot be told apart. A resumed part takes the compressed or the general route. Its `diverged`
+    compares with the loss at which it began, and stays true once an earlier part has diverged.
+
     Args:
         problem: a `LinearProblem` or a `ModelProblem`.
         optimizer: any Optax optimizer.

@@ -103,6 +103,12 @@ def natural_gradient(
     which leads where GD does. No labels are used. For a linear model and the squared loss this is
     `pgd(η, inverse_covariance(inputs, power=power, damping=damping))`.
 
+    Built from a stateful problem's `predict`, it uses the running statistics that training on its
+    inputs would settle on. It refuses a function of your own that calls such a `predict` without a
+    state. Inside `optax.partition` it sees only its own leaves, so `apply_fn` must fill in the
+    others; to freeze them, pass `trainable`. `optax.inject_hyperparams` needs
+    `static_args=("apply_fn", "inputs", "max_iterations", "refresh")`.
+
     Args:
         learning_rate: η, a scalar or a schedule.
         apply_fn, inputs, trainable: as in `ntk.empirical_features`. Frozen leaves do not move.

@@ -196,6 +196,14 @@ def projected(optimizer: Optimizer, *sets: Span | Ball) -> Transformation:
     Extra arguments reach the optimizer. A line search's cached loss is discarded after each
     projection, and schedule-free's own iterates are projected too.
 
+    A span of the training rows keeps the training predictions of Adam, Adagrad, momentum and PGD,
+    but changes those of COCOB, LAMB and anything with an L2 penalty. A span and a ball must share
+    an origin, and the ball's norm must then be a preconditioner's. A larger radius needs more
+    steps.
+
+    A span that would move a leaf that the optimizer freezes is an error. That check is skipped for
+    an optimizer that needs extra arguments.
+
     Returns:
         An Optax optimizer, whose updates are shaped like the parameters. `update` needs those.
 

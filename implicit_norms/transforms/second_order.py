@@ -81,6 +81,15 @@ def newton(
     With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
     rounding cannot leave the span.
 
+    It uses a Cholesky factorisation while the damped Hessian is positive definite. Otherwise it
+    uses a slower eigendecomposition, and takes no step along flat directions either. Each feature
+    is judged in its own units, so the columns need not be standardised.
+
+    In the span's coordinates, derivatives in X hold only for changes that keep its rank. To
+    differentiate along a change that separates dependent rows, leave out `span`, and give `train`
+    the optimizer as `optax.chain(optimizer)`. It then runs on all d coordinates. The same holds for
+    the full-matrix methods.
+
     Returns:
         An Optax optimizer, whose updates are shaped like the parameters.
 
@@ -210,6 +219,9 @@ def full_matrix_adagrad(
     With `span=data_span(X)` it works in the span's n coordinates: O(n³) a step, not O(d³), and
     rounding cannot leave the span. `train` and `sweep` do that automatically; pass it in your own
     loop.
+
+    It takes no step along a direction in which the gradients so far are only rounding, as judged in
+    each feature's own units.
 
     Returns:
         An Optax optimizer, whose updates are shaped like the parameters.

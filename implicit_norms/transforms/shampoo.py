@@ -232,6 +232,12 @@ def shampoo(
     G'G, corrected for their start as Adam's are. The roots are pseudo-inverses. With b1 = b2 = 0
     and `refresh=1`, G = U S V' gives the direction U V'. Vectors and scalars take Adam's step.
 
+    Stale roots can make long steps, so graft it if you raise `refresh`. With `eps=0`, gradients of
+    1e-30 and 1e30 give the same steps. In float32, a singular value below about 0.001 times the
+    largest counts as zero in a factor. The rounding of a bfloat16 gradient is above that, and is
+    taken as real. Under `optax.inject_hyperparams`, name a `max_size` that you set, and a `mask`
+    that is a function, in `static_args`.
+
     Args:
         learning_rate: η, a scalar or a schedule.
         b1, b2: the decay of M, and of L and R.
@@ -304,6 +310,12 @@ def soap(
     For the gradient G of shape (inputs, outputs), A and B are the eigenvectors of the running means
     of G G' and G'G, this step's included. A null space has no eigenvectors of its own, so its
     directions share one second moment. Vectors and scalars take Adam's step.
+
+    The published SOAP leaves a null space's basis to rounding, and so leaves the span of the data
+    between refreshes. This one turns with a rotation of either side, as `shampoo` does, and a
+    linear regression from zero ends at the fit of least Frobenius norm. In float32, up to about 1%
+    of it lies outside the span after 2000 steps. Where nonzero eigenvalues are tied, rounding still
+    chooses the basis, and the step has no derivative. Precision is as in `shampoo`.
 
     Args:
         learning_rate: η, a scalar or a schedule. Start from one that suits Adam.

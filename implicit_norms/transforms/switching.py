@@ -45,6 +45,9 @@ def switch(
     0, and takes its step from the projected point, with the gradient that it was given. `at`
     counts calls of `update`: to count accumulated steps, put `optax.MultiSteps` outside.
 
+    If `at` differs between the runs of a vmap, both optimizers run in every step, but the
+    projection only in steps in which some run switches.
+
     Args:
         first, second: any Optax optimizers. Both receive the extra arguments.
         at: a whole number, which may be traced and differ between the runs of a vmap.

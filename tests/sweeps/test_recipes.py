@@ -8,7 +8,7 @@ import pytest
 
 from tests.frameworks import framework
 
-PAGE = Path(__file__).parents[2] / "docs" / "search.md"
+PAGE = Path(__file__).parents[2] / "docs" / "sweeps.md"
 
 
 @pytest.mark.slow
@@ -20,7 +20,7 @@ def test_both_receive_every_record(tmp_path, monkeypatch):
     for block in re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE):
         exec(block, names)
 
-    for trial, losses in enumerate(names["logged"].validation_loss[0, 0]):
+    for trial, losses in enumerate(names["tuned"].train_loss[0, 0], 3):
         (path,) = (tmp_path / "logs" / f"trial-{trial}").iterdir()
         stored = [e for e in events.EventFileLoader(str(path)).Load() if e.summary.value]
         assert [event.step for event in stored] == losses.step.values.tolist()
@@ -31,7 +31,7 @@ def test_both_receive_every_record(tmp_path, monkeypatch):
     trials = names["study"].trials
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 6
     for trial in trials[3:]:
-        run = names["tuned"].sel(optimizer="adamw", seed=0, trial=trial.number)
+        run = names["tuned"].sel(optimizer="adam", seed=0, trial=trial.number)
         assert trial.params["learning_rate"] == run.learning_rate
-        assert trial.intermediate_values == run.validation_loss.to_series().to_dict()
-        assert trial.value == run.validation_loss[-1]
+        assert trial.intermediate_values == run.train_loss.to_series().to_dict()
+        assert trial.value == run.train_loss[-1]

@@ -73,6 +73,33 @@ def read_table(
     option that settles it. A column is given by name, in any letter case, or by its number:
     1 is the first, and -1 the last.
 
+    The formats give these columns:
+
+    - CSV and TSV are cut at commas, semicolons, tabs, bars or spaces, or as a `sep=` line says.
+      They may be UTF-8, UTF-16, UTF-32 or Windows-1252, which is taken for any other code page.
+    - xlsx: those of the one sheet that has the named columns.
+    - Parquet: a column `e` of lists becomes `e1`, `e2`, ...
+    - npz: an array `X` becomes `X1`, `X2`, ..., and a vector keeps its name.
+    - npy, and a file with no header: `column 1`, `column 2`, ... A record array keeps its names.
+    - ARFF: as declared, so a nominal column is one-hot. No sparse or weighted rows.
+    - svmlight: `label`, then `x` and each index.
+    - MATLAB, R, HDF5, GEO, pickled and old Excel files are refused, with a way to convert them.
+
+    Title rows, empty rows, a repeated header and a last row labelled "Total" are skipped. Single
+    quotes are removed, and numbers aligned with spaces among tabs are cut at both. Decimal commas
+    and thousands separators are read. An empty cell, `?`, `NA`, `N/A`, `#N/A`, `<NA>`, `NaN` and
+    `null` are missing, in any letter case, unless ARFF declares one a category.
+
+    An identifier is an unnamed first column, one with a name like `id`, a row count, or text that
+    hardly repeats. Other whole numbers that all differ, or nearly all in the first column, are
+    kept, with a note from 10 rows on. Codes stay numbers unless ARFF or pandas declares them
+    categories, as which `1.1` and `1.10` differ.
+
+    These are errors: a first row that could be names or data, such as wavelengths, unless it has
+    the target's name; `1,234` as the only evidence of a decimal mark; a word, date, percentage or
+    infinity among numbers; a row of another length; an open quote; two columns of one name; and
+    several sheets that could hold the table.
+
     Args:
         path: the file. Its format is detected from its content.
         target: the column to predict. Rows in which it is missing are dropped.

@@ -146,6 +146,16 @@ def network_profile(
 
     J is never formed. Both bounds are proven up to rounding, wherever the solver stops.
 
+    Training ends on kinks, where one Jacobian can score a stationary point at 0.24. So the sampled
+    points perturb each layer by 0.3%. A model is sampled if its derivative compares numbers
+    anywhere, as softmax attention and some normalisations do. For a smooth one that costs time, and
+    changes the share only by as much as the Jacobian changes within 0.3%.
+
+    A regression is not sampled, so with kinks its share may understate how stationary it is. It
+    counts as fitted if it misses its targets by at most a tenth of their spread. It factorises a
+    kernel of side examples * outputs; where float32 cannot resolve that, it warns, and the upper
+    bound is 1. A norm whose ball has corners needs a Euclidean projection for narrow bounds.
+
     Args:
         problem: a `ModelProblem`. Its loss says whether it is a classifier. Examples of weight zero
             and ignored labels do not count.

@@ -97,7 +97,15 @@ class _Projections(Keys):
 
 
 class BallKeys(Keys):
-    """The keys that `project = ["ball"]` adds."""
+    """The keys that `project = ["ball"]` adds.
+
+    Keys:
+        radius: a number, or for a linear model `"max_margin"`, which is 1 / (the maximum margin in
+            the ball's norm).
+        mend: removes the outward part of the gradient on the boundary. `false` only rescales onto
+            the ball, which can stall Adam.
+        ball_norm: by default the optimizer's `norm`, that of its `preconditioner`, or ℓ2.
+    """
 
     radius: Tunable[
         Annotated[float | str, by_type(str, Annotated[str, choice(("max_margin",))], Positive)]
@@ -106,8 +114,13 @@ class BallKeys(Keys):
     ball_norm: NormName | None = None
 
 
-class _SwitchKeys(Keys):
-    """The keys that `switch_at` adds."""
+class SwitchKeys(Keys):
+    """The keys that `switch_at` adds.
+
+    Keys:
+        switch_learning_rate: the step size after the switch.
+        switch_projects: projects onto the span once, at the switch.
+    """
 
     switch_learning_rate: Tunable[Positive]
     switch_projects: Boolean = False
@@ -132,7 +145,7 @@ def _tables(given: Iterable[Toml]) -> list[type[Keys]]:
     """Every class that a table can be made of, with those of Optax's kinds in `given`."""
     named = filter(None, (_kind(entry.get("kind")) for entry in given))
     selected = [keys for choices in _SELECTORS.values() for keys in choices.values()]
-    return [*KINDS.values(), *selected, BallKeys, _SwitchKeys, *named]
+    return [*KINDS.values(), *selected, BallKeys, SwitchKeys, *named]
 
 
 def optimizer_axes(given: Iterable[Toml]) -> list[str]:
@@ -155,7 +168,7 @@ def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKe
     more: list[type[Keys]] = []
     # Keys that mean something only beside another, and what that other one is.
     needs = dict.fromkeys(BallKeys.model_fields, 'project = ["ball"]')
-    needs |= dict.fromkeys(_SwitchKeys.model_fields, "switch_at")
+    needs |= dict.fromkeys(SwitchKeys.model_fields, "switch_at")
     for selector, choices in _SELECTORS.items():
         if field := kind.model_fields.get(selector):
             for keys in choices.values():
@@ -164,8 +177,8 @@ def read_optimizer(given: Toml, key: str, grid: Toml, steps: int) -> OptimizerKe
                 more.append(choices[read_selector(given, key, selector, choices, known)])
     if "ball" in _Projections.read({"project": given.get("project", [])}, key).project:
         more.append(BallKeys)
-    if "switch_at" in given or ("switch_at" in grid and _SwitchKeys.model_fields.keys() & given):
-        more.append(_SwitchKeys)
+    if "switch_at" in given or ("switch_at" in grid and SwitchKeys.model_fields.keys() & given):
+        more.append(SwitchKeys)
     else:  # a shared switch_at must not make every optimizer switch
         grid = {name: values for name, values in grid.items() if name != "switch_at"}
     table = combined(kind, *more)
@@ -233,7 +246,7 @@ def _build(
     if parts.sets and not keys.projects_itself:
         project = projected if getattr(keys, "mend", True) else _plainly_projected
         optimizer = project(optimizer, *parts.sets)
-    if isinstance(keys, _SwitchKeys) and keys.switch_at is not None:
+    if isinstance(keys, SwitchKeys) and keys.switch_at is not None:
         span = parts.span() if keys.switch_projects else None
         optimizer = switch_to_gd(optimizer, keys.switch_learning_rate, keys.switch_at, project=span)
     if isinstance(keys, Descent) and keys.weight_decay is not None and not keys.decays_itself:

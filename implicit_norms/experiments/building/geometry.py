@@ -74,6 +74,12 @@ class PotentialKeys(Keys):
 
 
 class _Power(PotentialKeys):
+    """`potentials.power`.
+
+    Keys:
+        p: the exponent.
+    """
+
     p: AboveOne
 
     def psi(self) -> Potential:
@@ -81,6 +87,12 @@ class _Power(PotentialKeys):
 
 
 class _Hyperbolic(PotentialKeys):
+    """`potentials.hyperbolic`.
+
+    Keys:
+        beta: large for ℓ2, and small for ℓ1.
+    """
+
     beta: Tunable[Positive]
 
     def psi(self) -> Potential:
@@ -88,12 +100,18 @@ class _Hyperbolic(PotentialKeys):
 
 
 class _Entropy(PotentialKeys):
+    """`potentials.entropy`. `training.start` must be above 0."""
+
     def psi(self) -> Potential:
         return potentials.entropy()
 
 
 class InitialScale(PotentialKeys):
-    """What gradient flow on w = u² - v² follows from u = v = `initial_scale`."""
+    """The hyperbolic one with β = 2 `initial_scale`², which gradient flow on u² - v² follows.
+
+    Keys:
+        initial_scale: where u and v start.
+    """
 
     initial_scale: Tunable[Positive]
 
@@ -140,7 +158,11 @@ class PreconditionerKeys(Keys):
 
 
 class _OfTraining(PreconditionerKeys):
-    """(X'X / n + damping I) ** -power, for the n rows X of one split."""
+    """(X'X / n + damping I) ** -power, for the n training rows X.
+
+    Keys:
+        damping, power: as in `inverse_covariance`.
+    """
 
     split: ClassVar[str] = "training"
 
@@ -152,6 +174,8 @@ class _OfTraining(PreconditionerKeys):
 
 
 class _OfUnlabeled(_OfTraining):
+    """The same, for the unlabeled rows."""
+
     split = "unlabeled"
 
 
@@ -160,7 +184,12 @@ class FromPopulation(PreconditionerKeys):
 
 
 class _Population(FromPopulation):
-    """(Σ + damping I) ** -power, for the true covariance Σ."""
+    """(Σ + damping I) ** -power, for the true covariance Σ.
+
+    Keys:
+        power: as in `inverse_covariance`.
+        damping: for `population` it may be `"rkhs"`, the rule of `theory.rkhs_schedule`.
+    """
 
     damping: Tunable[
         Annotated[float | str, by_type(str, Annotated[str, choice(("rkhs",))], NonNegative)]
@@ -174,7 +203,11 @@ class _Population(FromPopulation):
 
 
 class _Additive(FromPopulation):
-    """A point on a path from gradient descent, at alpha = 0, to Σ⁻¹, at alpha = 1."""
+    """(αΣ + (1 - α) I)⁻¹.
+
+    Keys:
+        alpha: 0 is gradient descent, and 1 natural gradient.
+    """
 
     path: ClassVar[str] = "additive"
 
@@ -186,11 +219,13 @@ class _Additive(FromPopulation):
 
 
 class _Geometric(_Additive):
+    """Σ ** -α."""
+
     path = "geometric"
 
 
 class _Prior(FromPopulation):
-    """The one with the least bias, on average over the source's prior."""
+    """The prior of `aligned` data, which has the least bias on average."""
 
     def matrix(self, problem: LinearProblem) -> Preconditioner:
         return theory.bias_optimal_preconditioner(problem.extras["prior"])
@@ -204,7 +239,13 @@ class _Optimal(FromPopulation):
 
 
 class _Learned(FromPopulation):
-    """One that Adam fits to this seed's rows, before the run itself starts."""
+    """One that Adam fits to this seed's rows, before the run itself starts.
+
+    Keys:
+        objective, form: as in `theory.learn_preconditioner`: `risk`, `operator` or `frobenius`;
+            `diagonal` or `full`.
+        learner_steps, learner_rate: of Adam.
+    """
 
     objective: Annotated[str, choice(("risk", "operator", "frobenius"))] = "risk"
     form: Annotated[str, choice(("diagonal", "full"))] = "diagonal"
@@ -223,7 +264,11 @@ class _Learned(FromPopulation):
 
 
 class _Random(PreconditionerKeys):
-    """A diagonal that has nothing to do with the data, as a control. All seeds share it."""
+    """diag(v²) for a Gaussian v that all seeds share, as a control.
+
+    Keys:
+        draw: the seed of v.
+    """
 
     draw: Whole = 0
 
@@ -236,6 +281,9 @@ class Equivalent(PreconditionerKeys):
 
     Those weights must be trained first, so `sweeping` runs this optimizer in a later sweep, whose
     problems carry them.
+
+    Keys:
+        equivalent_to: the other optimizer's name. Its tuned run counts.
     """
 
     equivalent_to: Text

@@ -37,7 +37,20 @@ _QUADRATURE_POINTS = 50
 
 
 class Architecture(Keys):
-    """The keys of [network]."""
+    """Convolutions, then dense layers, then the outputs.
+
+    Keys:
+        hidden: the widths of the dense layers. One output follows, or for a trained network under
+            softmax one for each class. NTK features are always those of one output.
+        channels, kernel_size: the widths and the window of the convolutions; for images only.
+        pooling: `average` pools over the whole image, and `none` flattens it.
+        activation: `relu`, `erf`, `gelu`, `sigmoid` or `tanh`. The analytic NTK of the last two is
+            by quadrature, and cannot be pooled.
+        weight_std, bias_std: the scales of the start. `bias_std = 0` removes the biases.
+        parameterization: with `ntk`, weights start as standard normals, and each layer multiplies
+            them by `weight_std` / √inputs. With `standard` they start at that scale, as in Flax.
+            Norms measure the stored weights.
+    """
 
     hidden: Listed[Count] = ()
     channels: Listed[Count] = ()

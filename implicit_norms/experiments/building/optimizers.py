@@ -107,13 +107,27 @@ class Parts(NamedTuple):
 
 
 class OptimizerKeys(Keys):
-    """One [[optimizers]] table. A subclass adds its own keys, and builds the transformation.
+    """One optimizer.
+
+    A subclass adds its own keys, and builds the transformation.
 
     Attributes:
         projects_itself: `build` applies `Parts.sets`, so `assembly` adds no projection.
         decays_itself: `weight_decay` is the factory's own argument, as for AdamW, so `assembly`
             adds no penalty.
         needs_linear_problem: the kind is refused for a trained network.
+
+    Keys:
+        name: its label; by default its `kind`.
+        kind: one of those below, or any optimizer of `optax` or `optax.contrib`, whose arguments
+            are then keys, with Optax's defaults. For a name that is below too, write
+            `optax.adagrad`. Arguments that take functions, masks or dtypes cannot be written, and
+            neither can `dpsgd` or the wrapper `schedule_free`.
+        project: `["span"]`, `["ball"]` or both: after each step, project onto the span of the
+            training rows, or a ball around the start. A network's span is that of its initial
+            Jacobian.
+        switch_at: after this many steps, go on with plain gradient descent. In `[grid]`, it applies
+            only to optimizers that set another `switch_` key.
     """
 
     projects_itself: ClassVar[bool] = False
@@ -134,13 +148,25 @@ class OptimizerKeys(Keys):
 
 
 class Descent(OptimizerKeys):
-    """An optimizer that follows the gradient."""
+    """An optimizer that follows the gradient.
+
+    Keys:
+        weight_decay: λ: the optimizer sees loss + λ‖w‖²/2, while the metrics keep the plain loss.
+            Where it has an argument of this name, as `adamw`, `shampoo` and `soap` do, the key sets
+            that instead. Not for `solution`.
+    """
 
     weight_decay: Tunable[NonNegative | None] = None
 
 
 class Rated(Descent):
-    """An optimizer with a step size."""
+    """An optimizer with a step size.
+
+    Keys:
+        learning_rate: the step size, or for `armijo_pgd` the largest. Not for `cocob` or
+            `solution`.
+        schedule: a factor on the step size: a name, or a table with `kind` and further keys.
+    """
 
     learning_rate: Tunable[Positive]
     schedule: InstanceOf[Schedule] | None = None
@@ -209,7 +235,18 @@ _KEY_TYPES = {
 
 
 class _FromFactory(OptimizerKeys):
-    """Calls `factory` with the step size, and then with each argument that the table can supply."""
+    """Calls `factory` with the step size, and then with each argument that the table can supply.
+
+    Keys:
+        norm: `l` or `schatten` followed by its p, as in `l1.5` or `linf`; `nuclear`, `frobenius`,
+            `spectral` or `max_entry`; or an operator norm: `rms_to_rms`, `l1_to_rms`, `rms_to_linf`
+            or `l1_to_linf`.
+        potential, preconditioner: one of those below. A trained network takes no preconditioner.
+        momentum, nesterov, normalize, damping, b1, b2, eps, refresh, graft, max_size: the
+            function's own argument.
+        dense: works on d x d matrices, and not in the span of the data. It needs `training.route =
+            "general"` too.
+    """
 
     factory: ClassVar[Callable[..., optax.GradientTransformation]]
 
@@ -244,11 +281,16 @@ def _default(argument: inspect.Parameter) -> object:
 
 
 def _keys_of(
-    factory: Callable[..., optax.GradientTransformation], *, without: str = "", required: str = ""
+    factory: Callable[..., optax.GradientTransformation],
+    *,
+    without: str = "",
+    required: str = "",
+    about: str = "",
 ) -> type[OptimizerKeys]:
     """Returns the table of a function whose first argument, if it has any, is the step size.
 
     The argument named by `without` gets no key, and the one named by `required` no default.
+    `about` describes it in the manual, in place of the function's docstring.
     """
     arguments = inspect.signature(factory).parameters
     fields: dict[str, Any] = {
@@ -262,7 +304,7 @@ def _keys_of(
         fields["dense"] = (Boolean, False)
     base = Rated if arguments else Descent
     keys: Any = create_model(factory.__name__, __base__=(_FromFactory, base), **fields)
-    keys.factory = factory
+    keys.factory, keys.__doc__ = factory, about or factory.__doc__
     keys.needs_linear_problem = "dense" in fields
     keys.projects_itself = "sets" in arguments
     keys.decays_itself = "weight_decay" in arguments
@@ -346,11 +388,11 @@ _Factors = tuple[tuple[jax.Array, jax.Array], optax.OptState]
 
 
 class _DiagonalNetwork(InitialScale, Rated):
-    """GD on u and v, which are its state. The weights move as u² - v² does.
+    """GD on u and v, for the weights u² - v².
 
-    The problem stays linear in w, so that all the metrics of a linear model apply, and the chain
-    rule is taken here. It follows the hyperbolic potential as the step size goes to zero, which is
-    what `solution_distance` compares it with.
+    u and v are its state. The problem stays linear in w, so that all the metrics of a linear model
+    apply, and the chain rule is taken here. It follows the hyperbolic potential as the step size
+    goes to zero, which is what `solution_distance` compares it with.
     """
 
     needs_linear_problem = True
@@ -407,7 +449,16 @@ def _with_line_search(
 
 
 class NaturalGradient(Rated):
-    """Descent along (F + damping I) ** -power times the gradient, for the Fisher matrix F."""
+    """Descent along (F + damping I) ** -power times the gradient, for the Fisher matrix F.
+
+    Keys:
+        fisher, fisher_rows: F is taken on the `training` or the `unlabeled` rows; on only this
+            many, if given.
+        damping, power, refresh: the function's own argument.
+        by_kernel: takes the same steps far faster in a wide network, but needs the squared loss and
+            no convolutions.
+        line_search: shortens each step as `armijo_pgd` does.
+    """
 
     fisher: Annotated[str, choice(("training", "unlabeled"))]
     fisher_rows: Count | None = None
@@ -446,7 +497,11 @@ class NaturalGradient(Rated):
 
 
 class Solution(OptimizerKeys):
-    """No optimizer, but the point that one would reach: its first step jumps there."""
+    """No training: one step to the minimum-norm solution, or to the maximum margin.
+
+    Keys:
+        preconditioner, norm, potential: for `solution`, at most one of the three.
+    """
 
     needs_linear_problem = True
 
@@ -465,11 +520,12 @@ class Solution(OptimizerKeys):
 
 
 KINDS: dict[str, type[OptimizerKeys]] = {
-    "sgd": _keys_of(pgd, without="preconditioner"),
+    "sgd": _keys_of(pgd, without="preconditioner", about="Gradient descent."),
     "pgd": _keys_of(pgd, required="preconditioner"),
     "projected_pgd": _keys_of(projected_pgd),
     "accelerated_pgd": _keys_of(
-        lambda rate, sets, preconditioner=None: accelerated_pgd(rate, preconditioner, *sets)
+        lambda rate, sets, preconditioner=None: accelerated_pgd(rate, preconditioner, *sets),
+        about="PGD with Nesterov's acceleration.",
     ),
     "normalized_pgd": _keys_of(normalized_pgd),
     "armijo_pgd": _keys_of(armijo_pgd),
@@ -482,9 +538,11 @@ KINDS: dict[str, type[OptimizerKeys]] = {
     "full_matrix_adam": _keys_of(full_matrix_adam),
     "shampoo": _keys_of(shampoo),
     "soap": _keys_of(soap),
-    # The textbook Adagrad. Optax's default accumulator shrinks the first steps.
-    "adagrad": _keys_of(lambda rate: optax.adagrad(rate, 0.0, 1e-20)),
+    "adagrad": _keys_of(
+        lambda rate: optax.adagrad(rate, 0.0, 1e-20),
+        about="The textbook Adagrad, without the accumulator that shrinks Optax's first steps.",
+    ),
     "adam": _keys_of(optax.adam, without="nesterov"),
-    "cocob": _keys_of(lambda: optax.contrib.cocob()),
+    "cocob": _keys_of(lambda: optax.contrib.cocob(), about="Coin betting."),
     "solution": Solution,
 }

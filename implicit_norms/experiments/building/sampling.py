@@ -77,13 +77,23 @@ class MissingData(ConfigError):
 
 
 class DataSource(Keys):
-    """The keys of [data]. A subclass adds its own, and draws the examples.
+    """The examples. Each seed draws new ones, or a new split.
+
+    A subclass adds its own keys, and draws the examples.
 
     Attributes:
         has_classes: the targets are -1 and +1.
         has_images: the inputs may go through convolutions.
         has_teacher: `draw` returns the true weights. The key `teacher` is another thing: a network
             that replaces the targets.
+
+    Keys:
+        source: one of those below.
+        train, validation, unlabeled: the rows for training; for tuning; and without targets, for
+            building preconditioners.
+        test: rows whose targets are never noisy. A source with a fixed number of rows gives all the
+            others by default.
+        teacher: a network whose outputs replace the targets: one of those below.
     """
 
     has_classes: ClassVar[bool] = False
@@ -145,7 +155,15 @@ def _require_room(rows: int, dimension: int) -> None:
 
 
 class Gaussian(DataSource):
-    """Independent columns, whose variances are geometrically spaced, with mean 1."""
+    """Independent Gaussian columns, with geometric variances. The targets are x'w, or their signs.
+
+    Keys:
+        dimension: the number of features.
+        condition_number: of the covariance, whose eigenvalues have mean 1.
+        noise: the standard deviation that is added to the targets.
+        nonzeros: only this many leading entries of w are drawn, from N(0, 1 / nonzeros). By default
+            all are.
+    """
 
     has_teacher = True
 
@@ -185,6 +203,11 @@ class Generated(DataSource):
 
     The one exception is `d`, which a config spells out as `dimension`. The generator knows only
     training and test rows, so it is asked for the validation and unlabeled ones as training rows.
+
+    Keys:
+        dimension: the number of features.
+        noise: the standard deviation that is added to the targets.
+        standardize: in a synthetic source, it makes the population unknown, and so rules out risks.
     """
 
     has_teacher = True
@@ -215,6 +238,13 @@ class Generated(DataSource):
 
 
 class IllConditioned(Generated):
+    """`synthetic.ill_conditioned`.
+
+    Keys:
+        spread: the generator's own argument.
+        population_seed: keeps one covariance and teacher for all seeds.
+    """
+
     generator = synthetic.ill_conditioned
 
     dimension: Count = 800
@@ -225,9 +255,14 @@ class IllConditioned(Generated):
 
 
 class Aligned(Generated):
-    """Data whose teacher is drawn from a prior that `alignment` tilts along the covariance.
+    """`synthetic.aligned`, whose teacher is drawn from a prior that follows the covariance.
 
     The prior goes into the sample's extras, for the preconditioner `prior` and for predicted risks.
+
+    Keys:
+        condition_number: of the covariance, whose eigenvalues have mean 1.
+        spectrum: `two_point` or `power_law`.
+        alignment, misspecification: the generator's own argument.
     """
 
     generator = synthetic.aligned
@@ -245,9 +280,12 @@ class Aligned(Generated):
 
 
 class Rkhs(Generated):
-    """Kernel regression in its eigenbasis, with a target of a given smoothness.
+    """`synthetic.rkhs`: kernel regression in its eigenbasis.
 
     Its extras hold the damping that theory prescribes for this many rows, for `damping = "rkhs"`.
+
+    Keys:
+        smoothness, capacity: the generator's own argument.
     """
 
     generator = synthetic.rkhs
@@ -264,6 +302,12 @@ class Rkhs(Generated):
 
 
 class SeparableMixture(Generated):
+    """`synthetic.separable_mixture`.
+
+    Keys:
+        separation, gap: the generator's own argument.
+    """
+
     generator = synthetic.separable_mixture
     has_classes = True
 
@@ -274,7 +318,10 @@ class SeparableMixture(Generated):
 
 
 class RelativeMargin(Generated):
-    """Two classes in the plane. Its `dimension` is no key, but figures of boundaries ask for it."""
+    """`synthetic.relative_margin`: two classes in the plane.
+
+    Its `dimension` is no key, but figures of boundaries ask for it.
+    """
 
     generator = synthetic.relative_margin
     has_classes = True
@@ -284,7 +331,11 @@ class RelativeMargin(Generated):
 
 
 class TeacherKeys(Keys):
-    """The keys that a teacher adds to [data]."""
+    """The keys that a teacher adds to [data].
+
+    Keys:
+        noise: the standard deviation that is added to the targets.
+    """
 
     noise: Tunable[NonNegative] = 0.0
 
@@ -296,7 +347,13 @@ class TeacherKeys(Keys):
 
 
 class _AlongFisher(TeacherKeys):
-    """The student itself, moved from its start in a direction weighted by its Fisher matrix."""
+    """The student itself, moved from its start in a direction weighted by its Fisher matrix.
+
+    Keys:
+        alignment, teacher_distance: as in `teachers.along_fisher`, on the inputs of all splits.
+        teacher_damping: for a large network without convolutions: draws the teacher from (F +
+            damping) ** alignment, which needs no stored Jacobian.
+    """
 
     alignment: Tunable[Number]
     teacher_distance: Positive = 1.0
@@ -325,7 +382,15 @@ class _AlongFisher(TeacherKeys):
 
 
 class _Trained(TeacherKeys):
-    """Another network, which Adam has fitted to the source's own targets for `teacher_steps`."""
+    """Another network, which Adam has fitted to the source's own targets for `teacher_steps`.
+
+    Keys:
+        teacher_steps, teacher_learning_rate, teacher_batch_size: of Adam, on the rows of all
+            splits; by default in one batch.
+        teacher_hidden, teacher_channels: its layers; by default the student's.
+        teacher_resnet: a ResNet-20 without batch normalisation, in place of those layers.
+        teacher_standardize: gives the outputs mean 0 and variance 1.
+    """
 
     teacher_steps: Tunable[Whole]
     teacher_learning_rate: Positive = 0.01

@@ -24,7 +24,13 @@ from implicit_norms.experiments.schema.keys import (
 
 
 class Schedule(Keys):
-    """A linear warm-up from 0, and then a decay that ends at step `steps`."""
+    """A linear warm-up from 0 to 1, after which this one stays at 1.
+
+    Keys:
+        kind: one of those below.
+        warmup_steps: the length of the warm-up.
+        steps: where the factor stops changing. If left out, it is `training.steps`.
+    """
 
     kind: Text
     warmup_steps: Whole = 0
@@ -52,6 +58,12 @@ class Schedule(Keys):
 
 
 class _Linear(Schedule):
+    """Falls in a straight line to `final`.
+
+    Keys:
+        final: the last factor.
+    """
+
     final: Share = 0.0
 
     def _decay(self, steps: int) -> optax.Schedule:
@@ -59,6 +71,12 @@ class _Linear(Schedule):
 
 
 class _Cosine(Schedule):
+    """Falls along a cosine to `final`.
+
+    Keys:
+        final: the last factor.
+    """
+
     final: Share = 0.0
 
     def _decay(self, steps: int) -> optax.Schedule:
@@ -66,6 +84,12 @@ class _Cosine(Schedule):
 
 
 class _Exponential(Schedule):
+    """Goes geometrically to `final`.
+
+    Keys:
+        final: the last factor.
+    """
+
     final: Positive
 
     def _decay(self, steps: int) -> optax.Schedule:
@@ -81,7 +105,11 @@ class _InverseSqrt(Schedule):
 
 
 class _Piecewise(Schedule):
-    """Multiplies by `scale` at each of `boundaries`, which count from step 0, warm-up included."""
+    """Multiplies by `scale` at each of `boundaries`, which count from step 0, warm-up included.
+
+    Keys:
+        boundaries, scale: the steps at which the factor changes, and by how much.
+    """
 
     boundaries: Several[Count]
     scale: Positive = 0.1

@@ -61,7 +61,17 @@ def _label(given: str | int) -> str:
 
 
 class NamedData(DataSource):
-    """A data set of scikit-learn's. Without softmax, `positive_classes` are +1 and the rest -1."""
+    """A table that comes with scikit-learn.
+
+    Keys:
+        classes: keeps only the rows of these classes: `[3, 8]` is one against another.
+        positive_classes: those whose target is +1; by default the first. The others get -1. Not
+            under softmax.
+        standardize: scales each column, or each channel of an image, by the training rows' mean and
+            standard deviation.
+        label_noise: the chance that a training or validation label moves to another class. Not with
+            a teacher.
+    """
 
     has_classes = True
 
@@ -131,11 +141,17 @@ class NamedData(DataSource):
 
 
 class NamedImages(NamedData):
+    """Images that come with scikit-learn."""
+
     has_images = True
 
 
 class PublishedData(NamedData):
-    """A data set that is read from `folder`, or else downloaded."""
+    """A table that is read from `folder`, or else downloaded.
+
+    Keys:
+        folder: where the files are; by default that of `--data`.
+    """
 
     folder: Text | None = None
 
@@ -144,11 +160,26 @@ class PublishedData(NamedData):
 
 
 class PublishedImages(PublishedData):
+    """Images that are read from `folder`, or else downloaded."""
+
     has_images = True
 
 
 class TableFile(DataSource):
-    """A user's file, with the options of `read_table`. Its target is numbers or classes."""
+    """Your own file, read by `read_table`. Its target is numbers or classes.
+
+    Keys:
+        path: the file. A relative path starts at the working directory.
+        target: a column's name or number.
+        classes: in a table of yours, keeps only the rows with these labels.
+        positive_classes: in a table of yours, the labels whose target is +1: by default the first
+            of `classes`, or else the later of two. Without either key, a target with three or more
+            different numbers means regression.
+        standardize: in a table of yours, it also centres a regression's target.
+        missing: `mean`, of the training rows; `drop` or `error`.
+        categorical, numeric, ignore, decimal, encoding, sheet, separator, header, transpose: as in
+            `read_table`.
+    """
 
     path: Text
     target: Label
@@ -228,7 +259,11 @@ class TableFile(DataSource):
 
 
 class Points(DataSource):
-    """A few rows written in the config itself, taken in their order."""
+    """A few rows written in the config itself, taken in their order.
+
+    Keys:
+        inputs, targets: a list of rows, and a number for each.
+    """
 
     inputs: NonEmpty[NonEmpty[Number]]
     targets: NonEmpty[Number]

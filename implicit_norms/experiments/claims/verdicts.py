@@ -49,8 +49,19 @@ class _Statement(Keys):
     check: Text
 
 
-class _Claim(_Statement):
-    """The keys of [[claims]]. Each of `values` is reported, unless its name starts with `_`."""
+class Claim(_Statement):
+    """A statement about the result, with a check that gives it a verdict.
+
+    Keys:
+        claim, paper: the statement; and where it is printed, with what figures.
+        check: the claim as a comparison, which must be true for every seed, case and axis value
+            that is left in it.
+        values: named expressions, each of which may use the earlier ones. They are reported, unless
+            the name starts with `_`.
+        cases: gives a separate verdict for each of these.
+        fails_if: a further comparison, without which the claim cannot fail.
+        corrected: a table with the `claim` and `check` of what is true if the printed claim is not.
+    """
 
     paper: Text = ""
     values: dict[str, Text]
@@ -108,7 +119,7 @@ def _described(name: str, value: xr.DataArray, resampled: Scope, tail: float) ->
     return f"{name} {shown}{along}{lost}".replace("_", " ")
 
 
-def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
+def _judge(claim: Claim, key: str, scope: Scope, resamples: int) -> tuple[str, str]:
     """Returns the measured values as text, and the verdict."""
 
     def evaluate(expression: str, place: str) -> xr.DataArray:
@@ -153,7 +164,7 @@ def _judge(claim: _Claim, key: str, scope: Scope, resamples: int) -> tuple[str, 
 
 
 def _rows(
-    config: Config, claim: _Claim, key: str, result: xr.Dataset, resamples: int
+    config: Config, claim: Claim, key: str, result: xr.Dataset, resamples: int
 ) -> Iterator[Verdict]:
     """Yields one claim's verdict for each of its cases, or a single one if it lists none."""
     for case in claim.cases or [None]:
@@ -191,7 +202,7 @@ def judge(config: Config, result: xr.Dataset, resamples: int = _RESAMPLES) -> li
     result = result.sortby([axis for axis in config.grid if config.claims])
     for index, given in enumerate(config.claims, 1):
         key = f"claims[{index}]"
-        verdicts += _rows(config, _Claim.read(given, key), key, result, resamples)
+        verdicts += _rows(config, Claim.read(given, key), key, result, resamples)
     return verdicts
 
 

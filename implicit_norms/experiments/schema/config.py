@@ -55,7 +55,21 @@ _count_or_list = functools.partial(by_type, list, Several[Whole])
 
 
 class Top(Keys):
-    """The top level. Its tables stay unread here, since their keys depend on their `kind`."""
+    """The top level of the file.
+
+    Its tables stay unread here, since their keys depend on their `kind`.
+
+    Keys:
+        title, description: for the report.
+        data, features, network, training, trials: the tables below.
+        grid: axes, each for every table that has such a key and does not set it.
+        optimizers, figures, claims: lists of the tables below. Without figures, you get the curves
+            of each metric and one sensitivity figure.
+        cases: variants of the config, each with a `name` and the keys that it replaces.
+        case_label: what the cases' names are, if they are numbers.
+        quick: the keys that `--quick` replaces, after a case's own. `quick.cases` lists the cases
+            to keep.
+    """
 
     title: Text | None = None
     description: Text = ""
@@ -74,16 +88,34 @@ class Top(Keys):
 
 
 class Features(Keys):
-    """The keys of [features], which chooses between a linear model, a network and its NTK."""
+    """The model: a linear one, a network, or a linear one on a network's NTK features.
+
+    Keys:
+        kind: `raw`, the default, or `empirical_ntk`, which are below. `analytic_ntk` is linear in
+            features of the infinite-width NTK, where widths play no part. `network` trains the
+            network itself. All but `raw` need `[network]`.
+    """
 
     kind: Text
 
 
 class RawFeatures(Features):
+    """Linear in the inputs.
+
+    Keys:
+        intercept: adds a column of ones.
+    """
+
     intercept: Boolean = False
 
 
 class EmpiricalFeatures(Features):
+    """Linear in the Jacobian of a network that each seed draws.
+
+    Keys:
+        offset: adds the network's initial outputs.
+    """
+
     offset: Boolean = False
 
 
@@ -97,7 +129,36 @@ FEATURES: dict[str, type[Features]] = {
 
 
 class Training(Keys):
-    """The keys of [training]: most are arguments of `sweep`, and the rest act on its result."""
+    """How the runs are trained, recorded and tuned. Most keys are arguments of `sweep`.
+
+    Keys:
+        loss: `squared`, `logistic`, `exponential` or `squared_hinge`, which merge any classes into
+            two; or `softmax`, which keeps them all. A synthetic source has two, by the sign of its
+            targets. Softmax rules out teachers, `features.offset`, `solution` and its metrics,
+            `equivalent`, `"max_margin"` and figures of boundaries.
+        steps: the number of updates.
+        start: the starting value of every weight of a linear model.
+        batch_size: by default, the full batch.
+        seeds: a count of up to a million, or a list.
+        metrics: by default `train_loss` and `test_loss`.
+        record, spacing: when to record the metrics: a count, spaced `log` or `linear`; or a list of
+            steps.
+        select_by: the measured metric that tunes the axes, as in `select_best`. The largest
+            accuracy, margin or optimality wins, and otherwise the smallest value. Choosing by a
+            test metric makes that metric too good.
+        diverges_above: a run whose recorded training loss exceeds this many times its first counts
+            as diverged, even if it recovers.
+        stop_at_loss: each run stays at the first point whose training loss is at most this, so that
+            optimizers are compared at one loss. A run that does not get there counts as diverged.
+            Full batches only.
+        compare: axes of optimizers to report side by side, and not to tune.
+        route: `general` turns the sweep's shortcuts off.
+        float64: computes in float64. A TPU has none, so there the config runs on the CPU, with a
+            warning.
+        keep_state: stores the optimizer states, so that you can raise `steps` later.
+        prune: a table that stops the worst grid points and trials early; `{}` takes its defaults.
+            It cannot go with an optimizer's axis in `compare`.
+    """
 
     loss: Annotated[str, choice(LOSSES)] = "squared"
     steps: Count
@@ -133,20 +194,33 @@ class Training(Keys):
 
 
 class FigureKeys(Keys):
-    """On its own, a figure of decision boundaries."""
+    """The first seed's classifiers, for data in the plane.
+
+    Keys:
+        kind: one of those below.
+        title: a heading.
+    """
 
     kind: Text
     title: Text | None = None
 
 
 class Profile(FigureKeys):
-    """Each optimizer's share of the optimum in several norms, and other metrics beside them."""
+    """Each optimizer's share of the optimum in several norms, and other metrics beside them.
+
+    Keys:
+        metric: a recorded metric, or a list of them.
+    """
 
     metric: OneOrSeveral[MetricName]
 
 
 class Layers(FigureKeys):
-    """Metrics of each layer against the step, with a panel for each optimizer."""
+    """Metrics of each layer against the step, with a panel for each optimizer.
+
+    Keys:
+        metric: a recorded metric, or a list of them.
+    """
 
     metric: OneOrSeveral[MetricName]
 
@@ -154,8 +228,16 @@ class Layers(FigureKeys):
 class Panels(FigureKeys):
     """A figure with a panel for each metric, and for each point of the axes that are not tuned.
 
-    An inner list of `optimizers` shares a colour. `where` keeps some values of an axis, and `each`
-    draws a line for each of some values, in place of the best one.
+    Keys:
+        metric: a recorded metric, or a list of them.
+        overlay: for each metric, another to draw as circles.
+        optimizers: those to draw. An inner list shares a colour: `[["adam", "adam + span"],
+            "sgd"]`.
+        where: for an axis, the values to keep.
+        each, tuned: for an axis, values that each get a line in place of the best one; and the
+            optimizers for which that axis is still tuned.
+        log, linear: the metrics to draw on that scale.
+        limits: for a metric, the range to show, as `[lowest, highest]`.
     """
 
     metric: OneOrSeveral[MetricName]
@@ -179,18 +261,29 @@ class Panels(FigureKeys):
 
 
 class Curves(Panels):
-    """Metrics against the step. `predicted` adds the population risk that `theory` expects."""
+    """Metrics against the step: medians over seeds, in their interquartile bands.
+
+    Keys:
+        predicted: marks the `population_risk` that `theory` expects of each full-batch `sgd` or
+            `pgd` without momentum, projection or switch. It averages over the label noise, and
+            takes misspecification for more noise.
+    """
 
     predicted: Boolean = False
 
 
 class Sensitivity(Panels):
-    """The final values of metrics against one axis, with the other axes tuned."""
+    """The final values of metrics against one axis, with the other axes tuned.
+
+    Keys:
+        axis: a grid axis, a column of the trials, or `case`. If left out, it is `learning_rate` or
+            else the first axis. For the metric `select_by`, the line is the score that tunes.
+    """
 
     axis: Text
 
 
-_FIGURES: dict[str, type[FigureKeys]] = {
+FIGURES: dict[str, type[FigureKeys]] = {
     "curves": Curves,
     "sensitivity": Sensitivity,
     "profile": Profile,
@@ -223,12 +316,12 @@ def _read_figure(
     given: Toml, key: str, metrics: Collection[str], axes: list[str], optimizers: Collection[str]
 ) -> FigureKeys:
     """Returns one [[figures]] table, checked against the names that the config defines."""
-    kind = read_selector(given, key, "kind", _FIGURES, Panels.model_fields)
+    kind = read_selector(given, key, "kind", FIGURES, Panels.model_fields)
     if kind == "sensitivity":
         if not axes:
             fail(f"{key}.kind", "a sensitivity figure needs an axis; add one to [grid]")
         given = {"axis": "learning_rate" if "learning_rate" in axes else axes[0], **given}
-    figure = _FIGURES[kind].read(given, key)
+    figure = FIGURES[kind].read(given, key)
     for name in ("metric", "overlay"):
         for metric in set(getattr(figure, name, ())) - set(metrics):
             fail(f"{key}.{name}", f"{show(metric)} is not recorded; add it to training.metrics")

@@ -6,6 +6,9 @@ A table is a frozen pydantic model, a subclass of `Keys`, and reads much as its 
       steps: Count                       # required
       damping: Tunable[Positive] = 1.0   # a number, or several, which make it an axis
 
+The manual's tables are made from these classes, by `docs/config_keys.py`: the first paragraph of a
+docstring says what the table is, and its section `Keys:` what each key means.
+
 pydantic does the checking, but its messages speak of Python, and list every branch of a union. So
 each type here words its own error in TOML's terms, and `Keys.read` keeps the first one, behind the
 path of its key. The types are strict: "20" and true are no numbers.

@@ -38,7 +38,15 @@ _MOST_TRIALS = 10_000
 
 
 class Prune(Keys):
-    """The arguments of `halving`. The class's name is part of a stored run's identity."""
+    """The arguments of `halving`.
+
+    The class's name is part of a stored run's identity.
+
+    Keys:
+        by: the metric that ranks the runs; by default `select_by`.
+        factor, first_step: at `first_step` and each `factor` times later, the best 1 / `factor` of
+            each optimizer's runs go on. The first is at `steps` / `factor`³ by default.
+    """
 
     by: MetricName | None = None
     factor: Annotated[Number, Field(ge=2), expecting("a number at least 2")] = 3.0
@@ -48,8 +56,15 @@ class Prune(Keys):
         return halving(self.by or select_by, factor=self.factor, first_step=self.first_step)
 
 
-class _Sampling(Keys):
-    """The keys of [trials] that are no columns. Without `count`, nothing is sampled."""
+class Sampling(Keys):
+    """Combinations to try. Every other key is a column, named after a † key of optimizers.
+
+    Keys:
+        count: samples this many trials, up to 10,000. A column is then a list to draw from, `{
+            uniform = [low, high] }` or `{ log_uniform = [low, high] }`. Without it, the columns are
+            lists of one length, and trial i takes entry i of each.
+        seed: for the sampling.
+    """
 
     count: Annotated[Count, at_most(_MOST_TRIALS)] | None = None
     seed: Whole = 0
@@ -85,12 +100,12 @@ def read_trials(given: Toml, tunable: Collection[str]) -> dict[str, TrialColumn]
 
     The values are not checked here, since their type is that of the key which takes them.
     """
-    options = {name: value for name, value in given.items() if name in _Sampling.model_fields}
-    sampling = _Sampling.read(options, "trials")
+    options = {name: value for name, value in given.items() if name in Sampling.model_fields}
+    sampling = Sampling.read(options, "trials")
     spaces = {}
     for name in [name for name in given if name not in options]:
         if name not in tunable:
-            advice = suggest(name, dict.fromkeys([*_Sampling.model_fields, *tunable]))
+            advice = suggest(name, dict.fromkeys([*Sampling.model_fields, *tunable]))
             fail(f"trials.{shown_key(name)}", f"no optimizer can tune this key; {advice}")
         spaces[name] = _space(given[name], f"trials.{name}")
     if not spaces:

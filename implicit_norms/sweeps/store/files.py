@@ -111,6 +111,13 @@ def _is_illegal(name: str) -> bool:
 def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None:
     """Writes a sweep's dataset as NetCDF 4. An existing file is replaced whole or not at all.
 
+    `load_results` or `xarray.open_dataset` reads it. The attributes hold `format_version` (1), the
+    call's `settings` as JSON, the device and package versions.
+
+    NetCDF allows no slash in a name, so `train/loss` is stored as `_train%2Floss`. The values of an
+    axis such as `[None, 0.9]`, or of one of tuples, are stored as JSON text. `load_results`
+    restores both, except that None among words becomes the word "None".
+
     >>> import tempfile, implicit_norms as inorm
     >>> result = inorm.sweep(inorm.LinearProblem([[1.0]], [4.0]), {"gd": inorm.pgd(0.5)}, steps=2)
     >>> with tempfile.TemporaryDirectory() as folder:
