@@ -24,7 +24,7 @@ NOT_DIFFERENTIABLE = {
     *("Ball", "Loss", "Norm", "PrecisionWarning", "Preconditioner", "Span"),
     *("Learned", "Optimum", "RKHSSchedule", "Risk"),
     *("diagnose", "load_results", "read_table", "save_results", "select_best", "sweep"),
-    *("halving", "restore", "sample_trials", "layer_norms"),
+    *("halving", "restore", "sample_trials", "layer_norms", "network_profile"),
     *("batch_indices", "eigenvalues", "relative_margin", "stax"),
 }
 CASES = {}

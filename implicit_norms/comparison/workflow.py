@@ -174,7 +174,7 @@ def compare(
 
     This is the command `implicit-norms compare`, with its options as keywords. It runs on the CPU.
 
-    It scores these methods, in float64:
+    It scores these methods, in float64 except for Adam, Adagrad and logistic regression:
 
     - no features: the mean, or the commonest class;
     - the least-squares fit of minimum ℓ2 norm, and except on NTK features that of minimum ℓ1 norm;
@@ -187,10 +187,10 @@ def compare(
     - for classes, the maximum margin and the relative one (p = 1, λ = 0.01), if every fold is
       separable; and scikit-learn's logistic regression, at 5 values of C, standardised or not.
 
-    All but the last three fit the squared loss, with targets ±1 for classes. With three classes or
-    more, all but logistic regression fit each class against the rest. Each training fold computes
-    its own scaling, means for missing numbers, intercept and NTK features. Within it, ridge is
-    tuned by leave-one-out, and the rest by 3-fold cross-validation.
+    All but the margins and logistic regression fit the squared loss, with targets ±1 for classes.
+    With three classes or more, all but logistic regression fit each class against the rest. Each
+    training fold computes its own scaling, means for missing numbers, intercept and NTK features.
+    Within it, ridge is tuned by leave-one-out, and the rest by 3-fold cross-validation.
 
     The error is the mean squared error, or the error rate. For m paired differences with variance
     s², from k folds, the interval is their mean ± t s sqrt(1/m + 1/(k - 1)), with t from Student's

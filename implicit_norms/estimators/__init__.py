@@ -7,9 +7,9 @@ norm. `OptaxRegressor` and `OptaxClassifier` run an optimizer, which chooses the
 A fitted model is plain NumPy arrays. Tables are padded to a few shared shapes, so the folds of a
 cross-validation reuse each other's compiled programs.
 
-Each keeps a data frame's column names, and can be pickled. A sparse X is fitted as a dense one, or
-refused with its size. With default arguments, each passes scikit-learn's `check_estimator`. These
-settings cannot pass one check each:
+Each keeps a data frame's column names, and can be pickled. A sparse X is fitted as a dense one; if
+that would not fit in memory, the error gives its size. With default arguments, each passes
+scikit-learn's `check_estimator`. These settings cannot pass one check each:
 
 - `batch_size`, or a list or "auto" for `ridge` or `steps`: a weight of 2 does not equal two copies
   of a row, since a batch draws a row, and leave-one-out leaves it out, with all its weight.

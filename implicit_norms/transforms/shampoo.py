@@ -313,9 +313,10 @@ def soap(
 
     The published SOAP leaves a null space's basis to rounding, and so leaves the span of the data
     between refreshes. This one turns with a rotation of either side, as `shampoo` does, and a
-    linear regression from zero ends at the fit of least Frobenius norm. In float32, up to about 1%
-    of it lies outside the span after 2000 steps. Where nonzero eigenvalues are tied, rounding still
-    chooses the basis, and the step has no derivative. Precision is as in `shampoo`.
+    linear regression of several outputs from zero ends at the fit of least Frobenius norm. In
+    float32, up to about 1% of it lies outside the span after 2000 steps. Where nonzero eigenvalues
+    are tied, rounding still chooses the basis, and the step has no derivative. Precision is as in
+    `shampoo`.
 
     Args:
         learning_rate: η, a scalar or a schedule. Start from one that suits Adam.

@@ -108,7 +108,7 @@ def test_a_trained_equinox_model_can_be_called_and_its_floats_stay():
             eqx.combine(run.params, model), run.params
         )
     assert np.isfinite(problem.linearize().train_loss(run.params))
-    with pytest.raises(ValueError, match="linearize"):
+    with pytest.raises(ValueError, match="network_profile"):
         inorm.norm_profile(run.params, X, Y)
     assert inorm.ntk.parameter_distance(run.params, problem.w0) > 0
     assert jax.vmap(inorm.jacobian_span(apply_fn, model, X).project(run.params))(X).shape == (8,)

@@ -94,5 +94,5 @@ def test_a_flat_x_is_solved_in_the_shapes_of_the_weights(loss, tree):
 
 def test_a_networks_weights_are_told_what_to_call():
     layers = {"hidden": np.ones((X.shape[1], 3)), "out": np.ones(3)}
-    with pytest.raises(ValueError, match=r"judges a linear model.*problem.linearize\(\)"):
+    with pytest.raises(ValueError, match=r"judges a linear model.*network_profile\("):
         inorm.norm_profile(layers, X, Y)

@@ -93,7 +93,7 @@ def read_table(
     An identifier is an unnamed first column, one with a name like `id`, a row count, or text that
     hardly repeats. Other whole numbers that all differ, or nearly all in the first column, are
     kept, with a note from 10 rows on. Codes stay numbers unless ARFF or pandas declares them
-    categories, as which `1.1` and `1.10` differ.
+    categories. As categories, `1.1` and `1.10` differ.
 
     These are errors: a first row that could be names or data, such as wavelengths, unless it has
     the target's name; `1,234` as the only evidence of a decimal mark; a word, date, percentage or

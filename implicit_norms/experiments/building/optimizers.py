@@ -242,8 +242,9 @@ class _FromFactory(OptimizerKeys):
             `spectral` or `max_entry`; or an operator norm: `rms_to_rms`, `l1_to_rms`, `rms_to_linf`
             or `l1_to_linf`.
         potential, preconditioner: one of those below. A trained network takes no preconditioner.
-        momentum, nesterov, normalize, damping, b1, b2, eps, refresh, graft, max_size: the
-            function's own argument.
+        momentum, nesterov, normalize, damping, b1, b2, eps, refresh, graft, max_size: as in the
+            function of that name, or for `sgd` in `pgd`. `graft` is `adam` or `sgd`, and `max_size`
+            1024 by default.
         dense: works on d x d matrices, and not in the span of the data. It needs `training.route =
             "general"` too.
     """
@@ -454,7 +455,7 @@ class NaturalGradient(Rated):
     Keys:
         fisher, fisher_rows: F is taken on the `training` or the `unlabeled` rows; on only this
             many, if given.
-        damping, power, refresh: the function's own argument.
+        damping, power, refresh: as in `natural_gradient`.
         by_kernel: takes the same steps far faster in a wide network, but needs the squared loss and
             no convolutions.
         line_search: shortens each step as `armijo_pgd` does.

@@ -24,7 +24,7 @@ from implicit_norms.experiments.schema.keys import (
 
 
 class Schedule(Keys):
-    """A linear warm-up from 0 to 1, after which this one stays at 1.
+    """A linear warm-up from 0 to 1, and then a constant 1.
 
     Keys:
         kind: one of those below.

@@ -62,7 +62,7 @@ class Top(Keys):
     Keys:
         title, description: for the report.
         data, features, network, training, trials: the tables below.
-        grid: axes, each for every table that has such a key and does not set it.
+        grid: shared axes. Each applies to every table that accepts that key and does not set it.
         optimizers, figures, claims: lists of the tables below. Without figures, you get the curves
             of each metric and one sensitivity figure.
         cases: variants of the config, each with a `name` and the keys that it replaces.
@@ -265,8 +265,8 @@ class Curves(Panels):
 
     Keys:
         predicted: marks the `population_risk` that `theory` expects of each full-batch `sgd` or
-            `pgd` without momentum, projection or switch. It averages over the label noise, and
-            takes misspecification for more noise.
+            `pgd` without momentum, schedule, weight decay, projection or switch. It averages over
+            the label noise, and takes misspecification for more noise.
     """
 
     predicted: Boolean = False

@@ -28,7 +28,7 @@ _LINEAR_METRICS = (*_MARGINS, "outside_span", "min_norm_distance", *metrics.OWN)
 _NONLINEAR = 'needs a linear problem, which features.kind = "network" is not'
 _POPULATION_METRICS = ("population_risk", "excess_risk", *predictions.NAMES)
 _NO_POPULATION = "is known only for the squared loss on raw synthetic data with no intercept"
-_PLAIN = "an sgd or pgd optimizer without momentum, projection or switch"
+_PLAIN = "an sgd or pgd optimizer without momentum, schedule, weight decay, projection or switch"
 
 
 def _check_training(config: Config) -> None:

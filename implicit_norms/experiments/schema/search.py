@@ -57,7 +57,7 @@ class Prune(Keys):
 
 
 class Sampling(Keys):
-    """Combinations to try. Every other key is a column, named after a † key of optimizers.
+    """Combinations to try. Any other key is a column, which optimizers share as they do an axis.
 
     Keys:
         count: samples this many trials, up to 10,000. A column is then a list to draw from, `{

@@ -45,7 +45,9 @@ def test_one_step_in_the_rms_norm():
 
 
 BY_LAYER = 'metrics = ["l1_5_by_layer"]'
-CLAIM = """claims = [{ claim = "t", check = "l1_5_by_layer('steepest_descent') > 0" }]"""
+CLAIM = """claims = [
+  { claim = "t", values.a = "l1_5_by_layer('steepest_descent')", check = "a > 0" },
+]"""
 FIGURE = 'figures = [{{ kind = "{}", metric = "{}" }}]'
 
 
