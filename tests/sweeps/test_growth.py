@@ -137,26 +137,30 @@ def test_a_run_of_no_steps_keeps_its_state_and_records_its_start(tmp_path):
 
 
 LONG = """
-import signal, sys, optax, implicit_norms as inorm
-from implicit_norms.sweeps import driver
+import signal, sys, time, optax, implicit_norms as inorm
+from implicit_norms.sweeps import batch, driver
 from tests.oracles import gaussian
 signal.signal(signal.SIGINT, signal.default_int_handler)
 driver._SECONDS_BETWEEN_SAVES = 0.2
+# Many stretches, with a pause in each: on no machine does a run end before its signal.
+batch.LONGEST_CALL_SECONDS = batch._BLOCK_SECONDS = 0.002
+advance = batch.Batch.advance
+batch.Batch.advance = lambda *call: time.sleep(float(sys.argv[2])) or advance(*call)
 problem = inorm.LinearProblem(gaussian(0, 100, 1000), gaussian(1, 100))
 grid = {"learning_rate": [1e-5 * k for k in range(1, 9)]}
-inorm.sweep(problem, {"adam": optax.adam}, grid, steps=20_000, checkpoint=sys.argv[1])
+inorm.sweep(problem, {"adam": optax.adam}, grid, steps=5000, checkpoint=sys.argv[1])
 """
 
 
 @pytest.mark.slow
 def test_after_ctrl_c_or_a_kill_the_same_call_gives_an_identical_result(tmp_path):
-    def start(folder):
-        command = [sys.executable, "-c", LONG, folder]
+    def start(folder, pause="0"):
+        command = [sys.executable, "-c", LONG, folder, pause]
         return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE)
 
     saved = lambda: {path.stat().st_mtime_ns for path in (tmp_path / "cut").glob("*.state.npz")}
     for number in (signal.SIGINT, signal.SIGKILL):
-        before, process = saved(), start(tmp_path / "cut")
+        before, process = saved(), start(tmp_path / "cut", "0.3")
         while saved() == before and process.poll() is None:
             time.sleep(0.02)
         os.kill(process.pid, number)
