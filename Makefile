@@ -1,5 +1,6 @@
 # EXTRAS=cuda, EXTRAS=cuda13 or EXTRAS=tpu installs JAX for an accelerator.
 # LOWEST=1 installs the lowest version of each dependency that pyproject.toml allows.
+# UV=uv installs with that program, which is quicker than pip.
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
@@ -8,7 +9,8 @@ OUT ?= results/$(basename $(notdir $(CONFIG)))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 PINS := $(if $(LOWEST),$(VENV)/lowest.txt)
-INSTALL := $(BIN)/python -m pip install -q --no-compile $(PINS:%=-c %)
+PIP := $(if $(UV),$(UV) pip install --python $(VENV),$(BIN)/python -m pip install --no-compile)
+INSTALL := $(PIP) -q $(PINS:%=-c %)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: run test test-slow lint docs figures reproduce benchmark install install-test

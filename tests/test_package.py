@@ -91,6 +91,7 @@ def test_no_module_is_imported_by_a_name_that_only_pickles_need():
         assert not {".".join(n[:2]) for n in imported_modules(path.read_text())} & former, path
 
 
+@pytest.mark.slow
 def test_heavy_modules_load_on_first_use():
     program = (
         "import implicit_norms as i; i.plots.curves, i.experiments.run; assert not hasattr(i, 'x')"

@@ -108,6 +108,7 @@ def test_labelled_rows_are_no_unlabeled_rows():
     assert "also in the labelled table" in result.output
 
 
+@pytest.mark.slow
 def test_noise_is_not_sold_as_a_finding():
     points(30).assign(y=points(30, 1).a).to_csv("t.csv")
     assert "No method clearly beats" in call("compare", "t.csv", "--target", "y", *QUICK).output
