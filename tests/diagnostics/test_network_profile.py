@@ -279,3 +279,14 @@ def test_bad_input_names_its_cause():
     for linear_only in (inorm.norm_profile, inorm.diagnose):
         with pytest.raises(ValueError, match="network_profile"):
             linear_only(start, x, y)
+    with pytest.raises(ValueError, match=r"not \(2, 3, 3, 1\).*network_profile"):
+        inorm.diagnose(start, np.ones((2, 3, 3, 1)), y)
+
+
+def test_layers_have_the_labels_that_layer_norms_gives_them():
+    params = {"dense": {"bias": jnp.ones(1), "kernel": jnp.ones((2, 1))}}
+    model = lambda w, x: x @ w["dense"]["kernel"] + w["dense"]["bias"]
+    problem = inorm.ModelProblem(model, params, np.eye(2), [1, -1], "logistic")
+    layers = inorm.network_profile(problem, params, [L2]).layers
+    assert list(layers.index) == ["dense/bias", *inorm.layer_norms(params).index]
+    assert layers.loc["dense/kernel", "l2"] == pytest.approx(2**0.5)

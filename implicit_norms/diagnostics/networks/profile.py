@@ -12,7 +12,8 @@ import optax
 
 from implicit_norms.core.arrays import epsilon, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_count, require_finite
-from implicit_norms.core.flatten import cast_like, gathered, named_leaves
+from implicit_norms.core.flatten import cast_like, gathered
+from implicit_norms.core.layouts import leaf_labels
 from implicit_norms.core.types import Params, PyTree
 from implicit_norms.diagnostics.networks.bounds import share_bounds
 from implicit_norms.diagnostics.networks.constraints import (
@@ -69,7 +70,7 @@ def _layer_sizes(params: Params, norms: Mapping[str, Norm]) -> "pd.DataFrame":
         for k, leaf in enumerate(leaves)
     ]
     sizes = {name: [float(length_in(norm, w)) for w in alone] for name, norm in norms.items()}
-    return pd.DataFrame(sizes, pd.Index(list(named_leaves(params)), name="layer"))
+    return pd.DataFrame(sizes, pd.Index(leaf_labels(params), name="layer"))
 
 
 def _balanced(problem: Problem, params: Params, sizes: np.ndarray) -> Params:
