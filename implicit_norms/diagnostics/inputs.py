@@ -29,6 +29,7 @@ from implicit_norms.diagnostics.families import Linear
 from implicit_norms.losses.named import LOSSES
 from implicit_norms.losses.targets import as_signs
 from implicit_norms.models.network import count_entries
+from implicit_norms.solutions.profile import refuse_networks
 
 
 class Case(NamedTuple):
@@ -166,16 +167,6 @@ def _own_outputs(model: PyTree, rows: np.ndarray) -> np.ndarray | None:
     return np.asarray(outputs, float).reshape(len(rows), -1)
 
 
-def _require_rows(w: Params, X: Inputs) -> None:
-    """Several arrays of weights on images or sequences are a network's."""
-    if len(getattr(X, "shape", ())) > 2 and len(jax.tree.leaves(w)) > 1:
-        raise ValueError(
-            "diagnose takes a linear model, whose X has shape (examples, features), not "
-            f"{np.shape(X)}. For the norm that a network chose, call "
-            "inorm.network_profile(problem, params)."
-        )
-
-
 def _require_linear(w: Params, columns: Columns) -> None:
     """Refuse what looks like a network's parameters, and say how to diagnose one."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(w) if hasattr(leaf, "shape")]
@@ -254,7 +245,7 @@ def read_case(
 
     Call it with float64 on: rounding the rows would lose the small directions of their span.
     """
-    _require_rows(w, X)
+    refuse_networks(w, X, "diagnose")
     classes, names = None, tuple(getattr(w, "feature_names_in_", ())) or column_names(X)
     rows, columns = as_rows(_plain(in_order_of(names, X, "X")))
     is_series = hasattr(w, "loc") and w.ndim == 1

@@ -223,6 +223,16 @@ def named_norms(norms: Mapping[str, NormLike] | Iterable[Norm] | Norm) -> dict[s
     return named
 
 
+def refuse_networks(w: Params, X: Inputs, caller: str) -> None:
+    """Several arrays of weights on images or sequences are a network's."""
+    if len(getattr(X, "shape", ())) > 2 and len(jax.tree.leaves(w)) > 1:
+        raise ValueError(
+            f"{caller} takes a linear model, whose X has shape (examples, features), not "
+            f"{np.shape(X)}. For the norm that a network chose, call "
+            "inorm.network_profile(problem, params)."
+        )
+
+
 def _count_outputs(w: Params, columns: Columns) -> int:
     """The number of columns of w as a (d, k) matrix, or an error that says what to pass."""
     try:
@@ -282,6 +292,7 @@ def norm_profile(
     require_finite(w, "w")
     if isinstance(intercept, bool):
         raise ValueError("intercept must be the model's own: a number, or one for each class.")
+    refuse_networks(w, X, "norm_profile")
     rows, columns = gathered_rows(X)
     outputs = _count_outputs(w, columns)
     if kind != "any" and outputs > 1:  # w tells the number of classes, even if y is traced

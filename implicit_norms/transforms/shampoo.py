@@ -232,11 +232,12 @@ def shampoo(
     G'G, corrected for their start as Adam's are. The roots are pseudo-inverses. With b1 = b2 = 0
     and `refresh=1`, G = U S V' gives the direction U V'. Vectors and scalars take Adam's step.
 
-    Stale roots can make long steps, so graft it if you raise `refresh`. With `eps=0`, gradients of
-    1e-30 and 1e30 give the same steps. In float32, a singular value below about 0.001 times the
-    largest counts as zero in a factor. The rounding of a bfloat16 gradient is above that, and is
-    taken as real. Under `optax.inject_hyperparams`, name a `max_size` that you set, and a `mask`
-    that is a function, in `static_args`.
+    Until the next refresh, a direction whose gradient suddenly grows can take steps a hundred times
+    too long, which grafting prevents; and one that had no gradient takes none. With `eps=0`,
+    gradients of 1e-30 and 1e30 give the same steps. In float32, a singular value below about 0.001
+    times the largest counts as zero in a factor. The rounding of a bfloat16 gradient is above that,
+    and is taken as real. Under `optax.inject_hyperparams`, name a `max_size` that you set, and a
+    `mask` that is a function, in `static_args`.
 
     Args:
         learning_rate: η, a scalar or a schedule.

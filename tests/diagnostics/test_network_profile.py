@@ -279,8 +279,9 @@ def test_bad_input_names_its_cause():
     for linear_only in (inorm.norm_profile, inorm.diagnose):
         with pytest.raises(ValueError, match="network_profile"):
             linear_only(start, x, y)
-    with pytest.raises(ValueError, match=r"not \(2, 3, 3, 1\).*network_profile"):
-        inorm.diagnose(start, np.ones((2, 3, 3, 1)), y)
+    for linear_only in (inorm.diagnose, inorm.norm_profile):
+        with pytest.raises(ValueError, match=r"not \(2, 3, 3, 1\).*network_profile"):
+            linear_only(start, np.ones((2, 3, 3, 1)), y)
 
 
 def test_layers_have_the_labels_that_layer_norms_gives_them():
