@@ -1,6 +1,7 @@
 """The width of `network_profile`'s bounds, its time and its memory, on 1000 digits."""
 
 import argparse
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -38,9 +39,9 @@ def trained(width: int, steps: int) -> list[np.ndarray]:
     return jax.device_get(inorm.train(problem_of(width), optax.adam(1e-3), steps=steps).params)
 
 
-def measured(width: int, params: list[np.ndarray], index: int) -> dict[str, Any]:
+def measured(width: int, params: list[np.ndarray], index: int, **options: float) -> dict[str, Any]:
     problem, norm, start = problem_of(width), NORMS[index], time.perf_counter()
-    profile = inorm.network_profile(problem, params, [norm])
+    profile = inorm.network_profile(problem, params, [norm], **options)
     lower, upper = profile[norm.name], profile.upper[norm.name]
     return {
         "parameters": f"{optax.tree.size(params):,}",
@@ -54,15 +55,17 @@ def measured(width: int, params: list[np.ndarray], index: int) -> dict[str, Any]
     }
 
 
-def rows(sizes: list[str]) -> Iterator[dict[str, Any]]:
+def rows(sizes: list[str], gap: float | None) -> Iterator[dict[str, Any]]:
+    measure = measured if gap is None else functools.partial(measured, gap=gap)
     for width, steps in map(SIZES.__getitem__, sizes):
         params = in_new_process(trained, width, steps)
         for index in range(len(NORMS)):
-            yield in_new_process(measured, width, params, index)
+            yield in_new_process(measure, width, params, index)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    report = {"machine": in_new_process(machine)}
-    publish("profiles", rows(parser.parse_args().sizes), report, Path("results/profiles.json"))
+    parser.add_argument("--gap", type=float, help="stop at this gap, in place of the default")
+    options, report = parser.parse_args(), {"machine": in_new_process(machine)}
+    publish("profiles", rows(options.sizes, options.gap), report, Path("results/profiles.json"))

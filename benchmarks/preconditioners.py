@@ -20,7 +20,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ Row = dict[str, Any]
 Split = tuple[np.ndarray, np.ndarray]
 
 RATES, SEEDS, BLOCK, WEIGHT_DECAY = np.geomspace(3e-4, 1e-1, 6), (1, 2, 3), 10, 0.01
+PERIOD = 3  # blocks, in which SOAP refreshes once and Shampoo three times
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "adamw": optax.adamw,
     "muon": optax.contrib.muon,
@@ -87,7 +88,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "MLP, digits": Task(digits, mlp_start, mlp, 64, 400, 0.12),
-    "transformer": Task(sequences, transformer_start, transformer, 16, 200, 1.0),
+    "transformer": Task(sequences, transformer_start, transformer, 16, 400, 1.0),
 }
 
 
@@ -146,12 +147,17 @@ def runner(task: Task, name: str) -> Callable[[float, int], Run]:
 
 
 def step_cost(runs: list[Run]) -> Row:
-    """With the gradient. A block holds one refresh, except the first, which is left out."""
-    wall = [time for run in runs for time in run.seconds[1:] or run.seconds]
-    cpu = [time for run in runs for time in run.cpu_seconds[1:] or run.cpu_seconds]
+    """With the gradient: the median over periods, each with its share of the refreshes."""
+
+    def cost(each_run: Iterable[list[float]]) -> float:
+        # The first period has more refreshes than the others, and is left out.
+        starts = ((times, at) for times in each_run for at in range(PERIOD, len(times), PERIOD))
+        periods = [sum(times[at : at + PERIOD]) for times, at in starts if times[at + PERIOD - 1 :]]
+        return 1000 * statistics.median(periods) / (PERIOD * BLOCK)
+
     return {
-        "ms a step": 1000 * statistics.median(wall) / BLOCK,
-        "CPU ms a step": 1000 * statistics.median(cpu) / BLOCK,
+        "ms a step": cost(run.seconds for run in runs),
+        "CPU ms a step": cost(run.cpu_seconds for run in runs),
     }
 
 
@@ -177,14 +183,14 @@ def comparison(task: Task) -> list[Row]:
 
 
 def costs(task: Task) -> list[Row]:
-    task = task._replace(most_steps=min(task.most_steps, 8 * BLOCK), target=0)
+    task = task._replace(most_steps=min(task.most_steps, 6 * PERIOD * BLOCK), target=0)
     return [{"optimizer": n, **step_cost([runner(task, n)(1e-3, 0)])} for n in ("adamw", "soap")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/preconditioners.json"))
-    parser.add_argument("--steps", type=int, help="the most steps of a run, to check the script")
+    parser.add_argument("--steps", type=int, help="the most steps of a run, in place of its own")
     options = parser.parse_args()
     tasks = {n: t._replace(most_steps=options.steps or t.most_steps) for n, t in TASKS.items()}
     report = {"machine": in_new_process(machine)}

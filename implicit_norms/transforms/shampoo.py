@@ -276,7 +276,7 @@ def scale_by_soap(
     b1: ScalarLike = 0.95,
     b2: ScalarLike = 0.95,
     eps: ScalarLike = 1e-8,
-    refresh: int | Array = 10,
+    refresh: int | Array = 30,
     max_size: int | None = None,
     layout: str = "jax",
 ) -> Transformation:
@@ -300,7 +300,7 @@ def soap(
     b1: ScalarLike = 0.95,
     b2: ScalarLike = 0.95,
     eps: ScalarLike = 1e-8,
-    refresh: int | Array = 10,
+    refresh: int | Array = 30,
     weight_decay: ScalarLike = 0.0,
     mask: PyTree = None,
     max_size: int | None = None,
@@ -323,7 +323,7 @@ def soap(
         learning_rate: η, a scalar or a schedule. Start from one that suits Adam.
         b1, b2, eps: Adam's. b2 is also the decay of the means of G G' and G'G. eps may be 0.
         refresh: A and B are computed at every `refresh`-th step from 0, and at steps 1, 2, 4, ...
-            below `refresh`.
+            below `refresh`. Adam's moments adapt in between, so it can be longer than Shampoo's.
         weight_decay, mask: as in `optax.adamw`. With decay, `update` needs the parameters.
         max_size: a longer side is not rotated. None is 1024.
         layout: as in `shampoo`.
