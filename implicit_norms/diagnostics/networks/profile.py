@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from threadpoolctl import threadpool_limits
 
 from implicit_norms.core.arrays import epsilon, working_dtype
 from implicit_norms.core.checks import is_concrete, require, require_count, require_finite
@@ -222,9 +221,7 @@ def network_profile(
         variants["from the start"] = lambda name: Outputs(span(), move)
 
     profiles, done = {}, 0
-    bar = showing(progress, steps * len(variants) * len(chosen), "profile", "step")
-    # Between the solver's calls, BLAS's threads would spin on the cores that XLA needs.
-    with bar as show, threadpool_limits(1, "blas"):
+    with showing(progress, steps * len(variants) * len(chosen), "profile", "step") as show:
         for variant, constraints in variants.items():
             bounds = {}
             for name, norm in chosen.items():
