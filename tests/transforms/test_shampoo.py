@@ -263,7 +263,8 @@ def test_a_vmapped_sweep_factorises_only_at_refreshes(name, factorisations, comp
     optimizers = {name: lambda problem, rate: getattr(inorm, name)(rate)}
     inorm.sweep(problem, optimizers, {"rate": np.geomspace(0.01, 0.1, 8)}, steps=40, record=1)
     assert max(computed) > 1
-    assert factorisations.count(3) == 8 * len((0, 1, 2, 4, 8, 10, 20, 30))
+    due = {"shampoo": (0, 1, 2, 4, 8, 10, 20, 30), "soap": (0, 1, 2, 4, 8, 16, 30)}
+    assert factorisations.count(3) == 8 * len(due[name])
 
 
 @pytest.mark.slow
