@@ -285,10 +285,7 @@ class Driver:
             self._listen(0)
             return joined(collector.outcomes, stored.rows, stored.lanes)
 
-        fresh = recomputed(runs.task)
-        if not checkpoint.confirms(stored, fresh):
-            nudged = dataclasses.replace(runs.task, portion=runs.task.portion.nudged())
-            checkpoint.require_agreement(runs.task, stored, fresh, recomputed(nudged))
+        checkpoint.require_agreement(runs.task, stored, recomputed)
 
 
 class _Collector(Observer):

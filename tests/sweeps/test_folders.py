@@ -13,8 +13,8 @@ from implicit_norms.sweeps.store import checkpoint as store
 from tests.oracles import gaussian
 
 
-def run(folder, eps=1e-8, scale=1.0, steps=20, rates=(0.01, 0.1), **options):
-    problem = inorm.LinearProblem(gaussian(0, 6, 10), scale * gaussian(1, 6))
+def run(folder, eps=1e-8, scale=1.0, steps=20, rates=(0.01, 0.1), data=0, **options):
+    problem = inorm.LinearProblem(gaussian(data, 6, 10), scale * gaussian(1, 6))
     adam = {"adam": lambda learning_rate: optax.adam(learning_rate, eps=eps)}
     options = {"record": 2, "keep_params": True, "checkpoint": folder, **options}
     return inorm.sweep(problem, adam, {"learning_rate": rates}, steps=steps, **options)
@@ -112,3 +112,23 @@ def test_a_long_adam_run_is_not_refused_for_its_rounding(tmp_path, upgrade):
     xarray.testing.assert_equal(run(tmp_path, scale=last_bit, **options), first)
     with pytest.raises(ValueError, match="does not reproduce it"):
         run(tmp_path, scale=1.01, **options)
+
+
+@pytest.mark.slow
+def test_rounding_is_told_from_a_change_on_nearly_all_data(tmp_path, upgrade):
+    """When Adam begins to amplify rounding is chance, so a refusal is rare but possible."""
+
+    def is_refused(data, scale):
+        try:
+            run(tmp_path / str(data), data=data, scale=scale, **options)
+        except ValueError as error:
+            assert "does not reproduce it" in str(error)
+            return True
+        return False
+
+    options, data_sets = {"steps": 3000, "record": 30, "rates": (0.03, 0.3)}, range(2, 82)
+    for data in data_sets:
+        run(tmp_path / str(data), data=data, **options)
+    upgrade()
+    assert all(is_refused(data, 1.001) for data in data_sets)
+    assert sum(is_refused(data, 1 + 2.0**-23) for data in data_sets) <= 3

@@ -72,9 +72,9 @@ class Portion:
                 self._leaves = self.make()
             return self._leaves
 
-    def nudged(self) -> "Portion":
+    def nudged(self, seed: int) -> "Portion":
         """The same problems, with their inputs and starting weights changed in the last bits."""
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
 
         def nudge(leaf: jax.Array) -> jax.Array:
             if not jnp.issubdtype(leaf.dtype, jnp.floating):

@@ -13,7 +13,7 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -38,6 +38,7 @@ TRACE_REVISION = 1
 # Two computations of a run agree within this share of its largest value, plus so many times what a
 # change of the data in their last bits does to it.
 _AGREEMENT, _ROUNDINGS = 1e-5, 30
+_NUDGES = 8  # the most such changes that are tried
 # The key of an instance whose runs are the same for every seed.
 _ANY_SEED = "any"
 
@@ -294,20 +295,20 @@ class Checkpoint(Observer):
             state=None if finished else functools.partial(_read_state, path, header),
         )
 
-    def confirms(self, stored: Outcome, fresh: Outcome) -> bool:
-        """Whether they agree closely. If not, `require_agreement` allows for rounding."""
-        if agrees := not _disagreeing(stored, fresh, fresh).any():
-            self.proven |= stored.doubts
-        return agrees
-
     def require_agreement(
-        self, task: Task, stored: Outcome, fresh: Outcome, nudged: Outcome
+        self, task: Task, stored: Outcome, recomputed: Callable[[Task], Outcome]
     ) -> None:
-        """`nudged` is `fresh` again, on data that differ in their last bits.
+        """Refuses stored runs that differ from a new computation by more than rounding explains.
 
-        It shows how far each run amplifies rounding, as a long one of Adam does without bound.
+        Runs on data that differ in their last bits show how far each run amplifies rounding, as a
+        long one of Adam does without bound. When that sets in is chance, so one is not enough.
         """
-        wrong = _disagreeing(stored, fresh, fresh) & _disagreeing(stored, fresh, nudged)
+        fresh = recomputed(task)
+        wrong = _disagreeing(stored, fresh, fresh)
+        for seed in range(_NUDGES):
+            if wrong.any():
+                nudged = dataclasses.replace(task, portion=task.portion.nudged(seed))
+                wrong &= _disagreeing(stored, fresh, recomputed(nudged))
         for row in stored.rows[wrong.any(axis=1)]:
             self.folder.refuse(
                 f"the optimizer {task.run.job.label} does not reproduce it on these data "
