@@ -56,7 +56,7 @@ class MaxMargin(Extended, _Fields):  # type: ignore[misc]
     Attributes:
         weights: w, shape (d,) or (d, classes), scaled so that the smallest entry of Z w is 1. NaN
             unless `separable`.
-        margin: γ = 1/|w|. 0 for inseparable data.
+        margin: γ = 1/|w|. 0 for inseparable data, and NaN if the solver reached no verdict.
         duals: α ≥ 0, shape (n,), with w = P Z'α; positive only on support vectors. For
             inseparable data, the proof: weights that sum to 1, with P Z'α = 0. In any
             norm, α sums to |w|² and Z'α has the dual norm |w|. For k classes its shape is (n, k).
@@ -103,7 +103,7 @@ def solve_max_margin(
     solved, refuted = status == SOLVED, status == INFEASIBLE
 
     mixture = safe_divide(duals, jnp.sum(duals))
-    warn_if_unproved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
+    refuted = _if_proved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
     length = safe_norm(point)
     # A lane without a solution holds zeros until the end, so that its derivatives are zero.
     weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
@@ -134,14 +134,16 @@ def _gap(Z: Array, P: Preconditioner, weights: Array, length: Array, mixture: Ar
     return jnp.maximum(1 - least / jnp.maximum(length * P.dual_norm(mixture @ Z), 1), 0)
 
 
-def warn_if_unproved(refuted: Array, leftover: Array, sizes: Array) -> None:
-    """Warn if the rows that prove the data inseparable cancel only in its large columns."""
+def _if_proved(refuted: Array, leftover: Array, sizes: Array) -> Array:
+    """Rows that cancel only in their large columns do not prove the data inseparable."""
+    proved = jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes)
     require(
-        ~refuted | jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes),
+        ~refuted | proved,
         f"No margin shows above {leftover.dtype} rounding, but small columns may separate the "
         "data. Standardise the columns, or use float64.",
         fatal=False,
     )
+    return refuted & proved
 
 
 def _whiten(Z: Array, P: Preconditioner) -> tuple[Array, Operator, Array]:
@@ -290,7 +292,7 @@ def _margin(
     solved, refuted = found.found, found.refuted
     accurate = solved & is_accurate(found.gap, norm)
     warn_if_inaccurate(accurate | refuted)
-    warn_if_unproved(refuted, A.transposed(found.duals) / jnp.sum(found.duals), sizes)
+    refuted = _if_proved(refuted, A.transposed(found.duals) / jnp.sum(found.duals), sizes)
     mixture, length = found.duals * b, found.value / shortest
     result = MaxMargin(
         weights=jnp.where(solved, found.point / shortest, jnp.nan),

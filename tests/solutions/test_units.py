@@ -106,3 +106,19 @@ def test_least_norms(p, dtype):
             Q = np.linalg.qr(X.T[order])[0][np.argsort(order)].T
             best = np.linalg.norm(least_lp(Q, Q @ w / np.linalg.norm(w), p), p) * np.linalg.norm(w)
             assert np.linalg.norm(w, p) < (1 + 1e-4) * best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", [None, "l1"])
+def test_under_jit_a_margin_below_rounding_is_not_called_inseparable(norm):
+    norm = norm and inorm.lp_norm(1)
+    solve = jax.jit(lambda X, y: inorm.max_margin_solution(X, y, norm=norm))
+    for seed in range(5):
+        X = np.random.default_rng(seed).normal(size=(40, 5))
+        y = np.sign(X[:, 0])
+        X[:, 0] += y  # so the smallest column alone separates the classes
+        X = (X * np.logspace(-5, 5, 5)).astype(np.float32)
+        found = solve(X, y.astype(np.float32))
+        assert found.separable or (not found.converged and np.isnan(found.margin))
+    opposed = solve(np.tile(X[:20] / np.abs(X).max(0), (2, 1)), np.repeat(np.float32([1, -1]), 20))
+    assert opposed.converged and opposed.margin == 0
