@@ -47,6 +47,7 @@ from implicit_norms.linalg.eigen import (
     tangent_only,
 )
 from implicit_norms.linalg.rank import (
+    axis_floors,
     is_resolved,
     ranked_svd,
     scaled_svd,
@@ -362,6 +363,9 @@ def inverse_covariance(
     The rows are not centred. Built from the training rows, it leads regression to GD's own
     solution; a different solution takes other (unlabeled) rows.
 
+    Rows can be shorter than the rounding of the others, and a gradient then holds nothing of them.
+    For a power over 1/2, it is zero in the directions that only such rows span, and warns.
+
     Args:
         X: shape (n, d), or a pytree shaped like the parameters with a leading example axis.
         power: 1 is natural gradient, 0 is GD, and values between interpolate geometrically.
@@ -431,6 +435,13 @@ def _decompose(rows: jax.Array, power: ScalarLike, damping: ScalarLike) -> tuple
     rank = jnp.sum(kept)
     # Enough damping hides the directions that rounding leaves in doubt.
     condition = jnp.where(damping > 100 * singular_floor(singular[0]) ** 2, 1, condition)
+    # Along an axis that only far shorter rows reach, a gradient is the long rows' rounding. A step
+    # that divides it by the variance adds more error than it removes, so descent would diverge.
+    floors = axis_floors(singular, stop_gradient(basis @ rotation).T)
+    lost = kept & (jnp.hypot(singular, damping**0.5) < floors) & (power > 1 / 2)
+    lost &= (damping == 0) | (rank == d)  # or else the whole null space is amplified as much
+    core = jnp.where(lost[:, None] | lost[None, :], 0, core)
+    condition = jnp.where(jnp.any(lost), 1 / epsilon(rows), condition)
     spread = jnp.where(rank < d, rest / core[0, 0], 1)
     duals = U * safe_divide(mask, singular * n**0.5)[None, :]
     basis = basis @ rotation + escaping(rows, Scalar(1.0), bases, duals, rotation)

@@ -6,6 +6,7 @@ Write Z for the matrix with rows yᵢxᵢ. The task is the least |w| with Z w >=
   `least_distance` finds the exact support vectors.
 - `binary_margin`: two classes and any other norm, by `least_norm`.
 - `multiclass_margin`: a constraint for each example and each rival class, by `least_norm` too.
+  A preconditioner whitens the rows first.
 
 Inseparable data is an answer, not an error: the duals are then a mixture of rows that cancels,
 which proves it. Such a lane of a `vmap` computes with zeros, and gets its NaN only at the end, so
@@ -25,6 +26,7 @@ from implicit_norms.core.flatten import Columns, gathered, gathered_rows
 from implicit_norms.core.pytrees import Extended
 from implicit_norms.core.types import ArrayLike, Inputs, Params
 from implicit_norms.geometry.bases import conditioned_bases
+from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm, Operator, Preconditioner
 from implicit_norms.geometry.preconditioners import Dense
 from implicit_norms.linalg.eigen import graded_power, tangent_only
@@ -103,7 +105,9 @@ def solve_max_margin(
     solved, refuted = status == SOLVED, status == INFEASIBLE
 
     mixture = safe_divide(duals, jnp.sum(duals))
-    refuted = _if_proved(refuted, mixture @ A, jnp.max(jnp.abs(A), axis=0))
+    proved = _cancels(mixture @ A, jnp.max(jnp.abs(A), axis=0)).all()
+    proved &= _hides_no_column(P, (mixture @ Z)[:, None], jnp.max(jnp.abs(Z), axis=0), mixture @ A)
+    refuted = _if_proved(refuted, proved)
     length = safe_norm(point)
     # A lane without a solution holds zeros until the end, so that its derivatives are zero.
     weights = jnp.where(solved, lift(point[:, None])[:, 0], 0)
@@ -134,13 +138,29 @@ def _gap(Z: Array, P: Preconditioner, weights: Array, length: Array, mixture: Ar
     return jnp.maximum(1 - least / jnp.maximum(length * P.dual_norm(mixture @ Z), 1), 0)
 
 
-def _if_proved(refuted: Array, leftover: Array, sizes: Array) -> Array:
+def _cancels(leftover: Array, sizes: Array) -> Array:
+    """Where a mixture of rows is negligible beside the largest entry of its column."""
+    return jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes
+
+
+def _hides_no_column(P: Preconditioner, leftover: Array, sizes: Array, whitened: Array) -> Array:
+    """Whether a mixture (d, k) that cancels once whitened does so in each column, or in P's kernel.
+
+    Whitening mixes small columns into the rounding of large ones, so it can hide that they do not.
+    """
+    uncancelled = jnp.where(_cancels(leftover, sizes[:, None]), 0, leftover)
+    # Only in the kernel of P is a vector far shorter than it would be with other signs.
+    scrambled = uncancelled * jnp.cos(jnp.arange(len(sizes), dtype=sizes.dtype))[:, None]
+    visible = lax.stop_gradient(P).dual_norm(lax.stop_gradient(scrambled))
+    return (visible == 0) | _cancels(safe_norm(whitened), visible)
+
+
+def _if_proved(refuted: Array, proved: Array) -> Array:
     """Rows that cancel only in their large columns do not prove the data inseparable."""
-    proved = jnp.all(jnp.abs(leftover) <= epsilon(leftover) ** 0.5 * sizes)
     require(
         ~refuted | proved,
-        f"No margin shows above {leftover.dtype} rounding, but small columns may separate the "
-        "data. Standardise the columns, or use float64.",
+        "No margin shows above rounding, but small columns may separate the data. Standardise "
+        "the columns, or use float64 in place of float32.",
         fatal=False,
     )
     return refuted & proved
@@ -271,6 +291,27 @@ def multiclass_margin(
     return found._replace(intercept=found.intercept - centre @ _solved(found))
 
 
+def preconditioned_multiclass_margin(
+    rows: Array, one_hot: Array, P: Preconditioner, intercept: bool
+) -> MaxMargin:
+    """With w = P^½ u for every class, the norm of u is Euclidean."""
+    root = P.sqrt()
+    whitened = root.matmul(rows.T).T
+    found = multiclass_margin(whitened, one_hot, LpNorm(2), intercept)
+    refuted = found.converged & ~found.separable
+    # Each dual adds its row to the example's own class, and takes it from the rival.
+    mixture = one_hot * jnp.sum(found.duals, axis=1, keepdims=True) - found.duals
+    sizes = jnp.max(jnp.abs(rows - intercept * jnp.mean(rows, axis=0, keepdims=True)), axis=0)
+    proved = _hides_no_column(P, rows.T @ mixture, sizes, whitened.T @ mixture)
+    stands = ~refuted | _if_proved(refuted, proved)
+    return found._replace(
+        weights=jnp.where(found.separable, root.matmul(_solved(found)), jnp.nan),
+        margin=jnp.where(stands, found.margin, jnp.nan),
+        duals=jnp.where(stands, found.duals, jnp.nan),
+        converged=found.converged & stands,
+    )
+
+
 def _solved(found: MaxMargin) -> Array:
     """The weights, with zeros in place of an inseparable problem's NaN."""
     return jnp.where(found.separable, found.weights, 0)
@@ -292,7 +333,8 @@ def _margin(
     solved, refuted = found.found, found.refuted
     accurate = solved & is_accurate(found.gap, norm)
     warn_if_inaccurate(accurate | refuted)
-    refuted = _if_proved(refuted, A.transposed(found.duals) / jnp.sum(found.duals), sizes)
+    leftover = A.transposed(found.duals) / jnp.sum(found.duals)
+    refuted = _if_proved(refuted, _cancels(leftover, sizes).all())
     mixture, length = found.duals * b, found.value / shortest
     result = MaxMargin(
         weights=jnp.where(solved, found.point / shortest, jnp.nan),

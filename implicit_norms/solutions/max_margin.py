@@ -32,7 +32,6 @@ from implicit_norms.core.flatten import (
 )
 from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import ArrayLike, Inputs
-from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.geometry.norm import Norm, Preconditioner
 from implicit_norms.geometry.potentials import Potential
 from implicit_norms.geometry.preconditioners import (
@@ -48,6 +47,7 @@ from implicit_norms.solutions.margins import (
     binary_margin,
     labelled_rows,
     multiclass_margin,
+    preconditioned_multiclass_margin,
     solve_max_margin,
 )
 from implicit_norms.solutions.solvers.least_norm import solvable
@@ -161,13 +161,8 @@ def _solve(rows: Array, labels: Array, norm: Norm, intercept: bool) -> MaxMargin
     if not isinstance(norm, Preconditioner):
         solve = binary_margin if labels.ndim == 1 else multiclass_margin
         return solve(rows, labels, norm, intercept)
-    if labels.ndim == 1:
-        return solve_max_margin(rows, labels, norm, intercept)
-    # With w = P^½ u for every class, the norm of u is Euclidean.
-    root = norm.sqrt()
-    solution = multiclass_margin(root.matmul(rows.T).T, labels, LpNorm(2), intercept)
-    weights = root.matmul(jnp.where(solution.separable, solution.weights, 0))
-    return solution._replace(weights=jnp.where(solution.separable, weights, jnp.nan))
+    solve = solve_max_margin if labels.ndim == 1 else preconditioned_multiclass_margin
+    return solve(rows, labels, norm, intercept)
 
 
 def _in_doubt(rows: Array, solution: MaxMargin, verdicts: Verdicts) -> bool:

@@ -1,6 +1,7 @@
 """The solvers on rows and columns over ten decades. Margins are in the contract of the norms."""
 
 import contextlib
+import itertools
 from fractions import Fraction
 
 import jax
@@ -122,3 +123,29 @@ def test_under_jit_a_margin_below_rounding_is_not_called_inseparable(norm):
         assert found.separable or (not found.converged and np.isnan(found.margin))
     opposed = solve(np.tile(X[:20] / np.abs(X).max(0), (2, 1)), np.repeat(np.float32([1, -1]), 20))
     assert opposed.converged and opposed.margin == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("one_hot", "intercept"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("form", ["dense", "low rank", "singular"])
+def test_under_jit_a_preconditioner_hides_no_small_column(form, one_hot, intercept):
+    solve = jax.jit(lambda X, y, P: inorm.max_margin_solution(X, y, P, intercept=intercept))
+    for seed, decades in itertools.product(range(5), (0, 3, 6, 10)):
+        X, A = gaussian(seed, 40, 5), gaussian(9, 5, 3)
+        y = np.sign(X[:, 0])
+        X[:, 0] += y
+        X = np.float32(X * np.logspace(-decades / 2, decades / 2, 5))
+        P, directions = {
+            "dense": (inorm.Dense(A @ A.T + np.eye(5)), np.eye(5)),
+            "low rank": (inorm.LowRank(A), np.eye(5)),
+            "singular": (inorm.LowRank(A, base=0.0), A),
+        }[form]
+        for signs in y, np.sign(gaussian(8, 40)):
+            features = np.column_stack([X @ directions, np.ones(40)][: 1 + intercept])
+            Z = np.linalg.qr(features)[0] * signs[:, None]
+            program = scipy.optimize.linprog(0 * Z[0], -Z, -np.ones(40), bounds=(None, None))
+            found = solve(X, np.float32(signs[:, None] == [1, -1] if one_hot else signs), P)
+            if found.converged or decades == 0:
+                assert found.converged and found.separable == program.success
+            else:
+                assert found.separable or np.isnan(found.margin)

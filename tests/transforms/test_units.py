@@ -62,6 +62,20 @@ def test_exact_curvature_reaches_least_squares_over_ten_decades(name, dtype):
         assert loss(X, y, fit(X, y)) < loss(X, y, exact_solution(X, y)) + 100 * eps * np.mean(y**2)
 
 
+@pytest.mark.parametrize("shape", [(6, 5), pytest.param((5, 12), marks=pytest.mark.slow)])
+def test_natural_gradient_fits_when_only_short_rows_span_some_directions(shape):
+    build = lambda X: inorm.natural_gradient(1.0, lambda w, x: x @ w, X, damping=0, pseudo=True)
+    fit = trained(build, 30)
+    for seed in range(5):
+        for decades in 6, 8, 10:
+            units = np.logspace(-decades / 2, decades / 2, shape[0])
+            X = np.float32(gaussian(seed, *shape) * units[:, None])
+            y = np.float32(gaussian(9, shape[0]) * units)
+            assert loss(X, y, fit(X, y)) < np.finfo("float32").eps * np.mean(y**2)
+    with pytest.warns(inorm.PrecisionWarning, match="condition number"):
+        inorm.inverse_covariance(X, pseudo=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("adam", [False, True])
 def test_full_matrix_methods_keep_their_formula_over_ten_decades(adam, dtype):
