@@ -26,7 +26,7 @@ from implicit_norms.sweeps.plan.jobs import padded
 from implicit_norms.sweeps.plan.sources import Portion, raise_failures
 from implicit_norms.sweeps.programs import Compiler, Stages, Widths, as_plain, from_plain
 from implicit_norms.tracing.functions import Staged
-from implicit_norms.tracing.staging import all_equations, flops_of, summarise, type_of
+from implicit_norms.tracing.staging import summarise
 from implicit_norms.training.loop import Blocks
 from implicit_norms.training.trajectory import Final, has_blown_up
 
@@ -67,20 +67,12 @@ class State(NamedTuple):
         return bool(self.refusals.all())
 
 
-def _uses_of_an_entry(function: Staged) -> float:
-    """How often its heaviest product uses an entry of its larger operand: once, with a vector."""
-    heaviest = max(all_equations(function.recipe.jaxpr), key=flops_of, default=None)
-    if heaviest is None or not flops_of(heaviest):
-        return 1
-    return flops_of(heaviest) / (2 * max(type_of(atom).size for atom in heaviest.invars))
-
-
 def seconds_of(function: Staged, widths: Widths, speeds: Speeds) -> float:
     """A rough time for one call on all of a batch's runs."""
     work, runs = summarise(function.recipe.jaxpr), widths.instances * widths.lanes
     lanes: float = widths.lanes
     if lanes < _LANES_OF_ONE_PRODUCT:
-        lanes = max(lanes, _LANES_OF_ONE_PRODUCT / max(_uses_of_an_entry(function), 1))
+        lanes = max(lanes, _LANES_OF_ONE_PRODUCT / max(work.heaviest[1], 1))
     products = work.flops * widths.instances * lanes
     entries = work.entries * runs / speeds.entries
     return products / speeds.product_flops + entries + work.equations * speeds.operation_seconds

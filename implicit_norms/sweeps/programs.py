@@ -22,6 +22,7 @@ from implicit_norms.sweeps.outcomes import Varies
 from implicit_norms.sweeps.placement import mesh_of
 from implicit_norms.sweeps.plan.sources import Arrays, stacked_flags
 from implicit_norms.sweeps.plan.traces import TracedRun
+from implicit_norms.tracing.convolutions import has_convolutions
 from implicit_norms.tracing.functions import Staged
 from implicit_norms.tracing.programs import CompilerOptions, Program, compiled
 from implicit_norms.tracing.staging import (
@@ -49,6 +50,9 @@ _QUICKLY = (("xla_cpu_parallel_codegen_split_count", 1), ("xla_cpu_use_fusion_em
 _PLAIN_PRODUCTS = (FUSION_OPTION, "")
 _LARGE_PRODUCT_FLOPS = 2e5
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# By default XLA orders operations so that several can run at once. Other runs fill the cores
+# already, and an order that frees activations early keeps more of them in the cache.
+_LEAST_MEMORY = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
 
 
 class Widths(NamedTuple):
@@ -312,7 +316,11 @@ def compiler_options(run: TracedRun) -> CompilerOptions:
     for most, level in _LEVELS:
         if _entries(run) <= most:
             return ("xla_backend_optimization_level", level), *_QUICKLY
-    step = run.trajectory.step if isinstance(run.inputs[0], LinearProblem) else None
-    if _ON_X86 and step is not None and _has_large_float32_products(step.recipe.jaxpr):
+    if (step := run.trajectory.step) is None:
+        return ()
+    if has_convolutions(step.recipe.jaxpr):
+        return (_LEAST_MEMORY,)
+    is_linear = isinstance(run.inputs[0], LinearProblem)
+    if _ON_X86 and is_linear and _has_large_float32_products(step.recipe.jaxpr):
         return (_PLAIN_PRODUCTS,)
     return ()

@@ -7,7 +7,8 @@ convolution has that layout, so the rewrite must see a step that is differentiat
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from implicit_norms.tracing.rewriting import replaced_by
 from implicit_norms.tracing.staging import all_equations, type_of
 
 _MOST_SPATIAL_DIMENSIONS = 3
+# The channels and widths for which `_in_pairs` was quicker with both jaxlib 0.10 and 0.12.
+_THIN_INPUTS, _THIN_OUTPUTS, _THIN_WINDOWS = 7, 16, range(3, 6)
 
 
 def is_convolution(eqn: core.JaxprEqn) -> bool:
@@ -56,8 +59,38 @@ def _convolve(
         params |= {"batch_group_count": 1, "feature_group_count": groups}
     images = jnp.moveaxis(images, range(images.ndim), layout.lhs_spec)
     kernel = jnp.moveaxis(kernel, given.rhs_spec, layout.rhs_spec)
-    outputs = eqn.primitive.bind(images, kernel, **params)
+    if layout == _layouts(images.ndim)[0] and _is_thin(eqn):
+        outputs = _in_pairs(eqn.primitive, images, kernel, params)
+    else:
+        outputs = eqn.primitive.bind(images, kernel, **params)
     return jnp.moveaxis(outputs, layout.out_spec, given.out_spec)
+
+
+def _is_thin(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a plain first layer, with so few channels that gathering its windows takes
+    longer than multiplying them.
+    """
+    params, layout = eqn.params, eqn.params["dimension_numbers"]
+    outputs, inputs, *window = (type_of(eqn.invars[1]).shape[axis] for axis in layout.rhs_spec)
+    steps = [params[name][-1] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
+    return (
+        {*steps, params["feature_group_count"], params["batch_group_count"]} == {1}
+        and 0 < inputs <= _THIN_INPUTS
+        and 0 < outputs <= _THIN_OUTPUTS
+        and window[-1] in _THIN_WINDOWS
+        and type_of(eqn.outvars[0]).shape[layout.out_spec[-1]] % 2 == 0
+    )
+
+
+def _in_pairs(
+    primitive: core.Primitive, images: jax.Array, kernel: jax.Array, params: Mapping[str, Any]
+) -> jax.Array:
+    """In the quick layout. One wider window gives two neighbouring outputs, as more channels."""
+    margins = [[(0, 0)] * (kernel.ndim - 3) + [(i, 1 - i), (0, 0), (0, 0)] for i in (0, 1)]
+    both = jnp.concatenate([jnp.pad(kernel, margin) for margin in margins], axis=-1)
+    strides = (*params["window_strides"][:-1], 2)
+    pairs = primitive.bind(images, both, **{**params, "window_strides": strides})
+    return pairs.reshape(*pairs.shape[:-2], 2 * pairs.shape[-2], kernel.shape[-1])
 
 
 def quick_convolution(eqn: core.JaxprEqn) -> core.JaxprEqn | None:

@@ -19,6 +19,7 @@ from implicit_norms.tracing.staging import type_of
 # Each place in a window is compiled separately.
 _LARGEST_WINDOW = 9
 _FEWEST_SUMMED_ROWS = 256
+_FUSED_TERMS = 4
 
 
 def _pooling_gradient(eqn: core.JaxprEqn, slopes: jax.Array, images: jax.Array) -> jax.Array:
@@ -58,7 +59,11 @@ def quick_pooling_gradient(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
 
 
 def _sum_of_rows(images: jax.Array) -> jax.Array:
-    rows = images.reshape(-1, images.shape[-1])
+    # A product needs its operand in memory. The first sums fuse with whatever computes the images,
+    # so that only a part of their size is written.
+    size = len(images) // math.gcd(len(images), _FUSED_TERMS)
+    parts = [images[start : start + size] for start in range(0, len(images), size)]
+    rows = functools.reduce(jnp.add, parts).reshape(-1, images.shape[-1])
     return jnp.matmul(jnp.ones(len(rows), rows.dtype), rows, precision="highest")
 
 

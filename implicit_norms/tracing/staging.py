@@ -136,10 +136,15 @@ _ASSUMED_WHILE_ITERATIONS = 30
 
 
 class Summary(NamedTuple):
-    """`flops` counts products and factorisations, and `entries` what all other equations write."""
+    """`flops` counts products and factorisations, and `entries` what all other equations write.
+
+    `heaviest` has the flops of the heaviest product, and how often it uses an entry of its larger
+    operand: once, if the other is a vector.
+    """
 
     largest_array: int = 0
     batched_factorisation: bool = False
+    heaviest: tuple[float, float] = (0, 1)
     flops: float = 0
     entries: float = 0
     equations: float = 0
@@ -190,18 +195,21 @@ def _of_equation(eqn: core.JaxprEqn) -> Summary:
     parts = [summarise(inner) for inner in inner_jaxprs(eqn)]
     if not parts:
         entries = sum(array.size for array in arrays)
-        return Summary(largest, is_batched_factorisation(eqn), flops_of(eqn), entries, 1)
+        flops = flops_of(eqn)
+        uses = flops / (2 * max(type_of(atom).size for atom in eqn.invars)) if flops else 1
+        return Summary(largest, is_batched_factorisation(eqn), (flops, uses), flops, entries, 1)
     repeats = eqn.params.get("length") or 1
     if eqn.primitive.name == "while":
         repeats = _ASSUMED_WHILE_ITERATIONS
     inside = _combined(parts)
-    work = (repeats * amount for amount in inside[2:])
-    return Summary(max(largest, inside.largest_array), inside.batched_factorisation, *work)
+    work = (repeats * amount for amount in inside[3:])
+    largest = max(largest, inside.largest_array)
+    return Summary(largest, inside.batched_factorisation, inside.heaviest, *work)
 
 
 def _combined(parts: list[Summary]) -> Summary:
-    largest, batched, *work = zip(Summary(), *parts, strict=True)
-    return Summary(max(largest), any(batched), *map(sum, work))
+    largest, batched, heaviest, *work = zip(Summary(), *parts, strict=True)
+    return Summary(max(largest), any(batched), max(heaviest), *map(sum, work))
 
 
 def summarise(jaxpr: core.Jaxpr) -> Summary:

@@ -99,6 +99,22 @@ def test_any_convolution_keeps_its_values_and_gradients(case):
     check_convolution(*case)
 
 
+@pytest.mark.parametrize(
+    "images, kernel, padding",
+    [
+        ((2, 3, 5, 8), (16, 3, 3, 3), "SAME"),
+        ((2, 1, 9), (6, 1, 4), "VALID"),
+        ((1, 2, 3, 4, 6), (2, 2, 1, 2, 5), [(0, 0), (1, 0), (3, -1)]),
+    ],
+)
+def test_a_thin_first_layer_is_computed_in_pairs(images, kernel, padding):
+    layer = lambda x, k: jax.lax.conv_general_dilated(x, k, (1,) * (x.ndim - 2), padding)
+    operands = gaussian(0, *images), gaussian(1, *kernel) / 4
+    (paired,) = named("conv_general_dilated", trace(tuned(layer), *operands).jaxpr)
+    assert paired.params["window_strides"][-1] == 2
+    check_convolution(layer, *operands)
+
+
 def convolve(x, kernel):
     return jax.lax.conv(x, kernel, (1,) * (x.ndim - 2), "SAME")
 
@@ -165,8 +181,9 @@ def test_pooling_sends_the_gradient_to_the_same_entry_of_a_tie(window, strides, 
     assert_alike(jax.jit(tuned(step))(*operands), jax.jit(step)(*operands), 1e-5)
 
 
-def test_sums_for_each_channel(x64):
-    x, kernel = gaussian(0, 64, 3, 4, 5), np.eye(3)[:, :, None, None]
+@pytest.mark.parametrize("batch", [64, 66, 23])
+def test_sums_for_each_channel(batch, x64):
+    x, kernel = gaussian(0, batch, 3, 4, 5), np.eye(3)[:, :, None, None]
     sums = tuned(lambda x: convolve(x, kernel).sum((0, 1, 2)))
     assert not named("reduce_sum", trace(sums, x).jaxpr)
     np.testing.assert_allclose(sums(x), x.sum((0, 1, 2)), 1e-12)
