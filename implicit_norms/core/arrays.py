@@ -97,9 +97,8 @@ def is_sparse(value: object) -> bool:
     """Whether it is a sparse matrix of SciPy or of JAX. Neither package is imported to find out."""
     # Whoever holds a sparse matrix has imported its package.
     of_scipy, of_jax = map(sys.modules.get, ("scipy.sparse", "jax.experimental.sparse"))
-    return bool(of_scipy and of_scipy.issparse(value)) or isinstance(
-        value, getattr(of_jax, "JAXSparse", ())
-    )
+    is_of_jax = isinstance(value, getattr(of_jax, "JAXSparse", ()))
+    return is_of_jax or bool(of_scipy and of_scipy.issparse(value))
 
 
 def densify(value: PyTree) -> PyTree:

@@ -12,7 +12,6 @@ Inside a trace, `jax.numpy` turns even a concrete array into a traced one, which
 check that could raise now. `namespace` chooses NumPy for such values, and avoids that.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import difflib
@@ -22,7 +21,7 @@ import numbers
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -76,17 +75,6 @@ _collector: contextvars.ContextVar[Collected | None] = contextvars.ContextVar(
 )
 
 
-@contextlib.contextmanager
-def collecting() -> Iterator[Collected]:
-    """Gather traced checks, so that a compiled program can return them to be raised later."""
-    collected = Collected(jax.extend.core.get_opaque_trace_state())
-    token = _collector.set(collected)
-    try:
-        yield collected
-    finally:
-        _collector.reset(token)
-
-
 def is_in_own_program() -> bool:
     """Whether the library itself is tracing the caller, as a sweep does, at any depth."""
     return _collector.get() is not None
@@ -121,8 +109,12 @@ def with_verdicts(function: Callable[..., PyTree]) -> Callable[..., tuple[PyTree
 
     @functools.wraps(function)
     def checked(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Verdicts]:
-        with collecting() as collected:
+        collected = Collected(jax.extend.core.get_opaque_trace_state())
+        token = _collector.set(collected)
+        try:
             result = function(*args, **kwargs)
+        finally:
+            _collector.reset(token)
         return result, Verdicts(collected.passed, tuple(collected.messages))
 
     return checked

@@ -390,10 +390,8 @@ class ModelProblem(Problem):
         """The same problem, with the running statistics that training on x would settle on."""
         if not self._state_is_of_w0:
             return self
-        leaves, model = (
-            jax.tree.leaves(network.without_settings(params, self.settings)),
-            self._model,
-        )
+        leaves = jax.tree.leaves(network.without_settings(params, self.settings))
+        model = self._model
         if isinstance(model, DetachedModel):
             x = model.as_training_batch(x)
         key = jax.random.key(0)

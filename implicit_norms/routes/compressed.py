@@ -27,11 +27,9 @@ class CompressedRoute(Route):
         n, columns = _joined_shape(request.linear_problem)
         if n <= columns:
             return "there are no more examples than features and outputs"
-        return (
-            "the optimizer takes a gradient for each example"
-            if request.needs_each_example
-            else None
-        )
+        if request.needs_each_example:
+            return "the optimizer takes a gradient for each example"
+        return None
 
     def seconds(self, request: Request) -> float:
         (n, columns), speeds = _joined_shape(request.linear_problem), request.speeds
@@ -47,9 +45,8 @@ class CompressedRoute(Route):
 
         (X, y), holds = held_constant(factorised) if request.differentiable else factorised()
         small = problem._replace(X=X, y=y, offset=None, sample_weight=None)
-        return Plan(
-            small, request.optimizer, _CompressedView(problem, small), refusal_if_in_doubt(holds)
-        )
+        view = _CompressedView(problem, small)
+        return Plan(small, request.optimizer, view, refusal_if_in_doubt(holds))
 
 
 def _joined_shape(problem: LinearProblem) -> tuple[int, int]:

@@ -77,6 +77,15 @@ class View:
             mean_value(problem.criterion, outputs(at), split.y, weight), at
         )
 
+    def gradient(self, at: Snapshot) -> Callable[[Params], Params]:
+        """The objective's gradient at any parameters, with the model's present state."""
+        return jax.grad(self.problem_at(at).train_loss)
+
+    def training_outputs(self, at: Snapshot) -> Callable[[Params], jax.Array]:
+        """The outputs on the training split, likewise."""
+        problem = self.problem_at(at)
+        return lambda params: problem.outputs(params, problem.training_split)
+
     def penalised(self, value: jax.Array, at: Snapshot) -> jax.Array:
         penalty = self.problem.penalty_fn
         return value if penalty is None else value + penalty(self.params(at))

@@ -238,9 +238,8 @@ def _stages(compiler: Compiler, begins_at: int) -> Stages:
     blocks = dataclasses.replace(blocks, resumed_at=begins_at)
     # Charging each block for a record would leave a heavy step alone in its call.
     gap = int(np.min(np.diff(blocks.recorded), initial=blocks.recorded[-1]))
-    each = blocks.length * stepping + seconds_of(read, widths, speeds) / max(
-        1, gap // blocks.length
-    )
+    reading = seconds_of(read, widths, speeds) / max(1, gap // blocks.length)
+    each = blocks.length * stepping + reading
     record_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(read.shapes))
     size = min(LONGEST_CALL_SECONDS / each, _STRETCH_RECORD_BYTES / record_bytes)
     return Stages(compiler, blocks, max(1, int(size)))

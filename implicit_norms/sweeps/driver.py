@@ -197,10 +197,8 @@ class Driver:
         batch = batches.batch(attempt, widths, leg.device, begun[0].step if begun else None)
         for row in range(0, len(leg.rows), widths.instances):
             for lane in range(0, len(leg.lanes), widths.lanes):
-                rows, lanes = (
-                    leg.rows[row : row + widths.instances],
-                    leg.lanes[lane : lane + widths.lanes],
-                )
+                rows = leg.rows[row : row + widths.instances]
+                lanes = leg.lanes[lane : lane + widths.lanes]
                 part = leg._replace(rows=rows, lanes=lanes)
                 self._waiting += 1
                 future = self._workers.submit(self._compute, part, batch, begun)

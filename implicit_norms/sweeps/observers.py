@@ -54,10 +54,8 @@ class Progress(Observer):
         self._steps, self._show, self._work = steps, show, 0
 
     def observe(self, report: Report) -> None:
-        before, end = (
-            self._work // (self._steps + 1),
-            self._steps if report.is_stopped else report.step,
-        )
+        before = self._work // (self._steps + 1)
+        end = self._steps if report.is_stopped else report.step
         self._work += len(report.outcome.rows) * len(report.outcome.lanes) * (end - report.since)
         if (done := self._work // (self._steps + 1)) > before:
             self._show(done)

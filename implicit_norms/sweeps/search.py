@@ -48,13 +48,12 @@ def sample_trials(count: int, *, seed: int = 0, **spaces: PyTree) -> "pandas.Dat
     import pandas
     from scipy.stats import qmc
 
-    require(
-        require_count(count, "count", 1) <= _MOST_TRIALS, f"count must be at most {_MOST_TRIALS:,}."
-    )
+    count = require_count(count, "count", 1)
+    require(count <= _MOST_TRIALS, f"count must be at most {_MOST_TRIALS:,}.")
     require(bool(spaces), "Give at least one space, as in learning_rate=[0.01, 0.1].")
     sobol = qmc.Sobol(len(spaces), bits=_SOBOL_BITS, seed=require_count(seed, "seed"))
     # Half a cell more, so that no quantile is 0, where a distribution may be infinite.
-    shares = sobol.random_base2((int(count) - 1).bit_length())[:count] + 0.5 ** (_SOBOL_BITS + 1)
+    shares = sobol.random_base2((count - 1).bit_length())[:count] + 0.5 ** (_SOBOL_BITS + 1)
     of_name = dict(zip(sorted(spaces), shares.T, strict=True))
     columns = {name: _quantiles(name, space, of_name[name]) for name, space in spaces.items()}
     return pandas.DataFrame(columns).rename_axis("trial")
@@ -187,9 +186,8 @@ class Pruner(Observer):
     def decide(self, step: int) -> None:
         results, sign = self._results, 1 if self._rule.direction == "min" else -1
         results.gather()
-        scores = sign * results.metrics[self._rule.by][..., self._recorded.index(step)].astype(
-            float
-        )
+        at_rung = results.metrics[self._rule.by][..., self._recorded.index(step)]
+        scores = sign * at_rung.astype(float)
         scores[results.flags["diverged"] | ~np.isfinite(scores)] = np.inf
         running = ((results.routes >= 0) & ~self._stopped).any(axis=1)
         # Runs that are out rank behind even those that diverged, since NaN sorts last.

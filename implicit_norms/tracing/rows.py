@@ -16,7 +16,7 @@ from jax.extend import core
 from implicit_norms.core.checks import is_concrete
 from implicit_norms.core.types import PyTree
 from implicit_norms.tracing.digests import describe, describe_operation
-from implicit_norms.tracing.staging import Atom, called_jaxpr, inner_jaxprs, opened, trace, type_of
+from implicit_norms.tracing.staging import Atom, bodies_of, called_jaxpr, trace, type_of
 
 # These mix no rows if their outputs have as many as their inputs, which is checked for all.
 _HARMLESS = """
@@ -89,19 +89,13 @@ class _Proof:
             _require(describe_operation(eqn) == describe_operation(other))
         elif called_jaxpr(eqn) or name in ("scan", "while", "cond"):
             _require(eqn.params.get("length") == other.params.get("length"))
-            _same_values(*map(_inner_constants, (eqn, other)))
-            for pair in zip(inner_jaxprs(eqn), inner_jaxprs(other), strict=True):
-                self.compare(*pair)
+            for small, large in zip(bodies_of(eqn), bodies_of(other), strict=True):
+                _same_values(small[1], large[1])
+                self.compare(small[0], large[0])
         else:
             lengths = {rows[1] for rows in [*inputs, *outputs] if rows}
             _require(all(outputs) and (len(lengths) == 1 or name == "reshape"))
             _require(name in _HARMLESS or _leaves_rows_alone(eqn, inputs, outputs[0]))
-
-
-def _inner_constants(eqn: core.JaxprEqn) -> list[PyTree]:
-    values = [x for v in eqn.params.values() for x in (v if isinstance(v, tuple) else [v])]
-    closed = [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
-    return [constant for value in closed for constant in opened(value)[1]]
 
 
 def _leaves_rows_alone(eqn: core.JaxprEqn, inputs: list[PyTree], output: PyTree) -> bool:

@@ -35,7 +35,7 @@ def type_of(atom: Atom) -> jax.core.ShapedArray:
 
 
 def is_jaxpr(value: object) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
 
 
 def opened(value: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, list[jax.Array]]:
@@ -153,11 +153,14 @@ class Summary(NamedTuple):
 _summaries: weakref.WeakKeyDictionary[core.Jaxpr, Summary] = weakref.WeakKeyDictionary()
 
 
-def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    for value in eqn.params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if is_jaxpr(item):
-                yield opened(item)[0]
+def bodies_of(eqn: core.JaxprEqn) -> list[tuple[core.Jaxpr, list[jax.Array]]]:
+    """The jaxprs that an equation holds, such as a loop's body or its branches, each `opened`."""
+    values = [x for v in eqn.params.values() for x in (v if isinstance(v, tuple) else (v,))]
+    return [opened(value) for value in values if is_jaxpr(value)]
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
+    return [jaxpr for jaxpr, _ in bodies_of(eqn)]
 
 
 def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

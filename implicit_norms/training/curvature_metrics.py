@@ -23,7 +23,7 @@ _Product = Callable[[jax.Array], jax.Array]
 
 
 def gradient_norm(view: View) -> Reading:
-    return lambda at: safe_norm(ravel(jax.grad(view.problem_at(at).train_loss)(view.params(at)))[0])
+    return lambda at: safe_norm(ravel(view.gradient(at)(view.params(at)))[0])
 
 
 def sharpness(
@@ -63,7 +63,7 @@ def sharpness(
             if callable(given):
                 given = given(problem, **argument_values(arguments, view, at))
             P, (flat, restore) = as_preconditioner(given), ravel(params)
-            _, times_hessian = jax.linearize(jax.grad(problem.train_loss), params)
+            _, times_hessian = jax.linearize(view.gradient(at), params)
             return _largest_eigenvalue(
                 lambda v: ravel(times_hessian(cast_like(restore(v), params)))[0],
                 lambda v: ravel(P.apply(restore(v)))[0],

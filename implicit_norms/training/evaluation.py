@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 
-from implicit_norms.core.types import PyTree
+from implicit_norms.core.types import Params, PyTree
 from implicit_norms.losses.base import mean_of
 from implicit_norms.models.network import map_blocks
 from implicit_norms.problems.base import Split
@@ -80,3 +80,14 @@ class NetworkView(View):
             return self.penalised(value, at) if is_training else value
 
         return read
+
+    def gradient(self, at: Snapshot) -> Callable[[Params], Params]:
+        examples, loss = len(self.problem.y), self.loss(self.problem.training_split)
+        if self._chunks(examples).size == examples:
+            return super().gradient(at)
+        # Products with the Hessian would otherwise keep the activations of every chunk.
+        return jax.checkpoint(jax.grad(lambda params: loss(at._replace(variables=params))))
+
+    def training_outputs(self, at: Snapshot) -> Callable[[Params], jax.Array]:
+        outputs = self.outputs(self.problem.training_split)
+        return lambda params: outputs(at._replace(variables=params))

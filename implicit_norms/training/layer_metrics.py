@@ -54,17 +54,14 @@ def layer_norms(norms: MeasuresLike = None, *, layout: Layout = "jax") -> Metric
     return Metric(prepare)
 
 
-def _slope(problem: Problem, params: Params) -> Params:
+def _slope(view: View, at: Snapshot, params: Params) -> Params:
     """A positive multiple of the objective's gradient, which does not underflow with the loss."""
+    problem = view.problem
     is_plain = problem.penalty_fn is None and not problem.has_own_objective
     if not (is_plain and problem.criterion.has_exponential_tail):
-        return jax.grad(problem.train_loss)(params)
-    batch = problem.full_batch
-    return jax.grad(
-        lambda w: log_mean_value(
-            problem.criterion, problem.outputs(w, batch), batch.y, batch.weight
-        )
-    )(params)
+        return view.gradient(at)(params)
+    loss, batch, outputs = problem.criterion, problem.full_batch, view.training_outputs(at)
+    return jax.grad(lambda w: log_mean_value(loss, outputs(w), batch.y, batch.weight))(params)
 
 
 def alignment(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
@@ -96,7 +93,7 @@ def alignment(norm: NormLike | Callable[[Problem], NormLike] = None) -> Metric:
             params = view.params(at)
             w, g = (
                 direction_of(in_common_type(chosen.columns.without_frozen(tree)))
-                for tree in (params, _slope(view.problem_at(at), params))
+                for tree in (params, _slope(view, at, params))
             )
             return safe_divide(-inner(w, g), chosen.norm(w) * chosen.dual_norm(g))
 

@@ -86,8 +86,7 @@ def resolve(metrics: MetricsLike, problem: Problem | None) -> dict[str, Metric]:
                 metric = from_function(name, metric)
             elif not isinstance(metric, Metric):
                 require_choice(metric, NAMES, "metric")
-                metric = Metric(
-                    _BUILT_IN[str(metric)], ("batch_loss",) if metric == "batch_loss" else ()
-                )
+                arguments = ("batch_loss",) if metric == "batch_loss" else ()
+                metric = Metric(_BUILT_IN[str(metric)], arguments)
             resolved[name] = metric
     return resolved

@@ -175,9 +175,9 @@ class _Call:
         if nonlinearity(self.request.problem):
             return False
         seconds = ROUTES["general"].seconds(self.request)
-        return (
-            math.isinf(seconds) if is_sharded(self.request.problem) else seconds > self.least_gain
-        )
+        if is_sharded(self.request.problem):
+            return math.isinf(seconds)
+        return seconds > self.least_gain
 
     @functools.cached_property
     def blocks(self) -> Blocks:
@@ -210,9 +210,8 @@ def _ending(
     records, final = run_whole(trajectory, blocks, rematerialise, begin)
     diverged = has_blown_up(records.loss, trajectory.scale)[-1] | jnp.logical_not(final.finite)
     metrics = dict(zip(names, records.metrics, strict=True))
-    run = Run(
-        final.params, metrics, jnp.asarray(begin + np.asarray(blocks.recorded, np.int32)), diverged
-    )
+    steps = jnp.asarray(begin + np.asarray(blocks.recorded, np.int32))
+    run = Run(final.params, metrics, steps, diverged)
     return run._replace(state=final.state, opt_state=final.opt_state, _trained=final.trained)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from implicit_norms.core.arrays import safe_divide, safe_norm, safe_power
 from implicit_norms.core.checks import namespace, require
-from implicit_norms.core.flatten import is_array_like, ravel
+from implicit_norms.core.flatten import gathered, is_array_like, ravel
 from implicit_norms.core.types import Params, PyTree
 from implicit_norms.geometry.preconditioners import (
     NormLike,
@@ -178,7 +178,13 @@ def max_margin_angle(view: View) -> Reading:
         labels = jax.nn.one_hot(classes, problem.output_shape[0], dtype=problem.dtype)
     else:
         raise ValueError("The metric max_margin_angle needs a problem with no offset.")
-    solution = max_margin_solution(problem.X, labels)
+    X = problem.X
+    if problem.sample_weight is not None:
+        # An example without weight bounds no margin, so another stands in for it.
+        X, labels, weight = gathered((X, labels, problem.sample_weight))
+        rows = jnp.where(weight > 0, jnp.arange(len(X)), jnp.argmax(weight))
+        X, labels = X[rows], labels[rows]
+    solution = max_margin_solution(X, labels)
     return angle(jnp.where(solution.separable, solution.weights, 0)).prepare(view)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 
 import implicit_norms as inorm
 from implicit_norms.problems import model as models
@@ -170,6 +170,37 @@ def test_working_memory_does_not_grow_with_the_outputs_of_all_the_data():
     inorm.sweep(problem, {"sgd": optax.sgd(0.1)}, steps=0, batch_size=4)
     logits = 4 * tokens.size * 200
     assert next(reversed(programs._compiled.values())).working_bytes < logits / 10
+
+
+DERIVATIVES = ["gradient_norm", "sharpness", {"alignment": inorm.metrics.alignment()}]
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_metrics_of_derivatives_are_the_same_in_chunks(loss, small_chunks, x64):
+    x, y, w = gaussian(1, 101, 6), np.sign(gaussian(2, 101)), gaussian(3, 6)
+    weight = np.linspace(0, 2, 101)
+    penalty = (lambda w: w @ w / 2) if loss == "squared" else None
+    options = {"sample_weight": weight, "penalty": penalty}
+    problem = inorm.ModelProblem(lambda w, x: (x * w[None]).sum(1), w, x, y, loss, **options)
+    assert problem.chunks(101).size < 101
+    found = inorm.train(problem, optax.sgd(0.1), steps=0, metrics=DERIVATIVES).metrics
+    wrong = expit(-y * (x @ w))
+    slopes, bends = (x @ w - y, 1) if loss == "squared" else (-y * wrong, wrong * (1 - wrong))
+    gradient = (weight * slopes) @ x / 101 + (loss == "squared") * w
+    hessian = (x.T * weight * bends) @ x / 101 + (loss == "squared") * np.eye(6)
+    length = np.linalg.norm(gradient)
+    expected = length, np.linalg.eigvalsh(hessian)[-1], -w @ gradient / length / np.linalg.norm(w)
+    np.testing.assert_allclose(np.ravel(list(found.values())), expected, 1e-8)
+
+
+@pytest.mark.parametrize("metric", DERIVATIVES, ids=["gradient_norm", "sharpness", "alignment"])
+def test_metrics_of_derivatives_keep_the_activations_of_one_chunk(metric):
+    x, layers = gaussian(1, 40_000, 2), [gaussian(2, 2, 1000), gaussian(3, 1000)]
+    model = lambda layers, x: jnp.tanh(x @ layers[0]) @ layers[1]
+    problem = inorm.ModelProblem(model, layers, x, x[:, 0] > 0, "logistic")
+    run = lambda problem: inorm.train(problem, optax.sgd(0.1), steps=0, metrics=metric).metrics
+    memory = jax.jit(run).lower(problem).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * len(x) * 1000 / 2
 
 
 @pytest.mark.parametrize("chosen", [None, "highest"])

@@ -199,3 +199,10 @@ def test_the_exponential_loss_recovers_from_margins_that_overflow(optimizer):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         inorm.train(inorm.LinearProblem(X, Y), inorm.pgd(0.1), **{"steps": 10, **arguments})
+
+
+def test_an_example_without_weight_does_not_bound_the_maximum_margin():
+    rows, start = [[1.0, 1.0], [-1.0, 1.0], [0.1, 1.0]], [1.0, 0.0]
+    problem = inorm.LinearProblem(rows, [1, -1, -1], "logistic", w0=start, sample_weight=[1, 2, 0])
+    run = inorm.train(problem, optax.sgd(0.1), steps=0, metrics=["max_margin_angle"])
+    assert run.metrics["max_margin_angle"][0] < 1e-3

@@ -81,7 +81,13 @@ def _described(problem: LinearProblem, method: Covariant) -> Reduction | str:
         if not isinstance(found, str):
             proof, whitened = found, lambda _: found.transformation()
     return Reduction(
-        *(P, whitened, proof, False, method.curvature, method.coordinates, method.span, ball)
+        P,
+        whitened,
+        proof,
+        curvature=method.curvature,
+        coordinates=method.coordinates,
+        span=method.span,
+        ball=ball,
     )
 
 

@@ -19,6 +19,7 @@ from implicit_norms.routes.proving.rotations import (
     Term,
     Unknown,
     inputs_of,
+    is_always_zero,
     reachable,
 )
 from implicit_norms.tracing.functions import Recipe
@@ -200,9 +201,9 @@ class _Prover:
             outputs = self._run(update, "update", [*given, *state])
             updates, following = outputs[: self._count], outputs[self._count :]
             pairs = list(zip(kinds, following, strict=True))
-            if not any(_is_zero(old) and not _is_zero(new) for old, new in pairs):
+            if not any(is_always_zero(old) and not is_always_zero(new) for old, new in pairs):
                 break
-            kinds = [new if _is_zero(old) else old for old, new in pairs]
+            kinds = [new if is_always_zero(old) else old for old, new in pairs]
         for leaf, label in enumerate(updates):
             if isinstance(label, Piece) and label.leaves != (leaf,):
                 raise _Refusal("one leaf's update for another")
@@ -225,10 +226,6 @@ class _Prover:
             elif isinstance(slot, Invariant) and not slot.is_zero:
                 terms[slot.term.detail] = value.term
         return terms | {name: self._whole(pieces) for name, pieces in vectors.items()}
-
-
-def _is_zero(label: Behaviour) -> bool:
-    return isinstance(label, Invariant) and label.is_zero
 
 
 def _summary(piece: Piece) -> str:

@@ -165,7 +165,7 @@ class Labeller:
 
     def whole(self, labels: Sequence[Behaviour]) -> Term | Unknown:
         """The vector whose pieces these are, if each leaf has one and all are computed alike."""
-        pieces = [label for label in labels if not _is_zero(label)]
+        pieces = [label for label in labels if not is_always_zero(label)]
         if not pieces:
             return self.zero_vector
         for label in pieces:
@@ -325,9 +325,9 @@ class Labeller:
         return None
 
     def _sum_or_difference(self, operation: str, a: Behaviour, b: Behaviour) -> Behaviour | None:
-        if _is_zero(b):
+        if is_always_zero(b):
             return a
-        if _is_zero(a) and isinstance(b, Piece):
+        if is_always_zero(a) and isinstance(b, Piece):
             return b if operation == "add" else self._derived(b, "neg")
         if not (isinstance(a, Piece) and isinstance(b, Piece)):
             return None
@@ -370,7 +370,7 @@ class Labeller:
             entry = None if type_of(result).shape else term
             return Invariant(term, entry, all(x.is_zero for x in invariants))
         alike = all((p.kind, p.leaves) == ("vector", pieces[0].leaves) for p in pieces)
-        if not (alike and all(case in pieces or _is_zero(case) for case in cases)):
+        if not (alike and all(case in pieces or is_always_zero(case) for case in cases)):
             return Unknown("a choice between a vector and a constant")
         terms = [case.term if isinstance(case, Piece) else self.zero_vector for case in cases]
         term = self.terms.make("select", condition.entry, *terms, is_vector=True)
@@ -403,7 +403,7 @@ class Labeller:
         return parts
 
 
-def _is_zero(label: Behaviour) -> bool:
+def is_always_zero(label: Behaviour) -> bool:
     return isinstance(label, Invariant) and label.is_zero
 
 

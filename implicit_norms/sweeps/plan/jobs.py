@@ -67,13 +67,11 @@ class Points:
 
     def groups(self, names: Collection[str]) -> list[np.ndarray]:
         """The rows, grouped by their values of these axes."""
-        columns = [
-            np.unique(list(map(repr, axis.values)), return_inverse=True)[1][
-                self.places[axis.dimension]
-            ]
-            for axis in self.axes
-            if axis.name in names
-        ]
+        columns = []
+        for axis in self.axes:
+            if axis.name in names:
+                _, codes = np.unique(list(map(repr, axis.values)), return_inverse=True)
+                columns.append(codes[self.places[axis.dimension]])
         return equal_rows(np.transpose(columns)) if columns else [np.arange(self.size)]
 
     def split(self, names: Collection[str]) -> list[Self]:

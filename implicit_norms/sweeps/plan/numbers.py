@@ -20,7 +20,7 @@ from jax.extend import core
 
 from implicit_norms.core.types import GridValue, PyTree
 from implicit_norms.tracing.digests import content_hash
-from implicit_norms.tracing.staging import Atom, called_jaxpr, is_jaxpr, opened, trace, type_of
+from implicit_norms.tracing.staging import Atom, bodies_of, called_jaxpr, opened, trace, type_of
 
 _TOLERANCE = 1e-3
 _SMOOTH: dict[str, Callable[..., np.ndarray]] = {
@@ -99,9 +99,8 @@ class RoundingCheck:
         if len(numbers) < len(inputs):
             # Beside a step count or an index, the last bit decides a comparison.
             for number in numbers if name in _JUMPING else ():
-                self._compared(
-                    number._replace(exact=number.exact.astype(number.traced.dtype)), True
-                )
+                rounded = number.exact.astype(number.traced.dtype)
+                self._compared(number._replace(exact=rounded), exactly=True)
             return []
         dtype = type_of(eqn.outvars[0]).dtype
         jumps = name in _JUMPING or not jnp.issubdtype(dtype, jnp.floating)
@@ -115,10 +114,8 @@ class RoundingCheck:
             exact, traced = (x ** eqn.params["y"] for x in numbers[0][:2])
         elif name in _JUMPING or (name in _SMOOTH and not jumps):
             function = _JUMPING.get(name) or _SMOOTH[name]
-            exact, traced = (
-                function(*(x.exact for x in numbers)),
-                function(*(x[1] for x in numbers)),
-            )
+            exact = function(*(x.exact for x in numbers))
+            traced = function(*(x.traced for x in numbers))
         else:
             return []
         axes = frozenset().union(*(number.axes for number in numbers))
@@ -163,9 +160,8 @@ def _outline(jaxpr: core.Jaxpr, constants: Sequence[PyTree]) -> Iterator[str | P
             known |= zip(eqn.outvars, numbers(eqn.invars), strict=True)
             continue
         yield from (eqn.primitive.name, *numbers(eqn.invars))
-        for value in eqn.params.values():
-            for inner in filter(is_jaxpr, value if isinstance(value, tuple) else [value]):
-                yield from _outline(*opened(inner))
+        for body in bodies_of(eqn):
+            yield from _outline(*body)
     yield from numbers(jaxpr.outvars)
 
 

@@ -29,12 +29,11 @@ from implicit_norms.sweeps.plan.jobs import Points, label_of
 from implicit_norms.sweeps.plan.sources import Portion
 from implicit_norms.sweeps.plan.traces import TracedRun
 from implicit_norms.sweeps.store import files, old_formats
-from implicit_norms.sweeps.store.files import provenance
 from implicit_norms.sweeps.store.folder import Folder
 
 # Raise it when a change of ours makes any run trace differently. Otherwise that change would be
 # taken for the user's, and their checkpoint refused.
-TRACE_REVISION = 1
+TRACE_REVISION = 2
 # Two computations of a run agree within this share of its largest value, plus so many times what a
 # change of the data in their last bits does to it.
 _AGREEMENT, _ROUNDINGS = 1e-5, 30
@@ -74,7 +73,7 @@ class Checkpoint(Observer):
 
     def __init__(self, folder: Folder, same_seeds: bool) -> None:
         self.folder, self._same_seeds = folder, same_seeds
-        self._environment = files.short_hash(provenance(folder.device), TRACE_REVISION)
+        self._environment = files.short_hash(files.provenance(folder.device), TRACE_REVISION)
         self._identities: dict[TracedRun, _Identity] = {}
         self._files: dict[str, list[tuple[Path, Json]]] = collections.defaultdict(list)
         self._programs: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -237,9 +236,8 @@ class Checkpoint(Observer):
                     known = (run.job.label, header["context"], header["programs"])
                     is_upgrade = header["environment"] != self._environment
                     doubts.add(files.short_hash(*known) if is_upgrade else path.name)
-                if "traced" not in header and (
-                    run.draws_by_rbg or "rbg" in str(run.trajectory.key.dtype)
-                ):
+                uses_rbg = run.draws_by_rbg or "rbg" in str(run.trajectory.key.dtype)
+                if uses_rbg and "traced" not in header:
                     doubts.add(path.name)  # the release that wrote it drew by batch, not by seed
                 yield _Candidate(path, header, rows, lanes, doubts)
 
@@ -274,13 +272,11 @@ class Checkpoint(Observer):
         if arrays is None:
             return None
         arrays = old_formats.arrays_of_format_2(arrays, len(steps))
-        metrics, diverged, losses = (
-            files.in_order("metric", arrays),
-            arrays["diverged"],
-            arrays.get("losses 0"),
+        values = Values(
+            files.in_order("metric", arrays), arrays["diverged"], arrays.get("losses 0")
         )
         places = np.searchsorted(steps, wanted)
-        values = Values(*jax.tree.map(lambda x: x[:, :, places], (metrics, diverged, losses)))
+        values = jax.tree.map(lambda x: x[:, :, places], values)
         return Outcome(
             rows=np.arange(len(header["instances"])),
             lanes=np.arange(len(header["lanes"])),

@@ -41,7 +41,7 @@ def provenance(device: Device) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def written_atomically(target: Path) -> Iterator[Path]:
+def _written_atomically(target: Path) -> Iterator[Path]:
     """Yields a path to write, which then becomes `target` whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
@@ -52,6 +52,11 @@ def written_atomically(target: Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(target: Path, content: bytes) -> None:
+    with _written_atomically(target) as partial:
+        partial.write_bytes(content)
 
 
 def require_readable(version: int, newest: int, path: str | os.PathLike[str]) -> None:
@@ -125,9 +130,7 @@ def save_results(result: "xarray.Dataset", path: str | os.PathLike[str]) -> None
     ...     inorm.load_results(f"{folder}/results.nc").equals(result)
     True
     """
-    content = as_netcdf(result)
-    with written_atomically(Path(path)) as partial:
-        partial.write_bytes(content)
+    write_atomically(Path(path), as_netcdf(result))
 
 
 def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
@@ -153,7 +156,7 @@ def load_results(path: str | os.PathLike[str]) -> "xarray.Dataset":
     return result.rename(json.loads(result.attrs.pop("true_names", "{}")))
 
 
-DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
 
 
 def short_hash(*parts: object) -> str:
@@ -162,7 +165,7 @@ def short_hash(*parts: object) -> str:
 
 def write_archive(path: Path, header: Json, arrays: Mapping[str, np.ndarray]) -> None:
     contents: Json = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
-    with written_atomically(path) as partial, partial.open("wb") as file:
+    with _written_atomically(path) as partial, partial.open("wb") as file:
         np.savez(file, **contents)
 
 
@@ -171,7 +174,7 @@ def read_header(path: Path) -> Json:
     try:
         with np.load(path, allow_pickle=False) as file:
             return json.loads(file["header"].tobytes())
-    except DAMAGE:
+    except _DAMAGE:
         return None
 
 
@@ -180,7 +183,7 @@ def read_arrays(path: Path, *prefixes: str) -> dict[str, np.ndarray] | None:
     try:
         with np.load(path, allow_pickle=False) as file:
             return {name: file[name] for name in file.files if name.startswith(prefixes)}
-    except DAMAGE:
+    except _DAMAGE:
         return None
 
 

@@ -20,7 +20,7 @@ from implicit_norms.sweeps.store.files import (
     provenance,
     read_header,
     require_readable,
-    written_atomically,
+    write_atomically,
 )
 
 if TYPE_CHECKING:
@@ -89,10 +89,8 @@ class Folder:
             version, _ = parsed["format_version"], parsed["settings"]["record"]
             stored = parsed
         if stored is None:
-            is_cut_short = has_runs and (
-                _OPENING.startswith(content) or content.startswith(_OPENING)
-            )
-            if not is_cut_short:
+            is_cut_short = _OPENING.startswith(content) or content.startswith(_OPENING)
+            if not (has_runs and is_cut_short):
                 self._refuse_file(path)
             return None
         require_readable(version, CHECKPOINT_VERSION, self.path)
@@ -114,10 +112,8 @@ class Folder:
         if stored is not None:  # format 1 wrote no receipt
             released = stored["settings"] if stored["format_version"] == 1 else stored["format_1"]
             with contextlib.suppress(ValueError):
-                if (
-                    released
-                    and json.loads(load_results(path).attrs.get("settings", "0")) == released
-                ):
+                written = json.loads(load_results(path).attrs.get("settings", "0"))
+                if released and written == released:
                     return
         self._refuse_file(path)
 
@@ -127,9 +123,8 @@ class Folder:
             if before.get(name) != now[name]:
                 self._refuse_setting(name, before)
         self.format_1 = before if stored["format_version"] == 1 else stored["format_1"]
-        self._lengths = stored.get("lengths") or [
-            dict.fromkeys(("asked", "kept"), before["record"])
-        ]
+        only_length = {"asked": before["record"], "kept": before["record"]}
+        self._lengths = stored.get("lengths") or [only_length]
         for length in self._lengths:
             if length["asked"] == now["record"]:
                 if not set(rungs) <= set(length["kept"]):
@@ -145,9 +140,8 @@ class Folder:
         # unless the caller has listed one of those.
         lacking = {step for step in self.recorded if step <= past[-1]} - set(past)
         # A mean over the steps since the last record also holds only between the same records.
-        if (lacking or "batch_loss" in (now["metrics"] or ())) and lacking.isdisjoint(
-            {*listed, *rungs}
-        ):
+        needs_past = lacking or "batch_loss" in (now["metrics"] or ())
+        if needs_past and lacking.isdisjoint({*listed, *rungs}):
             self.recorded = past + [step for step in self.recorded if step > past[-1]]
 
     def _refuse_setting(self, name: str, before: Json, hint: str = "") -> NoReturn:
@@ -161,8 +155,7 @@ class Folder:
             return
         if self._keeps_result:
             content = (self.path / "results.nc").read_bytes()
-            with written_atomically(self._receipt(content).with_suffix(".nc")) as partial:
-                partial.write_bytes(content)
+            write_atomically(self._receipt(content).with_suffix(".nc"), content)
         length = {"asked": self._settings["record"], "kept": self.recorded}
         record = {
             "format_version": CHECKPOINT_VERSION,
@@ -171,15 +164,12 @@ class Folder:
             "format_1": self.format_1,
             **provenance(self.device),
         }
-        with written_atomically(self.path / "sweep.json") as partial:
-            partial.write_text(json.dumps(record, indent=1), encoding="utf-8")
+        write_atomically(self.path / "sweep.json", json.dumps(record, indent=1).encode())
         self._claimed = True
 
     def finish(self, result: "xarray.Dataset") -> None:
         """Write the result, after a receipt by which a later call knows it for the folder's own."""
         self.claim()
-        content, path = as_netcdf(result), self.path / "results.nc"
-        with written_atomically(self._receipt(content)) as partial:
-            partial.write_text(result.attrs["settings"], encoding="utf-8")
-        with written_atomically(path) as partial:
-            partial.write_bytes(content)
+        content = as_netcdf(result)
+        write_atomically(self._receipt(content), result.attrs["settings"].encode())
+        write_atomically(self.path / "results.nc", content)

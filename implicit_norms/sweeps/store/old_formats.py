@@ -95,14 +95,8 @@ def _padded_chunks(count: int, most: int) -> list[list[int]]:
 
 
 def _validity(folder: Folder) -> dict[Path, np.ndarray]:
-    flags = {}
-    for path in folder.path.glob("*.npz"):
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                flags[path] = file["valid"]
-        except files.DAMAGE:
-            continue
-    return flags
+    found = {path: files.read_arrays(path, "valid") for path in folder.path.glob("*.npz")}
+    return {path: arrays["valid"] for path, arrays in found.items() if arrays}
 
 
 def _data_hash(path: Path) -> str:
