@@ -285,10 +285,46 @@ def bounds_and_kernel_regression(X, t):
     ]
 
 
+@case("NAMES", X, np.array([1.0, -1.0, 2.0]), 0.5)
+def the_named_metrics(X, y, rate):
+    """Step 0 is left out, since some are NaN there. That must not spoil the later derivatives."""
+    splits = {"validation": (2 * X, y), "test": (X[::-1], y), "teacher": ONES, "noise_variance": 1}
+    of_labels = [name for name in inorm.metrics.NAMES if "accuracy" in name or "margin" in name]
+    # The largest of equal eigenvalues, and the least of equal margins, have kinks.
+    distinct = X * np.array([[1.0], [2.0], [3.0]]) + 0.1
+    others = [name for name in inorm.metrics.NAMES if name not in (*of_labels, "sharpness")]
+    runs = [
+        inorm.train(problem, optax.adam(rate), steps=2, metrics=names)
+        for problem, names in (
+            (inorm.LinearProblem(X + 0.1, y, **splits), others),
+            (
+                inorm.LinearProblem(distinct, LABELS, "logistic", (X + 0.1, LABELS), (X, LABELS)),
+                [*of_labels, "sharpness"],
+            ),
+        )
+    ]
+    return [values[1:] for run in runs for values in run.metrics.values()]
+
+
+@case("alignment angle margin optimality sharpness", X, V, 0.5)
+def the_metrics_with_arguments(X, direction, rate):
+    distinct, P = X * np.array([[1.0], [2.0], [3.0]]) + 0.1, 1 + direction**2
+    metrics = {
+        name: getattr(inorm.metrics, name)(direction if name == "angle" else P)
+        for name in ("alignment", "angle", "margin", "optimality", "sharpness")
+    }
+    problem = inorm.LinearProblem(distinct, LABELS, "logistic")
+    run = inorm.train(problem, optax.sgd(rate), steps=2, metrics=metrics)
+    layers = {"layers": inorm.metrics.layer_norms()}
+    outputs = inorm.LinearProblem(distinct, gaussian(1, 3, 2))
+    matrix_run = inorm.train(outputs, optax.sgd(rate), steps=2, metrics=layers)
+    return [values[1:] for values in jax.tree.leaves((run.metrics, matrix_run.metrics))]
+
+
 def test_every_public_name_has_a_case_or_no_derivative():
-    modules = inorm, ntk, potentials, synthetic, teachers, theory
+    modules = inorm, inorm.metrics, ntk, potentials, synthetic, teachers, theory
     public = {name for module in modules for name in module.__all__}
-    public -= {"metrics", *(module.__name__.split(".")[-1] for module in modules)}
+    public -= {module.__name__.split(".")[-1] for module in modules}
     assert public == NOT_DIFFERENTIABLE | set(" ".join(CASES).split())
 
 
