@@ -1,8 +1,9 @@
 """What the estimators share: checks of their input, prediction, and pickling.
 
-scikit-learn requires that a constructor only stores its arguments. So all checking happens in
-`fit`, through these helpers. X keeps float32 through the checks, since its type says how coarsely
-it was rounded, and so which of its directions are real.
+scikit-learn requires that a constructor only stores its arguments. So each estimator is a
+dataclass, which leaves printing and equality to scikit-learn, and all checking happens in `fit`,
+through these helpers. X keeps float32 through the checks, since its type says how coarsely it was
+rounded, and so which of its directions are real.
 """
 
 import numbers

@@ -5,6 +5,7 @@ return a model. The rows that any linear classifier gets right are separable by 
 logistic regression chooses such rows, and the margin is maximised on them, with a warning.
 """
 
+import dataclasses
 import warnings
 from typing import Self
 
@@ -26,6 +27,7 @@ from implicit_norms.linalg.host import factorise, mean_row
 from implicit_norms.theory.on_host import Separator, widest_separator
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class MaxMarginClassifier(LinearClassifier):
     """A hard-margin linear classifier, in a norm of your choice.
 
@@ -62,14 +64,10 @@ class MaxMarginClassifier(LinearClassifier):
     (['low', 'high'], 1.0)
     """
 
-    def __init__(
-        self,
-        norm: NormChoice = "l2",
-        *,
-        fit_intercept: bool = True,
-        class_weight: ClassWeight = None,
-    ) -> None:
-        self.norm, self.fit_intercept, self.class_weight = norm, fit_intercept, class_weight
+    norm: NormChoice = "l2"
+    _: dataclasses.KW_ONLY
+    fit_intercept: bool = True
+    class_weight: ClassWeight = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fits X of shape (n, d) to n labels y of any kind. Rows of no weight are ignored.

@@ -5,6 +5,7 @@ those rows, in `Paths`, then gives every candidate and its leave-one-out error. 
 the Euclidean solution fixes the fit, and a solver finds the least weights with that fit.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Literal, Self, TypeAlias
 
@@ -41,6 +42,7 @@ def _candidates(setting: Setting, name: str, auto: np.ndarray) -> np.ndarray:
     return values.astype(float)
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class MinNormRegressor(LinearRegressor):
     """Linear regression by the fit of least norm, by ridge, or by descent that is stopped early.
 
@@ -77,17 +79,12 @@ class MinNormRegressor(LinearRegressor):
     ([0.0, 2.0], 1.0)
     """
 
-    def __init__(
-        self,
-        norm: NormChoice | Potential = "l2",
-        *,
-        ridge: Setting = 0.0,
-        steps: Setting | None = None,
-        learning_rate: float | None = None,
-        fit_intercept: bool = True,
-    ) -> None:
-        self.norm, self.ridge, self.steps = norm, ridge, steps
-        self.learning_rate, self.fit_intercept = learning_rate, fit_intercept
+    norm: NormChoice | Potential = "l2"
+    _: dataclasses.KW_ONLY
+    ridge: Setting = 0.0
+    steps: Setting | None = None
+    learning_rate: float | None = None
+    fit_intercept: bool = True
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fits X of shape (n, d) to y of shape (n,) or (n, outputs), by the weighted mean loss.

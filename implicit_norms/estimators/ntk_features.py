@@ -4,6 +4,7 @@ This is `ntk.analytic_features` for a pipeline. It keeps NumPy arrays, which pic
 the kernel in blocks of one size, so that a new number of rows compiles nothing.
 """
 
+import dataclasses
 import functools
 from typing import Self
 
@@ -55,6 +56,7 @@ def kernel(
     return np.block(grid)[: len(rows), : len(anchors)]
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class NTKFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunctions, TakesSparse):
     """Features on which a linear model behaves as an infinitely wide network.
 
@@ -83,16 +85,11 @@ class NTKFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PicklesFunc
     [[3.0, 1.3183], [1.3183, 3.0]]
     """
 
-    def __init__(
-        self,
-        depth: int = 1,
-        *,
-        kernel_fn: KernelFn | None = None,
-        n_components: int | None = None,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.depth, self.kernel_fn = depth, kernel_fn
-        self.n_components, self.random_state = n_components, random_state
+    depth: int = 1
+    _: dataclasses.KW_ONLY
+    kernel_fn: KernelFn | None = None
+    n_components: int | None = None
+    random_state: int | np.random.RandomState | None = None
 
     def _kernel(self, X: np.ndarray) -> np.ndarray:
         return kernel(X, self.components_, require_count(self.depth, "depth", 1), self.kernel_fn)

@@ -7,6 +7,7 @@ the intercept is a last row of the parameters with an optimizer of its own, out 
 user's: see `with_intercept`.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -47,24 +48,19 @@ _USUAL_RATE = 0.01
 _CURVATURES = {"logistic": 0.25, "softmax": 0.5, "squared_hinge": 2.0}
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class _Trained(PicklesFunctions):
     """What both estimators share. The constructor has the regressor's defaults."""
 
-    def __init__(
-        self,
-        optimizer: OptimizerChoice = "sgd",
-        *,
-        learning_rate: ScalarOrSchedule | None = None,
-        steps: int = 1000,
-        batch_size: int | None = None,
-        loss: LossLike = "squared",
-        project: bool = False,
-        fit_intercept: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.optimizer, self.learning_rate, self.steps = optimizer, learning_rate, steps
-        self.batch_size, self.loss, self.project = batch_size, loss, project
-        self.fit_intercept, self.random_state = fit_intercept, random_state
+    optimizer: OptimizerChoice = "sgd"
+    _: dataclasses.KW_ONLY
+    learning_rate: ScalarOrSchedule | None = None
+    steps: int = 1000
+    batch_size: int | None = None
+    loss: LossLike = "squared"
+    project: bool = False
+    fit_intercept: bool = True
+    random_state: int | np.random.RandomState | None = None
 
     def _optimizer(self, curvature: Callable[[], float]) -> Optimizer:
         """The built optimizer. `curvature` is costly, and called only for SGD's default rate."""
@@ -202,6 +198,7 @@ class OptaxRegressor(_Trained, LinearRegressor):
         return self
 
 
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class OptaxClassifier(_Trained, LinearClassifier):
     """A linear classifier that an Optax optimizer trains from zero, by `inorm.train`.
 
@@ -225,23 +222,8 @@ class OptaxClassifier(_Trained, LinearClassifier):
     ['low', 'high']
     """
 
-    def __init__(
-        self,
-        optimizer: OptimizerChoice = "sgd",
-        *,
-        learning_rate: ScalarOrSchedule | None = None,
-        steps: int = 1000,
-        batch_size: int | None = None,
-        loss: LossLike = "logistic",
-        project: bool = False,
-        fit_intercept: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-        class_weight: ClassWeight = None,
-    ) -> None:
-        self.optimizer, self.learning_rate, self.steps = optimizer, learning_rate, steps
-        self.batch_size, self.loss, self.project = batch_size, loss, project
-        self.fit_intercept, self.random_state = fit_intercept, random_state
-        self.class_weight = class_weight
+    loss: LossLike = "logistic"
+    class_weight: ClassWeight = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Trains on X of shape (n, d) and n labels y of any kind, by the weighted mean loss.
