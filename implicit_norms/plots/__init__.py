@@ -11,10 +11,7 @@ name is drawn as it is, not as the start of a formula.
 
 from implicit_norms.plots.boundaries import decision_boundaries
 from implicit_norms.plots.grid_sensitivity import heatmap, sensitivity
-from implicit_norms.plots.layer_curves import layers
-from implicit_norms.plots.predictions import predicted
-from implicit_norms.plots.risk import bias_variance
-from implicit_norms.plots.training_curves import curves
+from implicit_norms.plots.training_curves import bias_variance, curves, layers, predicted
 
 __all__ = [
     "bias_variance",

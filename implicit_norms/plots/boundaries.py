@@ -79,6 +79,4 @@ def decision_boundaries(
             ax.contour(mesh[..., 0], mesh[..., 1], score, [0], **line)
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set(xlabel="first feature", ylabel="second feature")
-    if legend := style.finish(ax, list(handles), labels, 1).get_legend():
-        legend.set_title("")
-    return ax
+    return style.finish(ax, handles, labels, seeds=None)

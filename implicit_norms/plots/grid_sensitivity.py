@@ -29,23 +29,20 @@ def final_name(metric: str, by: str) -> str:
 
 
 def final_values(
-    result: xr.Dataset, metric: str, axis: str, by: str, direction: str | None
+    result: xr.Dataset, metric: str, shown: list[str], by: str, direction: str | None
 ) -> xr.Dataset:
-    """Returns `final`, `diverged`, `stopped` and `ran` over optimizer, seed and `axis`.
+    """Returns `final`, `diverged`, `stopped` and `ran` over optimizer, seed and the axes `shown`.
 
     The metric that tunes is taken as `select_best` ranks it, so that both show the same winner.
     """
-    others = [name for name in style.grid_axes(result, metric) if name != axis]
-    columns = []
-    for index in range(result.sizes[axis]):
-        part = result.isel({axis: index}, drop=True)
-        best = select_best(part, by=by, over=others, direction=direction) if others else part
-        ran = part["ran"].broadcast_like(part["diverged"]).any(others)
-        final = (score_of if metric == by else final_value)(best, metric).where(~best["diverged"])
-        column = {"final": final, "diverged": best["diverged"] & ran, "ran": ran}
-        column["stopped"] = is_stopped(best) & ~best["diverged"]
-        columns.append(xr.Dataset({k: v.reset_coords(drop=True) for k, v in column.items()}))
-    return xr.concat(columns, axis).transpose("optimizer", "seed", axis)
+    others = [name for name in style.grid_axes(result, metric) if name not in shown]
+    best = select_best(result, by=by, over=others, direction=direction) if others else result
+    ran = result["ran"].broadcast_like(result["diverged"]).any(others)
+    final = (score_of if metric == by else final_value)(best, metric).where(~best["diverged"])
+    found = {"final": final, "diverged": best["diverged"] & ran, "ran": ran}
+    found["stopped"] = is_stopped(best) & ~best["diverged"]
+    finals = xr.Dataset({name: values.reset_coords(drop=True) for name, values in found.items()})
+    return finals.transpose("optimizer", "seed", ...)
 
 
 def sensitivity(
@@ -95,7 +92,7 @@ def sensitivity(
     along = "trial" if axis in columns else axis
     x, names = style.positions(result[axis].values)
     order = np.argsort(x, kind="stable")
-    x, finals = x[order], final_values(result.isel({along: order}), metric, along, by, direction)
+    x, finals = x[order], final_values(result.isel({along: order}), metric, [along], by, direction)
     ax = style.new_axes() if ax is None else ax
     handles, labels, rows = [], [], 0
     for index, name in enumerate(result["optimizer"].values):
@@ -183,7 +180,7 @@ def heatmap(
     ax = style.new_axes() if ax is None else ax
     image: ScalarMappable
     if x in columns:
-        finals = final_values(result, metric, "trial", by, direction)
+        finals = final_values(result, metric, ["trial"], by, direction)
         spread = [result[name].broadcast_like(finals["ran"].any("seed")) for name in (x, y)]
         places = [style.positions(each.values.ravel()) for each in spread]
         (across, _), (up, _) = places
@@ -195,7 +192,8 @@ def heatmap(
     else:
         for name in (x, y):
             result = result.sortby(name) if np.issubdtype(result[name].dtype, np.number) else result
-        finals = _over_two_axes(result, metric, x, y, by, direction)
+        finals = final_values(result, metric, [x, y], by, direction)
+        finals = (finals if y == "optimizer" else finals.isel(optimizer=0)).transpose("seed", y, x)
         values = style.quartiles(finals["final"].values)[1]
         up, across = np.indices(values.shape)
         image = ax.imshow(values, norm=_colour_scale(values), origin="lower", aspect="auto")
@@ -213,17 +211,6 @@ def heatmap(
             ax.plot(across[lost], up[lost], sign, mfc="white", mec="black", ms=9, label=words)
             ax.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     return ax
-
-
-def _over_two_axes(
-    result: xr.Dataset, metric: str, x: str, y: str, by: str, direction: str | None
-) -> xr.Dataset:
-    """`final_values` over seed, y and x."""
-    if y == "optimizer":
-        return final_values(result, metric, x, by, direction).transpose("seed", y, x)
-    parts = (result.isel({y: index}, drop=True) for index in range(result.sizes[y]))
-    rows = [final_values(part, metric, x, by, direction).isel(optimizer=0) for part in parts]
-    return xr.concat(rows, y).transpose("seed", y, x)
 
 
 def _colour_scale(values: np.ndarray) -> LogNorm | None:

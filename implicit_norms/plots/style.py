@@ -153,14 +153,16 @@ def scale_y(ax: Axes, result: xr.Dataset, metric: str, drawn: np.ndarray) -> Non
     ax.set_yscale("log")
 
 
-def finish(ax: Axes, handles: Sequence[Artist], labels: list[str], seeds: int) -> Axes:
+def finish(ax: Axes, handles: Sequence[Artist], labels: list[str], seeds: int | None) -> Axes:
+    """Adds the grid, and a legend whose title counts the seeds, unless they are None."""
+    titles = {None: "", 1: "one seed"}
     ax.grid(alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
     # Labels are passed by hand, since matplotlib would hide one that starts with an underscore.
     ax.legend(
         handles,
         [literal(textwrap.fill(label, 32)) for label in labels],
-        title=f"median and quartiles, {seeds} seeds" if seeds > 1 else "one seed",
+        title=titles.get(seeds, f"median and quartiles, {seeds} seeds"),
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
         frameon=False,
