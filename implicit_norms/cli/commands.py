@@ -183,9 +183,6 @@ def list_configs() -> None:
         click.echo(f"{name:<{max(map(len, paths))}}  {title}")
 
 
-_DIALECT = ("header", "separator", "decimal", "encoding", "sheet", "transpose")
-
-
 def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds an option for each field of `Dialect`."""
     options = (
@@ -264,7 +261,7 @@ def compare(
 
     out = Path("results", table.name.split(".")[0]) if out is None else out
     check_output(out)
-    dialect = Dialect(**{name: options.pop(name) for name in _DIALECT})
+    dialect = Dialect(**{name: options.pop(name) for name in Dialect._fields})
     reading = {name: options.pop(name) for name in ("categorical", "numeric", "ignore", "missing")}
     parsed = parse(table, target, dialect, **reading)
     extra = None if unlabeled is None else parse_like(unlabeled, parsed.columns, dialect)

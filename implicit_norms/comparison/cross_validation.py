@@ -149,9 +149,8 @@ def cross_validate(
         whole = Fold(task, np.arange(len(task.X)))
         while (final := whole.fit(names[0])) is None:
             del names[0]
-    ranked = {name: np.array(scores[name]) for name in names}
     return Comparison(
-        scores=ranked,
+        scores={name: np.array(scores[name]) for name in names},
         settings=settings,
         folds=folds,
         best=names[0],

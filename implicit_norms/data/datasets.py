@@ -23,7 +23,7 @@ from implicit_norms.data.tables.cells import Dialect
 from implicit_norms.data.tables.reading import parse
 from implicit_norms.data.text import unpacked
 
-Arrays = tuple[np.ndarray, np.ndarray]
+_BUNDLED = ("wine", "digits", "breast_cancer")
 _OPENML = {"mushroom": "mushroom", "mnist": "mnist_784", "cifar10": "CIFAR_10"}
 _FILES = {
     "mushroom": "agaricus-lepiota.data",
@@ -31,23 +31,31 @@ _FILES = {
     "mnist*.csv with the label first or last",
     "cifar10": "the binary version's data_batch_*.bin",
 }
+NAMES = (*_BUNDLED, *_FILES)
 
 
-def _images(name: str, pixels: np.ndarray, labels: np.ndarray) -> Arrays:
+class Dataset(NamedTuple):
+    """Inputs with a leading example axis, and class numbers from 0. Mushroom's 1 is poisonous."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+
+
+def _images(name: str, pixels: np.ndarray, labels: np.ndarray) -> Dataset:
     """Checks rows of pixels, and shapes them as (n, height, width, channels)."""
     if not np.isin(labels := labels.astype(int), range(10)).all() or len(pixels) != len(labels):
         raise ValueError("each image needs one label, from 0 to 9")
     pixels = pixels.astype(np.uint8)
     if name == "mnist":
-        return pixels.reshape(len(labels), 28, 28, 1), labels
-    return pixels.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1), labels
+        return Dataset(pixels.reshape(len(labels), 28, 28, 1), labels)
+    return Dataset(pixels.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1), labels)
 
 
 def _bytes(path: Path) -> np.ndarray:
     return np.frombuffer(unpacked(path.read_bytes()), np.uint8)
 
 
-def _labelled_pixels(path: Path) -> Arrays:
+def _labelled_pixels(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Reads MNIST from CSV, which circulates with the label at either end of the row."""
     named = not pd.read_csv(path, header=None, nrows=1, dtype=str).iloc[0].str.isdigit().all()
     rows = pd.read_csv(path, header=0 if named else None, dtype=np.int16).to_numpy()
@@ -59,7 +67,7 @@ def _labelled_pixels(path: Path) -> Arrays:
     return (rows[:, 1:], rows[:, 0]) if rows[:, 0].any() else (rows[:, :-1], rows[:, -1])
 
 
-def _from_folder(name: str, folder: Path) -> Arrays:
+def _from_folder(name: str, folder: Path) -> Dataset:
     """IDX files start with a header of 16 or 8 bytes. A CIFAR row is a label and three planes."""
 
     def files(pattern: str) -> list[Path]:
@@ -67,7 +75,7 @@ def _from_folder(name: str, folder: Path) -> Arrays:
 
     if name == "mushroom" and (found := files("agaricus-lepiota.data*")):
         table = parse(found[0], 1, Dialect(header=False))
-        return table.features, (table.targets == "p").astype(int)
+        return Dataset(table.features, (table.targets == "p").astype(int))
     if name == "mnist":
         pairs = [
             (_bytes(images[0])[16:].reshape(-1, 784), _bytes(labels[0])[8:])
@@ -86,7 +94,7 @@ def _from_folder(name: str, folder: Path) -> Arrays:
     raise ValueError("no such file is there")
 
 
-def _from_openml(name: str) -> Arrays:
+def _from_openml(name: str) -> Dataset:
     """Downloads into scikit-learn's cache. Mushrooms are one-hot encoded, as from their file."""
     try:
         bunch = datasets.fetch_openml(_OPENML[name], version=1, as_frame=name == "mushroom")
@@ -98,28 +106,7 @@ def _from_openml(name: str) -> Arrays:
     if name != "mushroom":
         return _images(name, np.asarray(bunch.data), np.asarray(bunch.target))
     inputs = pd.get_dummies(bunch.data.astype(object).fillna("?"))
-    return inputs.to_numpy(float), np.asarray(bunch.target == "p", int)
-
-
-def _published(name: str, folder: str | None) -> Arrays:
-    """Returns inputs and class numbers. For mushrooms, 1 is poisonous."""
-    if folder is None:
-        return _from_openml(name)
-    try:
-        return _from_folder(name, Path(folder).expanduser())
-    except (ValueError, EOFError, OverflowError) as error:
-        raise ValueError(f"{name} needs {_FILES[name]} in {folder}: {error}") from None
-
-
-_BUNDLED = ("wine", "digits", "breast_cancer")
-NAMES = (*_BUNDLED, "mushroom", "mnist", "cifar10")
-
-
-class Dataset(NamedTuple):
-    """Inputs with a leading example axis, and class numbers from 0."""
-
-    inputs: np.ndarray
-    labels: np.ndarray
+    return Dataset(inputs.to_numpy(float), np.asarray(bunch.target == "p", int))
 
 
 def load_dataset(name: str, folder: str | None = None) -> Dataset:
@@ -145,10 +132,14 @@ def _load(name: str, folder: str | None, stamp: object) -> Dataset:
     """The cached part of `load_dataset`. `stamp` is only there to be part of the cache's key."""
     if name in _BUNDLED:
         bunch = getattr(datasets, f"load_{name}")()
-        inputs, labels = bunch.images[..., None] if name == "digits" else bunch.data, bunch.target
+        dataset = Dataset(bunch.images[..., None] if name == "digits" else bunch.data, bunch.target)
+    elif folder is None:
+        dataset = _from_openml(name)
     else:
-        inputs, labels = _published(name, folder)
-    dataset = Dataset(inputs, labels)
+        try:
+            dataset = _from_folder(name, Path(folder).expanduser())
+        except (ValueError, EOFError, OverflowError) as error:
+            raise ValueError(f"{name} needs {_FILES[name]} in {folder}: {error}") from None
     for array in dataset:
         array.setflags(write=False)
     return dataset

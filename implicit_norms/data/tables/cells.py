@@ -4,15 +4,13 @@ A table is held in memory several times over while it is read, and a one-hot enc
 it. So each reader checks the limits as soon as it knows a size, and before it allocates.
 """
 
-import dataclasses
 import unicodedata
 from typing import NamedTuple
 
 MAX_BYTES, MAX_ENTRIES = 128 * 2**20, 20_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     """How a file is written. None means: tell from its content."""
 
     header: bool | None = None

@@ -19,16 +19,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from implicit_norms.data.tables import cells, frames
-from implicit_norms.data.tables.cells import (
-    Dialect,
-    Lines,
-    Typed,
-    fold,
-    require_bytes,
-    require_entries,
-)
+from implicit_norms.data.tables.cells import Dialect, Lines, fold, require_bytes, require_entries
 from implicit_norms.data.tables.delimited import read_delimited
-from implicit_norms.data.tables.frames import read_arff
+from implicit_norms.data.tables.layout import as_cell
 from implicit_norms.data.text import decode, unpacked
 
 if TYPE_CHECKING:
@@ -37,17 +30,11 @@ if TYPE_CHECKING:
 
 def _cells(sheet: "ReadOnlyWorksheet", limit: int | None = None) -> list[tuple[int, list[str]]]:
     """A sheet's rows that are not empty, or the first `limit` of them, padded to one width."""
-
-    def text(value: object) -> str:
-        if type(value) is float:
-            return Typed(value)
-        return "" if value is None else str(value).strip()
-
     # Some programs write wrong dimensions.
     sheet.reset_dimensions()
     rows, width = [], 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        if any(row := list(map(text, values))):
+        if any(row := list(map(as_cell, values))):
             rows.append((number, row))
             width = max(width, len(row))
             require_entries(len(rows), width)
@@ -133,7 +120,7 @@ def _text(text: str, separator: str | None) -> Lines | pd.DataFrame:
     if any(map(_SVMLIGHT.match, first)):
         return frames.read_svmlight(text)
     if first and _ARFF.match(first[0]):
-        return read_arff(text)
+        return frames.read_arff(text)
     if _GEO.search(text[-1000:]):
         raise ValueError(
             "this is a GEO file. Save the table between its `!` lines on its own, with a row of "

@@ -27,6 +27,13 @@ def _spread(name: str, array: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(array.reshape(len(array), size), columns=names)
 
 
+def without_header(frame: pd.DataFrame) -> pd.DataFrame:
+    """Numbers the columns of a frame that was made from a bare array."""
+    frame.columns = [f"column {index + 1}" for index in range(frame.shape[1])]
+    frame.attrs["header"] = False
+    return frame
+
+
 def read_npz(data: bytes) -> pd.DataFrame:
     """Puts the arrays side by side, so that X and y become the columns X1, X2, ... and y."""
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
@@ -97,10 +104,7 @@ def read_npy(data: bytes) -> pd.DataFrame:
         raise ValueError("this array is a single value, with no rows.")
     if array.dtype.names:
         return pd.concat([_spread(name, array[name]) for name in array.dtype.names], axis=1)
-    frame = _spread("", array)
-    frame.columns = [f"column {index + 1}" for index in range(frame.shape[1])]
-    frame.attrs["header"] = False
-    return frame
+    return without_header(_spread("", array))
 
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""

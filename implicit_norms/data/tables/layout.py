@@ -9,7 +9,6 @@ a saved model. Without it, the first row is compared with the rows below it.
 """
 
 import collections
-import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -149,15 +148,16 @@ def _named(names: list[str]) -> list[str]:
     return [name or f"Unnamed: {index}" for index, name in enumerate(names)]
 
 
+def as_cell(value: object) -> str:
+    """A value of a spreadsheet or a frame as text. A gap is empty, and a float is `Typed`."""
+    if pd.isna(value) is True:
+        return ""
+    return Typed(value) if isinstance(value, float) else str(value).strip()
+
+
 def _as_lines(frame: pd.DataFrame) -> Lines:
     """A frame as rows of text, so that it can be transposed like any file."""
-
-    def text(cell: object) -> str:
-        if pd.isna(cell) is True:
-            return ""
-        return Typed(cell) if isinstance(cell, float) else str(cell).strip()
-
-    rows = [list(map(text, row)) for row in frame.to_numpy(object)]
+    rows = [list(map(as_cell, row)) for row in frame.to_numpy(object)]
     names = [list(map(str, frame.columns))] if frame.attrs.get("header", True) else []
     return Lines(list(enumerate(names + rows, 1)), None)
 
@@ -167,14 +167,12 @@ def from_frame(frame: pd.DataFrame, known: set[str], dialect: Dialect) -> Grid:
     require_entries(*frame.shape)
     header = frame.attrs.get("header", True)
     if dialect.transpose:
-        stated = dialect if header else dataclasses.replace(dialect, header=bool(dialect.header))
+        stated = dialect if header else dialect._replace(header=bool(dialect.header))
         return from_lines(_as_lines(frame), known, stated)
     cells = [
         column.to_numpy(float, na_value=np.nan)
         if column.dtype.kind in "iuf"
-        else np.array(
-            ["" if pd.isna(c) is True else unquoted(str(c).strip()) for c in column], object
-        )
+        else np.array([unquoted(str(as_cell(cell))) for cell in column], object)
         for _, column in frame.items()
     ]
     names, sparse = _named([unquoted(str(name)) for name in frame.columns]), "sparse" in frame.attrs

@@ -19,7 +19,7 @@ import pandas as pd
 from implicit_norms.core.arrays import densify
 from implicit_norms.core.checks import require_choice
 from implicit_norms.core.types import ArrayLike
-from implicit_norms.data.tables import layout
+from implicit_norms.data.tables import frames, layout
 from implicit_norms.data.tables.cells import Dialect, Lines, fold
 from implicit_norms.data.tables.columns import (
     Column,
@@ -150,8 +150,8 @@ def parse_like(
     If neither table has a header, the new one may lack the target's column: as many columns as
     there are features are then taken in their order.
     """
-    with _opened(path, [column.name for column in columns], dialect) as grid:
-        names = [column.name for column in columns]
+    names = [column.name for column in columns]
+    with _opened(path, names, dialect) as grid:
         by_position = layout.numbered(names) and not grid.header
         if by_position and len(names) == len(grid.names) and names != grid.names:
             grid = grid._replace(names=names)
@@ -167,10 +167,7 @@ def as_source(table: TableLike) -> Location | pd.DataFrame:
     array = np.asarray(densify(table))
     if array.ndim != 2:
         raise ValueError(f"A table must have shape (rows, columns), not {array.shape}.")
-    names = [f"column {index + 1}" for index in range(array.shape[1])]
-    frame = pd.DataFrame(array * 1.0 if array.dtype == bool else array, columns=names)
-    frame.attrs["header"] = False
-    return frame
+    return frames.without_header(pd.DataFrame(array * 1.0 if array.dtype == bool else array))
 
 
 def labelled_table(table: TableLike, target: str | int | ArrayLike) -> Parsed:
