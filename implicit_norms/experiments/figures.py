@@ -146,16 +146,20 @@ def _lines(config: Config, result: xr.Dataset, settings: Panels) -> xr.Dataset:
     return style.with_styles(joined.assign_coords(optimizer=list(lines)), styles)
 
 
-def _boundaries(config: Config, result: xr.Dataset, ax: Axes) -> None:
+def _draw_boundaries(config: Config, result: xr.Dataset) -> Figure:
     """Draws the first seed's classifiers. A result holds no data, so its rows are drawn again."""
-    problem = as_linear(problem_factory(config)(jax.random.key(int(result["seed"][0]))))
+    figure = Figure(figsize=(8.5, 5.2), layout="constrained")
+    ax = figure.add_subplot()
     weights = select_best(result, config.training.select_by)["params"].isel(seed=0)
     lines = dict(zip(result["optimizer"].values, weights.values, strict=True))
-    if problem.teacher is not None:
-        lines["teacher"] = problem.teacher
-    plots.decision_boundaries(problem.X[:, :2], problem.y, lines, ax=ax)
+    with precision(config):
+        problem = as_linear(problem_factory(config)(jax.random.key(int(result["seed"][0]))))
+        if problem.teacher is not None:
+            lines["teacher"] = problem.teacher
+        plots.decision_boundaries(problem.X[:, :2], problem.y, lines, ax=ax)
     if problem.test is not None:
-        ax.plot(*np.asarray(problem.test.X[:, :2]).T, ".", color="0.8", markersize=2, zorder=0)
+        ax.plot(*np.asarray(problem.test.X)[:, :2].T, ".", color="0.8", markersize=2, zorder=0)
+    return figure
 
 
 def _panel(config: Config, part: xr.Dataset, settings: Panels, index: int, ax: Axes) -> None:
@@ -216,14 +220,8 @@ def _share_legend(figure: Figure, names: list[str]) -> None:
     )
 
 
-def _usual_title(config: Config, settings: FigureKeys) -> str:
+def _panels_title(config: Config, settings: Panels) -> str:
     """Says what is drawn, and by which metric the axes that are not shown were tuned."""
-    if isinstance(settings, Profile):
-        return "Which norm each optimizer chose"
-    if isinstance(settings, Layers):
-        return "Each layer along training"
-    if not isinstance(settings, Panels):
-        return "Decision boundaries for the first seed"
     axis = settings.against or "step"
     title = f"{', '.join(settings.metric)} against {config.case_label if axis == CASE else axis}"
     if set(config.tuned) - {TRIAL if axis in config.columns else axis, *settings.each}:
@@ -278,17 +276,15 @@ def _draw_layers(config: Config, result: xr.Dataset, settings: Layers) -> Figure
 
 def _render(config: Config, result: xr.Dataset, settings: FigureKeys) -> Image:
     """Draws one figure. The PNG's metadata bear the signature by which `RunFolder` knows it."""
-    if isinstance(settings, Profile):
-        figure = _draw_profile(config, result, settings)
+    if isinstance(settings, Panels):
+        figure, usual = _draw_panels(config, result, settings), _panels_title(config, settings)
+    elif isinstance(settings, Profile):
+        figure, usual = _draw_profile(config, result, settings), "Which norm each optimizer chose"
     elif isinstance(settings, Layers):
-        figure = _draw_layers(config, result, settings)
-    elif not isinstance(settings, Panels):
-        figure = Figure(figsize=(8.5, 5.2), layout="constrained")
-        with precision(config):
-            _boundaries(config, result, figure.add_subplot())
+        figure, usual = _draw_layers(config, result, settings), "Each layer along training"
     else:
-        figure = _draw_panels(config, result, settings)
-    title = settings.title or _usual_title(config, settings)
+        figure, usual = _draw_boundaries(config, result), "Decision boundaries for the first seed"
+    title = settings.title or usual
     figure.suptitle(style.literal(textwrap.fill(title, int(9.5 * figure.get_figwidth()))))
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": SIGNATURE})

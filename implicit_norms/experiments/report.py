@@ -88,7 +88,7 @@ def summarize(config: Config, result: xr.Dataset) -> FinalTable:
     rows, edges = [], []
     reasons: dict[str, dict[str, None]] = {}
     for label, part in conditions(result, data_axes, config.case_label):
-        best = select_best(part, by=training.select_by, over=tuned) if tuned else part
+        best = select_best(part, by=training.select_by, over=tuned)
         for name, optimizer in config.optimizers.items():
             runs, own = part.sel(optimizer=name), best.sel(optimizer=name)
             finals = own[metrics].isel(step=-1).where(~own["diverged"])

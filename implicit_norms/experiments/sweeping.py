@@ -16,17 +16,19 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 import xarray as xr
 
-from implicit_norms.experiments.building import metrics, predictions, profiles
+from implicit_norms.diagnostics.networks.profile import network_profile
+from implicit_norms.experiments.building import metrics, predictions
 from implicit_norms.experiments.building.assembly import optimizer_factory
-from implicit_norms.experiments.building.geometry import Equivalent
+from implicit_norms.experiments.building.geometry import Equivalent, named_norm
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import Checkpoints, growth_key
 from implicit_norms.experiments.schema.config import CASE, Config, Training
-from implicit_norms.sweeps.observers import ProgressLike
+from implicit_norms.sweeps.observers import ProgressLike, showing
 from implicit_norms.sweeps.plan.grid import TRIAL
-from implicit_norms.sweeps.selection import is_stopped, select_best
+from implicit_norms.sweeps.selection import is_stopped, restore, select_best
 from implicit_norms.sweeps.sweep import sweep
 
 _Devices = Sequence[jax.Device] | None
@@ -117,6 +119,36 @@ def _flag_divergence(result: xr.Dataset, training: Training) -> None:
         result["diverged"] |= last > 1.001 * training.stop_at_loss
 
 
+def _network_shares(
+    config: Config, result: xr.Dataset, progress: ProgressLike
+) -> dict[str, xr.DataArray]:
+    """Each trained network's `NORM_optimality`, and its upper bound, from `network_profile`.
+
+    A profile is too slow to record along a run, and cannot be traced. So the sweep keeps each run's
+    last parameters, and they are profiled afterwards. The earlier steps hold NaN, and so does a run
+    that diverged, was stopped, or does not fit.
+    """
+    names, make_problem = config.profiled, problem_factory(config)
+    if not names:
+        return {}
+    measured = {name: str(metrics.norm_in(name.removesuffix(metrics.UPPER))) for name in names}
+    norms = {norm: named_norm(norm) for norm in measured.values()}
+    finished = result["ran"] & ~result["diverged"] & ~is_stopped(result)
+    found = {name: xr.full_like(finished * result["step"], np.nan, float) for name in names}
+    places = [dict(zip(finished.dims, at, strict=True)) for at in np.argwhere(finished.values)]
+    with showing(progress, len(places), "profiles") as show:
+        for done, place in enumerate(places, 1):
+            run = result.isel(place)
+            point = {axis: run[axis].item() for axis in config.data.axes}
+            problem = make_problem(jax.random.key(run["seed"].item()), **point)
+            profile = network_profile(problem, restore(run, problem)[0], norms, progress=False)
+            for name, norm in measured.items():
+                bounds = profile.upper if name.endswith(metrics.UPPER) else profile
+                found[name][{**place, "step": -1}] = bounds.get(norm, np.nan)
+            show(done)
+    return found
+
+
 def _completed(
     config: Config, done: list[xr.Dataset], devices: _Devices, progress: ProgressLike
 ) -> xr.Dataset:
@@ -127,13 +159,13 @@ def _completed(
         parts = [part.drop_vars(config.columns, errors="ignore") for part in done]
         result = _joined(parts, "optimizer").sel(optimizer=list(config.optimizers))
         result = result.assign_coords({n: (TRIAL, values) for n, values in config.trials.items()})
-    make_problem, tables = problem_factory(config), config.optimizers
-    shares = profiles.network_shares(config.profiled, make_problem, config.data, result, progress)
+    shares = _network_shares(config, result, progress)
     if not config.draws_weights:
         result = result.drop_vars(["params", "leaf"], errors="ignore")
     wanted = [name for name in config.training.metrics if name in predictions.NAMES]
     if config.draws_predictions:
         wanted.append(predictions.PREDICTED)
+    make_problem, tables = problem_factory(config), config.optimizers
     risks = predictions.predictions(wanted, make_problem, config.data, tables, result, devices)
     return result.assign(risks | shares)
 

@@ -46,12 +46,11 @@ from implicit_norms.experiments.schema.keys import (
     Positive,
     Toml,
     Tunable,
-    by_type,
-    choice,
     combined,
     fail,
     read_selector,
     with_axes,
+    word_or,
 )
 from implicit_norms.geometry.sets import Ball, Span, norm_ball
 from implicit_norms.problems.base import Problem
@@ -107,9 +106,7 @@ class BallKeys(Keys):
         ball_norm: by default the optimizer's `norm`, that of its `preconditioner`, or ℓ2.
     """
 
-    radius: Tunable[
-        Annotated[float | str, by_type(str, Annotated[str, choice(("max_margin",))], Positive)]
-    ]
+    radius: Tunable[Annotated[float | str, word_or("max_margin", Positive)]]
     mend: Boolean = True
     ball_norm: NormName | None = None
 
@@ -215,9 +212,7 @@ def _decayed(optimizer: optax.GradientTransformation, decay: float) -> optax.Gra
     def penalty(params: Params) -> jax.Array:
         return decay * jnp.asarray(optax.tree.vdot(params, params)) / 2
 
-    def update(
-        updates: Params, state: PyTree, params: Params = None, **extra: PyTree
-    ) -> tuple[Params, PyTree]:
+    def update(updates: Params, state: PyTree, params: Params = None, **extra: PyTree) -> Step:
         grad = optax.tree.add_scale(updates, decay, params)
         value, loss = extra["value"] + penalty(params), extra["value_fn"]
         return inner.update(

@@ -26,8 +26,8 @@ from implicit_norms.experiments.schema.keys import (
     Text,
     Tunable,
     Whole,
-    by_type,
     choice,
+    word_or,
 )
 from implicit_norms.geometry import potentials
 from implicit_norms.geometry.layerwise import operator_norm
@@ -191,9 +191,7 @@ class _Population(FromPopulation):
         damping: for `population` it may be `"rkhs"`, the rule of `theory.rkhs_schedule`.
     """
 
-    damping: Tunable[
-        Annotated[float | str, by_type(str, Annotated[str, choice(("rkhs",))], NonNegative)]
-    ] = 0.0
+    damping: Tunable[Annotated[float | str, word_or("rkhs", NonNegative)]] = 0.0
     power: Tunable[NonNegative] = 1.0
 
     def matrix(self, problem: LinearProblem) -> Preconditioner:

@@ -325,10 +325,8 @@ _RANGES = {
 class _FromOptax(OptimizerKeys):
     """Passes only the keys that the config sets, so that Optax's own defaults apply to the rest."""
 
-    def build(self, parts: Parts) -> optax.GradientTransformation:
-        return self.optax_optimizer()
-
-    def optax_optimizer(self) -> optax.GradientTransformation:
+    def build(self, parts: Parts | None = None) -> optax.GradientTransformation:
+        """Needs nothing of a problem, so `check` can call it before there is one."""
         name = self.kind.rpartition(".")[2]
         factory = optax_factories()[name]
         given = self.model_fields_set & set(inspect.signature(factory).parameters)
@@ -344,7 +342,7 @@ class _FromOptax(OptimizerKeys):
         first = self.at(**{name: values[0] for name, values in self.axes.items()})
 
         def step(w: jax.Array) -> Params:
-            optimizer = optax.with_extra_args_support(first.optax_optimizer())
+            optimizer = optax.with_extra_args_support(first.build())
             state = optimizer.init(w)
             return optimizer.update(w, state, w, **extra_arguments(state, w.sum(), w, jnp.sum))[0]  # type: ignore[arg-type]
 

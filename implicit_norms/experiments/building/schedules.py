@@ -70,14 +70,8 @@ class _Linear(Schedule):
         return optax.linear_schedule(1.0, self.final, steps)
 
 
-class _Cosine(Schedule):
-    """Falls along a cosine to `final`.
-
-    Keys:
-        final: the last factor.
-    """
-
-    final: Share = 0.0
+class _Cosine(_Linear):
+    """Falls along a cosine to `final`."""
 
     def _decay(self, steps: int) -> optax.Schedule:
         return optax.cosine_decay_schedule(1.0, steps, self.final)

@@ -108,28 +108,22 @@ def _check_start(config: Config) -> None:
     if config.features.kind == "network":
         fail("training.start", _NONLINEAR)
     tables = config.optimizers.values()
-    predicts = set(predictions.NAMES) & set(config.training.metrics) or config.draws_predictions
-    from_zero = {
-        "predicted risks": predicts,
-        '"equivalent"': any(isinstance(table, Equivalent) for table in tables),
-        '"max_margin"': any(getattr(table, "radius", None) == "max_margin" for table in tables),
-    }
-    for what, used in from_zero.items():
-        if used:
-            fail("training.start", f"must be 0 for {what}")
+    if set(predictions.NAMES) & set(config.training.metrics) or config.draws_predictions:
+        fail("training.start", "must be 0 for predicted risks")
+    if any(isinstance(table, Equivalent) for table in tables):
+        fail("training.start", 'must be 0 for "equivalent"')
+    if any(getattr(table, "radius", None) == "max_margin" for table in tables):
+        fail("training.start", 'must be 0 for "max_margin"')
 
 
 def _check_standard_network(config: Config) -> None:
     """Refuses all that works out a kernel from the NTK parameterisation's scales."""
-    tables = config.optimizers.values()
-    from_scales = {
-        '"analytic_ntk"': config.features.kind == "analytic_ntk",
-        "by_kernel": any(getattr(table, "by_kernel", False) for table in tables),
-        "data.teacher_damping": getattr(config.data, "teacher_damping", None),
-    }
-    for what, used in from_scales.items():
-        if used:
-            fail("network.parameterization", f'must be "ntk" for {what}')
+    if config.features.kind == "analytic_ntk":
+        fail("network.parameterization", 'must be "ntk" for "analytic_ntk"')
+    if any(getattr(table, "by_kernel", False) for table in config.optimizers.values()):
+        fail("network.parameterization", 'must be "ntk" for by_kernel')
+    if getattr(config.data, "teacher_damping", None):
+        fail("network.parameterization", 'must be "ntk" for data.teacher_damping')
 
 
 def _check_potential(config: Config, optimizer: PotentialKeys, key: str) -> None:

@@ -130,6 +130,11 @@ def by_type(kind: type, then: object, otherwise: object) -> PlainValidator:
     return PlainValidator(lambda value: branch(type(value) is kind).validate_python(value))
 
 
+def word_or(word: str, number: object) -> PlainValidator:
+    """Returns a validator for a number of that type, or one word that stands for a number."""
+    return by_type(str, Annotated[str, choice((word,))], number)
+
+
 _Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Number = Annotated[_Finite, expecting("a number")]
 Positive = Annotated[_Finite, Field(gt=0), expecting("a number above 0")]
