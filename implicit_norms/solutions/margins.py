@@ -301,7 +301,9 @@ def preconditioned_multiclass_margin(
     refuted = found.converged & ~found.separable
     # Each dual adds its row to the example's own class, and takes it from the rival.
     mixture = one_hot * jnp.sum(found.duals, axis=1, keepdims=True) - found.duals
-    sizes = jnp.max(jnp.abs(rows - intercept * jnp.mean(rows, axis=0, keepdims=True)), axis=0)
+    if intercept:  # a column's mean then cancels, and its rounding must not count as left over
+        rows, whitened = (M - jnp.mean(M, axis=0, keepdims=True) for M in (rows, whitened))
+    sizes = jnp.max(jnp.abs(rows), axis=0)
     proved = _hides_no_column(P, rows.T @ mixture, sizes, whitened.T @ mixture)
     stands = ~refuted | _if_proved(refuted, proved)
     return found._replace(

@@ -149,3 +149,10 @@ def test_under_jit_a_preconditioner_hides_no_small_column(form, one_hot, interce
                 assert found.converged and found.separable == program.success
             else:
                 assert found.separable or np.isnan(found.margin)
+
+
+@pytest.mark.parametrize("constant", [1.0, 0.3])
+def test_a_constant_column_beside_an_intercept_leaves_classes_provably_inseparable(constant):
+    X = np.column_stack([gaussian(0, 40, 4), np.full(40, constant)])
+    found = inorm.max_margin_solution(X, np.arange(40) % 3, intercept=True)
+    assert found.converged and not found.separable and found.margin == 0
