@@ -34,6 +34,7 @@ from implicit_norms.theory.population import (
     as_operator,
     dense,
     diagonal,
+    finite_setting,
     is_diagonal,
     nonnegative,
     parts,
@@ -109,7 +110,7 @@ def asymptotic_risk(
     population, d = population_without_data(covariance, prior, teacher, noise_variance, P)
     dtype = population.noise_variance.dtype
     residual = nonnegative(misspecification, "misspecification", dtype)
-    count, ridges = sample_size(n, dtype), _ridges(ridge, dtype)
+    count, ridges = sample_size(n, dtype), finite_setting(ridge, "ridge", dtype)
 
     def curve(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         at_ridge = functools.partial(function, count, *arguments)
@@ -138,14 +139,6 @@ def sample_size(n: ScalarLike, dtype: DType) -> Array:
     values = namespace(n).asarray(n)
     require((values > 0) & (values < float("inf")), "n must be positive and finite.")
     return nonnegative(n, "n", dtype)
-
-
-def _ridges(ridge: ArrayLike, dtype: DType) -> Array:
-    ridges = as_float(ridge, "ridge")
-    values = namespace(ridges).asarray(ridges)
-    valid = (values >= 0) & (values < float("inf"))
-    require(valid, "ridge must be finite and zero or more.")
-    return jnp.where(valid, ridges, jnp.nan).astype(dtype)
 
 
 def _is_large_and_structured(

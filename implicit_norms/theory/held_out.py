@@ -17,7 +17,6 @@ import numpy as np
 from jax import Array, lax
 
 from implicit_norms.core.arrays import (
-    as_float,
     epsilon,
     precise,
     safe_divide,
@@ -26,7 +25,6 @@ from implicit_norms.core.arrays import (
     where_needed,
     working_dtype,
 )
-from implicit_norms.core.checks import namespace, require
 from implicit_norms.core.compiler import jit
 from implicit_norms.core.flatten import gathered_data
 from implicit_norms.core.types import ArrayLike, DType, Inputs
@@ -41,6 +39,7 @@ from implicit_norms.linalg.eigen import first_tangent_only
 from implicit_norms.linalg.rank import svd, warn_if_ill_conditioned
 from implicit_norms.solutions.equations import with_constant, without_constant
 from implicit_norms.solutions.solvers.rows import symmetric_product
+from implicit_norms.theory.population import finite_setting
 
 # U, the eigenvalues of X P X', and the condition number to warn of.
 _Factors = tuple[Array, Array, Array]
@@ -246,15 +245,10 @@ def _settings(
         raise TypeError("The closed form needs a constant learning_rate, not a schedule.")
 
     def checked(given: ArrayLike, name: str, kind: str) -> Array:
-        array = as_float(given, name)
-        values = namespace(array).asarray(array)
-        valid = (values > 0 if kind == "positive" else values >= 0) & (values < jnp.inf)
-        if name == "steps":
-            valid &= namespace(array).floor(values) == values
-        require(valid, f"{name} must be finite and {kind}.")
+        array = finite_setting(given, name, dtype, kind)
         if array.size == 0:
             raise ValueError(f"{name} is empty.")
-        return jnp.where(valid, array, jnp.nan).astype(dtype)
+        return array
 
     if rate is None or steps is None:
         return (checked(0.0 if ridge is None else ridge, "ridge", "zero or more"),)

@@ -14,7 +14,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from implicit_norms.core.arrays import as_float, epsilon, working_dtype
-from implicit_norms.core.checks import is_concrete, require_nonnegative
+from implicit_norms.core.checks import is_concrete, namespace, require, require_nonnegative
 from implicit_norms.core.flatten import Columns, is_array_like, ravel
 from implicit_norms.core.types import ArrayLike, DType, Params, ScalarLike
 from implicit_norms.geometry.low_rank import LowRank, from_parts, split_spectrum
@@ -119,6 +119,20 @@ def nonnegative(value: ArrayLike, name: str, dtype: DType, *, scalar: bool = Tru
         raise ValueError(f"{name} must be a scalar, not of shape {value.shape}. Use jax.vmap.")
     require_nonnegative(value, name)
     return jnp.where(value >= 0, value, jnp.nan).astype(dtype)
+
+
+def finite_setting(given: ArrayLike, name: str, dtype: DType, kind: str = "zero or more") -> Array:
+    """A checked array of ridges, step sizes or steps; under a trace, NaN where one is bad.
+
+    `kind` is "zero or more", "positive" or "whole, from 0", which is also what an error says.
+    """
+    array = as_float(given, name)
+    values = namespace(array).asarray(array)
+    valid = (values > 0 if kind == "positive" else values >= 0) & (values < jnp.inf)
+    if kind == "whole, from 0":
+        valid &= namespace(array).floor(values) == values
+    require(valid, f"{name} must be finite and {kind}.")
+    return jnp.where(valid, array, jnp.nan).astype(dtype)
 
 
 def as_population(
