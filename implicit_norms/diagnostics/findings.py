@@ -88,14 +88,6 @@ class Diagnosis:
             facts.append(("Share of each norm's optimum", f"{listed}; {winner}"))
         return facts
 
-    def _table(self) -> list[tuple[str, ...]]:
-        metric = "mean squared error" if self.loss == "squared" else "error rate"
-        rows = [
-            (name, f"{s.error:.4g}", "" if name == "w" else interval(s.low, s.high))
-            for name, s in self.scores.items()
-        ]
-        return [("On validation data", metric, "minus that of w (95%)"), *rows]
-
     def _verdict(self) -> str:
         """The closing sentences: what clearly beats w, and whether projecting helps."""
         if not self.scores:
@@ -115,7 +107,12 @@ class Diagnosis:
         """Each table's header, if it has one, and its rows."""
         if not self.scores:
             return [((), self._facts())]
-        header, *rows = self._table()
+        metric = "mean squared error" if self.loss == "squared" else "error rate"
+        header = ("On validation data", metric, "minus that of w (95%)")
+        rows: list[tuple[str, ...]] = [
+            (name, f"{s.error:.4g}", "" if name == "w" else interval(s.low, s.high))
+            for name, s in self.scores.items()
+        ]
         return [((), self._facts()), (header, rows)]
 
     def __repr__(self) -> str:

@@ -159,11 +159,10 @@ class LowRank(Preconditioner):
                 "The columns of basis must be orthonormal. For other factors, call "
                 "inorm.LowRank(factors, weights, base).",
             )
-        Q, C = basis, core
         if not diagonal:
-            Q, C, condition = _diagonalised(Q, C)
+            basis, core, condition = _diagonalised(basis, core)
             warn_if_unresolved(condition, "the preconditioner")
-        return from_parts(Q, C, checked_diagonal(rest), Columns(len(Q)))
+        return from_parts(basis, core, checked_diagonal(rest), Columns(len(basis)))
 
     @property
     def spectrum(self) -> Spectrum:

@@ -19,17 +19,17 @@ from implicit_norms.core.checks import require
 from implicit_norms.core.types import ScalarLike
 from implicit_norms.linalg.eigen import first_tangent_only, matrix_power
 
-Product = Callable[[jax.Array], jax.Array]
-_Pair = tuple[jax.Array, jax.Array]
+Product = Callable[[Array], Array]
+_Pair = tuple[Array, Array]
 
 
 def conjugate_gradients(
-    product: Product, vector: jax.Array, iterations: int, tolerance: float
-) -> jax.Array:
+    product: Product, vector: Array, iterations: int, tolerance: float
+) -> Array:
     """A⁻¹v, or NaN if its relative residual is above `tolerance`. Derivatives are such solves."""
 
     # The scaling is inside the solve, so that tangents and cotangents get their own.
-    def solve(product: Product, vector: jax.Array) -> jax.Array:
+    def solve(product: Product, vector: Array) -> Array:
         length = safe_norm(vector)
         scale = jnp.where(length > 0, length, 1)
         unit, _ = jax.scipy.sparse.linalg.cg(
@@ -38,17 +38,17 @@ def conjugate_gradients(
         converged = safe_norm(product(unit) - vector / scale) <= tolerance
         return jnp.where(converged, scale * unit, jnp.nan)
 
-    return jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
+    return lax.custom_linear_solve(product, vector, solve, symmetric=True)
 
 
-def least_squares(product: Product, vector: jax.Array) -> jax.Array:
+def least_squares(product: Product, vector: Array) -> Array:
     """M⁺v for a square M of about unit size, which may be singular and need not be symmetric.
 
     It solves the normal equations with a small ridge, which squares M's condition number.
     """
     transposed, eps = jax.linear_transpose(product, vector), epsilon(vector)
 
-    def normal(x: jax.Array) -> jax.Array:
+    def normal(x: Array) -> Array:
         return transposed(product(x))[0] + eps ** (3 / 4) * x
 
     return conjugate_gradients(normal, transposed(vector)[0], 20 * len(vector), eps ** (1 / 5))
@@ -56,14 +56,16 @@ def least_squares(product: Product, vector: jax.Array) -> jax.Array:
 
 def krylov_power(
     product: Product,
-    vector: jax.Array,
+    vector: Array,
     exponent: ScalarLike | None,
     iterations: int,
     tolerance: float,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """Aᵖv, or NaN if it has not converged, and whether rounding hid a part of it.
 
-    An `exponent` of None is -1, which needs no basis.
+    An `exponent` of None is -1, which needs no basis. Any other takes Lanczos. The Krylov space is
+    restarted when it closes, so derivatives hold there too as long as the iterations can span the
+    directions that a perturbation opens.
 
     Args:
         product: maps a (d,) vector to A times it.
@@ -72,22 +74,40 @@ def krylov_power(
     """
     if exponent is None:
         return conjugate_gradients(product, vector, iterations, tolerance), jnp.bool_(False)
-    result, error, hidden = _lanczos_power(product, vector, exponent, iterations)
+
+    steps = min(iterations, vector.size)
+    basis, images = lanczos(product, vector, steps)
+    projected, coordinates = basis @ images.T, basis @ vector
+
+    def estimate(count: int) -> tuple[Array, Array]:
+        block, start = projected[:count, :count], coordinates[:count]
+        # The power 0 projects onto the eigenvalues that were not cut.
+        exponents = jnp.stack([jnp.asarray(exponent, vector.dtype), jnp.zeros((), vector.dtype)])
+        powered, seen = jax.vmap(matrix_power, (None, 0))((block + block.T) / 2, exponents) @ start
+        hidden = safe_norm(seen - start) > 8 * count**0.5 * epsilon(vector) * safe_norm(start)
+        return powered @ basis[:count], hidden & (exponents[0] < 0)
+
+    result, hidden = estimate(steps)
+    if steps == vector.size:
+        error = jnp.zeros((), vector.dtype)
+    else:  # judged by how much the last quarter of the iterations changed
+        change = safe_norm(result - estimate(max(1, 3 * steps // 4))[0])
+        error = lax.stop_gradient(safe_divide(change, safe_norm(result)))
     return jnp.where(error <= tolerance, result, jnp.nan), hidden
 
 
-def lanczos(product: Product, vector: jax.Array, steps: int) -> _Pair:
+def lanczos(product: Product, vector: Array, steps: int) -> _Pair:
     """`steps` orthonormal rows that span the Krylov space of `vector`, and their products.
 
     Where that space closes, a random direction starts another.
     """
 
-    def orthogonalise(basis: jax.Array, direction: jax.Array) -> jax.Array:
+    def orthogonalise(basis: Array, direction: Array) -> Array:
         for _ in range(2):
             direction = direction - (basis @ direction) @ basis
         return direction
 
-    def extend(carry: _Pair, index: jax.Array) -> tuple[_Pair, jax.Array]:
+    def extend(carry: _Pair, index: Array) -> tuple[_Pair, Array]:
         basis, direction = carry
         new = orthogonalise(basis, direction)
         closed = safe_norm(new) <= 8 * epsilon(vector) * safe_norm(direction)
@@ -98,41 +118,11 @@ def lanczos(product: Product, vector: jax.Array, steps: int) -> _Pair:
         return (basis.at[index].set(new), image), image
 
     start = (jnp.zeros((steps, vector.size), vector.dtype), vector)
-    (basis, _), images = jax.lax.scan(extend, start, jnp.arange(steps))
+    (basis, _), images = lax.scan(extend, start, jnp.arange(steps))
     return basis, images
 
 
-def _lanczos_power(
-    product: Product, vector: jax.Array, exponent: ScalarLike, iterations: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Aᵖv by Lanczos, an estimate of its relative error, and whether rounding hid a part of it.
-
-    The Krylov space is restarted when it closes, so derivatives hold there too as long as the
-    iterations can span the directions that a perturbation opens.
-    """
-    size = vector.size
-    steps = min(iterations, size)
-
-    basis, images = lanczos(product, vector, steps)
-    projected, coordinates = basis @ images.T, basis @ vector
-
-    def estimate(count: int) -> tuple[jax.Array, jax.Array]:
-        block, start = projected[:count, :count], coordinates[:count]
-        # The power 0 projects onto the eigenvalues that were not cut.
-        exponents = jnp.stack([jnp.asarray(exponent, vector.dtype), jnp.zeros((), vector.dtype)])
-        powered, seen = jax.vmap(matrix_power, (None, 0))((block + block.T) / 2, exponents) @ start
-        hidden = safe_norm(seen - start) > 8 * count**0.5 * epsilon(vector) * safe_norm(start)
-        return powered @ basis[:count], hidden & (exponents[0] < 0)
-
-    result, hidden = estimate(steps)
-    if steps == size:
-        return result, jnp.zeros((), vector.dtype), hidden
-    # The error is judged by how much the last quarter of the iterations changed.
-    change = safe_norm(result - estimate(max(1, 3 * steps // 4))[0])
-    return result, jax.lax.stop_gradient(safe_divide(change, safe_norm(result))), hidden
-
-
-def warn_if_hidden(hidden: jax.Array, subject: str) -> None:
+def warn_if_hidden(hidden: Array, subject: str) -> None:
     """For the second result of `krylov_power`."""
     require(
         ~hidden,

@@ -143,11 +143,9 @@ def is_resolved(condition: Array) -> Array:
 
 def warn_if_ill_conditioned(condition: Array, subject: str) -> None:
     """For a result that depends on the rank of some rows. `subject` names them."""
-    advice = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
-    if condition.dtype != jnp.float64:
-        advice = (
-            "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
-        )
+    advice = "Standardise the columns, or use float64: jax.config.update('jax_enable_x64', True)."
+    if condition.dtype == jnp.float64:
+        advice = "Rescale or drop nearly dependent rows; even float64 cannot resolve them."
     require(
         is_resolved(condition),
         f"{subject} have a condition number near 1/eps for {condition.dtype}, so the rank and "
@@ -167,13 +165,8 @@ def warn_if_unresolved(condition: Array, subject: str) -> None:
     )
 
 
-def _by(algorithm: jax.lax.linalg.SvdAlgorithm | None, matrix: Array) -> Factors:
-    U, singular, Vt = jax.lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
-    return U, singular, Vt
-
-
-_by_default = functools.partial(_by, None)
-_by_qr_iteration = functools.partial(_by, jax.lax.linalg.SvdAlgorithm.QR)
+_by_default = functools.partial(jax.lax.linalg.svd, full_matrices=False)
+_by_qr_iteration = functools.partial(_by_default, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
 
 
 @jit
@@ -217,8 +210,8 @@ def _keeping_small_values(matrix: Array) -> Factors:
 @jit
 def singular_values(matrix: Array) -> Array:
     """The values alone, whose derivatives are finite where some are equal."""
-    by = functools.partial(jax.lax.linalg.svd, full_matrices=False, compute_uv=False)
-    by_qr = functools.partial(by, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+    by = functools.partial(_by_default, compute_uv=False)
+    by_qr = functools.partial(_by_qr_iteration, compute_uv=False)
     return jax.lax.platform_dependent(matrix, cuda=by_qr, default=by)
 
 

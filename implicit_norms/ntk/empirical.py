@@ -121,21 +121,16 @@ def empirical_kernel(
         raise ValueError(f"Examples of x1 have shapes {shapes[0]}, but those of x2 {shapes[1]}.")
     model = ExampleWise(Model(apply_fn, params, trainable), x1)
     leaves = model.leaves
-    n1, n2, outputs = (
-        network.count_examples(x1),
-        network.count_examples(x2),
-        model.count_outputs(x1),
-    )
+    n1, n2 = network.count_examples(x1), network.count_examples(x2)
+    outputs = model.count_outputs(x1)
     itemsize = jnp.result_type(*leaves).itemsize
     require_memory(
         n1 * n2 * outputs**2 * itemsize,
         f"The {n1 * outputs:,} x {n2 * outputs:,} kernel",
         "Use fewer examples or outputs; jax.vjp followed by jax.jvp multiplies by it implicitly.",
     )
-    size = choose_batch_size(
-        batch_size, max(n1, n2), outputs * network.count_entries(leaves) * itemsize
-    )
-    kernel = _kernel(model, x1, x2, size)
+    example_bytes = outputs * network.count_entries(leaves) * itemsize
+    kernel = _kernel(model, x1, x2, choose_batch_size(batch_size, max(n1, n2), example_bytes))
     return (kernel + kernel.T) / 2 if symmetric else kernel
 
 
@@ -153,9 +148,8 @@ def _kernel(model: ExampleWise, x1: Inputs, x2: Inputs, size: int) -> jax.Array:
             trace_axes=(),
             vmap_axes=0,
         )
-        return ntk_fn(
-            index[: network.count_examples(a)], index[network.count_examples(a) :], model.leaves
-        )
+        first = network.count_examples(a)
+        return ntk_fn(index[:first], index[first:], model.leaves)
 
     def rows(a: Inputs) -> jax.Array:
         return network.map_blocks(lambda b: between(a, b).swapaxes(0, 1), x2, size).swapaxes(0, 1)
@@ -247,7 +241,5 @@ def function_distance(apply_fn: ApplyFn, params: Params, origin: Params, x: Inpu
       2.0
     """
     x = network.as_inputs(x)
-    change = network.checked_outputs(apply_fn(params, x), x) - network.checked_outputs(
-        apply_fn(origin, x), x
-    )
-    return safe_norm(as_float(change, "The outputs")) / len(change) ** 0.5
+    after, before = (network.checked_outputs(apply_fn(w, x), x) for w in (params, origin))
+    return safe_norm(as_float(after - before, "The outputs")) / len(after) ** 0.5

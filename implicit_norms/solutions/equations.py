@@ -119,14 +119,6 @@ def with_constant(coordinates: _Matrix, constant: _Matrix) -> _Matrix:
     return namespace(rest).concatenate([-overlap, rest])
 
 
-class Centred(NamedTuple):
-    """A problem without an intercept, and what turns its weights into the caller's result."""
-
-    X: Inputs
-    y: ArrayLike
-    result: Callable[[Params], Params]
-
-
 @jit
 @precise
 def _reflected(array: jax.Array) -> jax.Array:
@@ -139,13 +131,16 @@ def _reflected(array: jax.Array) -> jax.Array:
     return (reduced * ((n - 1) / n) ** 0.5).reshape(n - 1, *array.shape[1:])
 
 
-def centred(X: Inputs, y: ArrayLike, intercept: bool) -> Centred:
-    """With the same mean loss at the best intercept, and the result (weights, that intercept).
+def centred(
+    X: Inputs, y: ArrayLike, intercept: bool
+) -> tuple[Inputs, ArrayLike, Callable[[Params], Params]]:
+    """X and y for a problem without an intercept, and a map from its weights to the result.
 
+    Its mean loss is that at the best intercept, and the result is (weights, that intercept).
     Without an intercept it changes nothing, so callers need no branch of their own.
     """
     if not intercept:
-        return Centred(X, y, lambda weights: weights)
+        return X, y, lambda weights: weights
     rows, targets, columns = gathered_data(X, y)
 
     def result(weights: Params) -> tuple[Params, jax.Array]:
@@ -154,4 +149,4 @@ def centred(X: Inputs, y: ArrayLike, intercept: bool) -> Centred:
 
     leaves = rows if is_array_like(X) else gathered(X)
     reflected = jax.tree.map(lambda leaf: _reflected(as_float(leaf, "X")), leaves)
-    return Centred(reflected, _reflected(targets), result)
+    return reflected, _reflected(targets), result

@@ -12,7 +12,7 @@ shows through any chain or wrapper.
 | `sophia` | gives it `obj_fn` |
 | `monitor` | makes room in its state for the measurements that the first step adds |
 
-The names of Optax's optimizers, which estimators and configs both take.
+`optax_factories` has the names of Optax's optimizers, which estimators and configs both take.
 """
 
 import functools
@@ -28,6 +28,7 @@ from implicit_norms.core.checks import require
 from implicit_norms.core.flatten import cast_like
 from implicit_norms.core.types import Flag, Params, PyTree
 from implicit_norms.losses.base import Objective
+from implicit_norms.transforms.base import is_hidden
 from implicit_norms.transforms.switching import SwitchState
 
 _State = TypeVar("_State")
@@ -106,7 +107,7 @@ def _averaged(state: ScheduleFreeState, params: Params) -> Params:
     """The schedule-free average, for the leaves that this state trains."""
 
     def leaf(z: jax.Array | optax.MaskedNode, point: Params) -> Params:
-        if isinstance(z, optax.MaskedNode):  # another part of a partition trains it
+        if is_hidden(z):  # another part of a partition trains it
             return point
         require(
             getattr(point, "shape", None) == z.shape,
@@ -115,10 +116,7 @@ def _averaged(state: ScheduleFreeState, params: Params) -> Params:
         )
         return optax.contrib.schedule_free_eval_params(state._replace(z=z), point)
 
-    averaged = jax.tree.map(
-        leaf, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode)
-    )
-    return cast_like(averaged, params)
+    return cast_like(jax.tree.map(leaf, state.z, params, is_leaf=is_hidden), params)
 
 
 def extra_arguments(

@@ -40,14 +40,7 @@ from implicit_norms.linalg.leaves import direction_of, largest_entry
 from implicit_norms.linalg.leaves import inner as inner_product
 from implicit_norms.tracing.staging import depends_on_first
 from implicit_norms.transforms import base
-from implicit_norms.transforms.base import (
-    Covariant,
-    Described,
-    InSpan,
-    Optimizer,
-    Step,
-    Transformation,
-)
+from implicit_norms.transforms.base import Covariant, InSpan, Optimizer, Step, Transformation
 from implicit_norms.transforms.preconditioned import pgd
 
 
@@ -133,7 +126,7 @@ def refuse_frozen_leaves(
     optimizer: Transformation, constraint: Constraint, params: Params, state: PyTree
 ) -> None:
     """Raise if the optimizer holds some leaves still that the projection would move."""
-    if len(jax.tree.leaves(params)) < 2 or isinstance(optimizer, Described):
+    if len(jax.tree.leaves(params)) < 2 or isinstance(optimizer, base.Described):
         return
     try:
         moves = depends_on_first(

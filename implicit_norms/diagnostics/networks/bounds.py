@@ -33,11 +33,6 @@ _SCALED_LENGTH = 30.0
 _MEMORY = 20
 
 
-class Bounds(NamedTuple):
-    lower: float
-    upper: float
-
-
 class _Pull(NamedTuple):
     """The penalty |u - centre|² / (2 reach), on the ball of this radius."""
 
@@ -140,8 +135,8 @@ class _Solver:
 
 def share_bounds(
     constraints: Constraints, norm: Norm, steps: int, gap: float, show: Callable[[int], object]
-) -> Bounds:
-    """Stops after about `steps` steps, or once 1 - lower / upper <= `gap`."""
+) -> tuple[float, float]:
+    """The lower and upper bound, after about `steps` steps or once 1 - lower / upper <= `gap`."""
     solver = _Solver(constraints, norm)
     lower, upper = solver.lower_bound(), 1.0
     while lower > 0 and solver.steps < steps and lower < (1 - gap) * upper:
@@ -149,4 +144,4 @@ def share_bounds(
         lower = max(lower, solver.lower_bound())
         show(min(solver.steps, steps))
     # Rounding may cross them. So may sampling, by which θ itself can just miss a condition.
-    return Bounds(min(lower, upper), upper)
+    return min(lower, upper), upper

@@ -95,10 +95,8 @@ def outputs_at(problem: Problem, params: Params) -> jax.Array:
     size = len(problem.y)
     size = problem.chunks(size).size if isinstance(problem, ModelProblem) else size
     outputs = functools.partial(problem.outputs, params)
-    return _call(
-        Staged(lambda split: map_blocks(outputs, split, size), problem.training_split),
-        problem.training_split,
-    )
+    in_chunks = Staged(lambda split: map_blocks(outputs, split, size), problem.training_split)
+    return _call(in_chunks, problem.training_split)
 
 
 @jit
@@ -249,11 +247,10 @@ class Margins(Constraints):
         margins = classifier.at(params)
         least = margins[classifier.counts].min()
         self._own = self._times_all(params, self._first_width)
-        self._targets = (
-            self._own - (margins - least)
-            if degree is None
-            else np.full(self._shape, degree * least)
-        )
+        if degree is None:
+            self._targets = self._own - (margins - least)
+        else:
+            self._targets = np.full(self._shape, degree * least)
 
     def _narrowest(self) -> int:
         """The examples at each point: all of them, unless they provably do not interact."""

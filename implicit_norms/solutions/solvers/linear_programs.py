@@ -19,7 +19,7 @@ from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm
 from implicit_norms.linalg.leaves import total
 from implicit_norms.solutions.solvers import certificates
-from implicit_norms.solutions.solvers.certificates import Certificate, Limits
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits, step_to_boundary
 from implicit_norms.solutions.solvers.rows import (
     BorderedRows,
     NewtonSolve,
@@ -96,9 +96,7 @@ def _step(system: System, shared: bool, point: Point) -> Point:
 
     def moved(change: Point, fraction: float | Array) -> Point:
         def along(values: Triple, changes: Triple) -> Triple:
-            limits = jnp.stack(
-                list(map(certificates.step_to_boundary, values[:paired], changes[:paired]))
-            )
+            limits = jnp.stack(list(map(step_to_boundary, values[:paired], changes[:paired])))
             length = jnp.minimum(fraction * jnp.min(limits), 1)
             return jax.tree.map(lambda x, dx: x + length * dx, values, changes)
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from implicit_norms.core.arrays import epsilon
 from implicit_norms.geometry.lp import LpNorm, conjugate_exponent, signed_power
 from implicit_norms.solutions.solvers import certificates
-from implicit_norms.solutions.solvers.certificates import Certificate, Limits
+from implicit_norms.solutions.solvers.certificates import Certificate, Limits, step_to_boundary
 from implicit_norms.solutions.solvers.linear_programs import rough_solution
 from implicit_norms.solutions.solvers.rows import NewtonSolve, System, newton_solver
 
@@ -78,9 +78,7 @@ def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
         return _Step(move, change, jnp.zeros_like(slack), barrier)
     # As Mehrotra does, lower μ by how far a step without it would get; but not below the error.
     freed = -slack - slack * change / duals
-    reach = jnp.minimum(
-        certificates.step_to_boundary(duals, change), certificates.step_to_boundary(slack, freed)
-    )
+    reach = jnp.minimum(step_to_boundary(duals, change), step_to_boundary(slack, freed))
     wanted = jnp.mean(duals * slack) * jnp.clip((1 - jnp.minimum(reach, 1)) ** 2, 0.02, 0.3)
     barrier = jnp.minimum(jnp.maximum(wanted, 0.1 * error * norm.norm(w) / len(b)), barrier)
     inward, relief = solve(jnp.zeros_like(r), barrier / duals)
@@ -90,10 +88,7 @@ def _newton_step(system: System, norm: LpNorm, point: Point, r: Array) -> _Step:
 
 def _within(values: Array, changes: Array) -> Array:
     """The full change, or as much of it as keeps the values positive."""
-    return (
-        values
-        + jnp.minimum(_FRACTION * certificates.step_to_boundary(values, changes), 1) * changes
-    )
+    return values + jnp.minimum(_FRACTION * step_to_boundary(values, changes), 1) * changes
 
 
 def _with_weights(system: System, norm: LpNorm, point: Point) -> Point:
@@ -118,10 +113,8 @@ def _dual_step(system: System, norm: LpNorm, point: Point) -> Point:
 
     longest = jnp.full_like(length, jnp.inf)
     if system.has_slack:
-        longest, slack = (
-            _FRACTION * certificates.step_to_boundary(duals, change),
-            _within(slack, freed),
-        )
+        longest = _FRACTION * step_to_boundary(duals, change)
+        slack = _within(slack, freed)
     t, decrement = certificates.line_search(slope, longest)
     moved = Point(w, w + move, duals + t * change, slack, barrier, decrement / length)
     return _with_weights(system, norm, moved)
@@ -144,7 +137,7 @@ def _primal_step(system: System, norm: LpNorm, point: Point) -> Point:
         return (gradient(w + t * move) - pull) @ move + (duals + change - push) @ freed
 
     if system.has_slack:
-        longest = jnp.minimum(_FRACTION * certificates.step_to_boundary(slack, freed), 1)
+        longest = jnp.minimum(_FRACTION * step_to_boundary(slack, freed), 1)
         t, decrement = certificates.line_search(slope, longest)
         w, duals = w + t * move, _within(duals, change)
     else:
