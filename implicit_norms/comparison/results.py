@@ -54,9 +54,9 @@ def _differences(ax: Axes, result: Comparison, saved: Saved) -> str:
     gaps = [result.difference(name, MIN_NORM) for name in names]
     for verdict, (colour, marker) in marks.items():
         if rows := [row for row, gap in enumerate(gaps) if gap.verdict == verdict]:
-            means, lows, _ = np.array([gaps[row] for row in rows]).T
-            shade = line_style(colour)["color"]
-            ax.errorbar(means, rows, xerr=means - lows, fmt=marker, color=shade, label=verdict)
+            means, lows, highs = np.array([gaps[row] for row in rows]).T
+            shade, arms = line_style(colour)["color"], [means - lows, highs - means]
+            ax.errorbar(means, rows, xerr=arms, fmt=marker, color=shade, label=verdict)
     ax.axvline(0, color="0.5", linewidth=1)
     ax.set_yticks(range(len(names)), names)
     ax.invert_yaxis()

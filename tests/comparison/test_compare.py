@@ -1,6 +1,7 @@
 import base64
 import io
 import re
+import types
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,10 +9,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 from scipy import sparse
 
 from implicit_norms.cli import main
-from implicit_norms.comparison import compare
+from implicit_norms.comparison import compare, results
+from implicit_norms.comparison.cross_validation import Comparison
+from implicit_norms.comparison.methods import BASELINE, MIN_NORM
 from implicit_norms.comparison.workflow import _subsample
 
 FIXTURE = Path(__file__).with_name("model_format_1.json")
@@ -136,3 +140,19 @@ def test_a_released_kernel_model_with_quoted_names_predicts_what_it_did():
     Path("t.csv").write_text("a,'kind'\n0.5,'p'\n0.5,'q'\n-1,'q'\n")
     found = predictions(FIXTURE.with_name("model_ntk_format_1.json"), "t.csv")
     np.testing.assert_allclose(found, [3.45, 0.5185087, -0.9299554], atol=1e-6)
+
+
+def test_the_figure_draws_both_ends_of_a_lopsided_interval():
+    errors = {
+        BASELINE: np.ones((1, 20)),
+        MIN_NORM: np.zeros((1, 20)),
+        "ridge": np.tile([[0, 1]], 10),
+    }
+    scores = {name: np.full(5, wrong.mean()) for name, wrong in errors.items()}
+    result = Comparison(scores, {}, 5, MIN_NORM, None, None, errors, classify=True)
+    mean, low, high = result.difference("ridge", MIN_NORM)
+    assert abs(low + high - 2 * mean) > 0.01
+    ax = Figure().subplots()
+    results._differences(ax, result, types.SimpleNamespace(classes=["a", "b"]))
+    (bar,) = ax.collections[0].get_segments()
+    np.testing.assert_allclose(bar[:, 0], [low, high])
