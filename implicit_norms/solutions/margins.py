@@ -152,7 +152,7 @@ def _hides_no_column(P: Preconditioner, leftover: Array, sizes: Array, whitened:
     # Only in the kernel of P is a vector far shorter than it would be with other signs.
     scrambled = uncancelled * jnp.cos(jnp.arange(len(sizes), dtype=sizes.dtype))[:, None]
     visible = lax.stop_gradient(P).dual_norm(lax.stop_gradient(scrambled))
-    return (visible == 0) | _cancels(safe_norm(whitened), visible)
+    return (visible == 0) | (safe_norm(whitened) <= epsilon(visible) ** (1 / 3) * visible)
 
 
 def _if_proved(refuted: Array, proved: Array) -> Array:
