@@ -12,10 +12,11 @@ JAX can only drop all of them at once, so `make_room` does that, rarely, before 
 import contextlib
 import ctypes
 import functools
+import gc
 import numbers
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -69,9 +70,24 @@ def require_memory(size: float, what: str, alternative: str, *, on_host: bool = 
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread alone. Elsewhere this does nothing."""
+    """Frees Python's garbage, and what glibc keeps of a thread's memory for that thread alone."""
+    gc.collect()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Holds back Python's collector of cycles, and then leaves it as it was.
+
+    A trace makes tens of thousands of objects that live until it ends. The collector would take
+    them for lasting growth, and walk through the whole process every few traces.
+    """
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def choose_batch_size(requested: int | None, examples: int, bytes_per_example: int) -> int:

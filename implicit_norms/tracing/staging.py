@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias, cast
 import jax
 from jax.extend import core
 
+from implicit_norms.core.memory import collector_paused
 from implicit_norms.core.types import PyTree
 
 Atom: TypeAlias = core.Var | core.Literal
@@ -63,7 +64,8 @@ def trace(function: Callable[..., PyTree], *examples: PyTree) -> Traced:
         structures.append(returned)
         return outputs
 
-    closed, flat_shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
+    with collector_paused():
+        closed, flat_shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
     shapes = jax.tree.unflatten(structures[0], flat_shapes)
     jaxpr, constants = opened(closed)
     if constants:
