@@ -17,15 +17,20 @@ from implicit_norms.experiments.building import (
     sampling,
     schedules,
     sources,
+    teachers,
 )
 from implicit_norms.experiments.claims import verdicts
-from implicit_norms.experiments.schema import config, search
+from implicit_norms.experiments.schema import config, figure_keys, search
 from implicit_norms.experiments.schema.keys import Keys
 
 MARKER = "<!-- the tables of keys -->"
 _ENTRY = re.compile(r"^ {4}(\w+(?:, \w+)*): (.*)", re.MULTILINE)
 # Their defaults are not the fields' own, but are filled in when a config is read.
-_FILLED_IN = (schedules.Schedule, "steps"), (config.Sensitivity, "axis"), (config.Features, "kind")
+_FILLED_IN = (
+    (schedules.Schedule, "steps"),
+    (figure_keys.Sensitivity, "axis"),
+    (config.Features, "kind"),
+)
 
 
 def meaning(table: type[Keys], key: str) -> str:
@@ -102,7 +107,7 @@ def _parts() -> Iterator[str]:
     yield from _own("The file", config.Top)
     yield from _own("`[data]`", sampling.DataSource)
     yield from _choices("source", sources.SOURCES, sampling.DataSource.model_fields)
-    yield from _choices("teacher", sampling.TEACHERS)
+    yield from _choices("teacher", teachers.TEACHERS)
     yield from _own("`[features]`", config.Features)
     with_keys = {
         name: keys for name, keys in config.FEATURES.items() if keys is not config.Features
@@ -130,8 +135,8 @@ def _parts() -> Iterator[str]:
     yield from _choices("potential", geometry.POTENTIALS)
     yield from _own("Schedules", schedules.Schedule, introduced=False)
     yield from _choices("kind", schedules.SCHEDULES, schedules.Schedule.model_fields)
-    yield from _own("`[[figures]]`", config.FigureKeys, introduced=False)
-    yield from _choices("kind", config.FIGURES, config.FigureKeys.model_fields)
+    yield from _own("`[[figures]]`", figure_keys.FigureKeys, introduced=False)
+    yield from _choices("kind", figure_keys.FIGURES, figure_keys.FigureKeys.model_fields)
     yield from _own("`[[claims]]`", verdicts.Claim)
 
 

@@ -28,9 +28,8 @@ from implicit_norms.experiments.building.predictions import PREDICTED
 from implicit_norms.experiments.building.problem import precision, problem_factory
 from implicit_norms.experiments.output import SIGNATURE
 from implicit_norms.experiments.report import conditions
-from implicit_norms.experiments.schema.config import (
-    CASE,
-    Config,
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.figure_keys import (
     FigureKeys,
     Layers,
     Panels,

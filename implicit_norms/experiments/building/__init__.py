@@ -5,6 +5,7 @@ in a config to the class. So to add a source, a preconditioner or a schedule, wr
 list it; the checks, the errors and the grid axes follow from its fields.
 
   the problem    sources, sampling   [data]: the rows of one seed
+                 teachers            the networks that may replace their targets
                  networks            [network]
                  problem             those, with [features], as a `Problem`
   an optimizer   optimizers          its `kind`

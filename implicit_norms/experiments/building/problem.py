@@ -21,7 +21,8 @@ from implicit_norms.core.memory import require_memory
 from implicit_norms.core.types import Key, Params, PyTree
 from implicit_norms.experiments.building.metrics import solved_shares
 from implicit_norms.experiments.building.networks import BY_QUADRATURE, StaxNetwork, build_network
-from implicit_norms.experiments.building.sampling import DataSource, Sample, TeacherKeys
+from implicit_norms.experiments.building.sampling import DataSource, Sample
+from implicit_norms.experiments.building.teachers import TeacherKeys
 from implicit_norms.experiments.schema.config import Config
 from implicit_norms.experiments.schema.keys import with_axes
 from implicit_norms.problems.base import Problem

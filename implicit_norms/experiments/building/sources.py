@@ -21,7 +21,8 @@ from implicit_norms.data import datasets
 from implicit_norms.data.tables import read_table
 from implicit_norms.data.tables.columns import as_label
 from implicit_norms.experiments.building import sampling
-from implicit_norms.experiments.building.sampling import TEACHERS, DataSource, MissingData, Sample
+from implicit_norms.experiments.building.sampling import DataSource, MissingData, Sample
+from implicit_norms.experiments.building.teachers import TEACHERS
 from implicit_norms.experiments.schema.keys import (
     BelowOne,
     Boolean,

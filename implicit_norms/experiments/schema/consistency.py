@@ -19,7 +19,8 @@ from implicit_norms.experiments.building.geometry import (
 )
 from implicit_norms.experiments.building.optimizers import NaturalGradient, OptimizerKeys, Solution
 from implicit_norms.experiments.building.predictions import is_predictable
-from implicit_norms.experiments.schema.config import CASE, Config, Panels, is_predicted
+from implicit_norms.experiments.schema.config import CASE, Config
+from implicit_norms.experiments.schema.figure_keys import Panels, is_predicted
 from implicit_norms.experiments.schema.keys import Keys, fail, require_among, show
 from implicit_norms.experiments.schema.search import Prune
 
