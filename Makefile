@@ -53,6 +53,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/risk.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/network_profile.py
+	$(BIN)/python benchmarks/compiler_flag.py
 
 install: $(INSTALLED)
 
