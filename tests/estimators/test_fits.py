@@ -242,10 +242,11 @@ def test_text_features_give_the_dense_result():
 def test_class_weights_and_a_scalar_weight_are_scikit_learns(class_weight):
     y = 1 * (TALL[:, 0] + gaussian(6, 90) > 3)
     model = OptaxClassifier(class_weight=class_weight).fit(TALL, y, sample_weight=2.0)
-    expected = LogisticRegression(C=1e12, tol=1e-10, class_weight=class_weight).fit(TALL, y)
+    # Huge sample weights leave no penalty, in versions with and without the parameter C.
+    expected = LogisticRegression(tol=1e-10, class_weight=class_weight).fit(TALL, y, 1e12)
     assert_same(model, expected, 1e-4)
     with pytest.warns(UserWarning, match="outliers_"):
         hard = MaxMarginClassifier(class_weight=class_weight).fit(TALL, y, sample_weight=2.0)
     rows = (TALL - TALL.mean(0)) / TALL.std(0)
-    probe = LogisticRegression(C=2, class_weight=class_weight).fit(rows, y)
+    probe = LogisticRegression(class_weight=class_weight).fit(rows, y, 2.0)
     assert hard.outliers_.tolist() == np.flatnonzero(probe.predict(rows) != y).tolist()

@@ -29,7 +29,7 @@ def test_the_teacher_follows_a_power_of_the_fisher(alignment):
     scales, start = np.array([1.0, 0.3, 0.1]), jnp.ones(4)
     x = np.eye(3, 4) * scales[:, None]
     teacher = teachers.along_fisher(KEY, linear, start, x, alignment=alignment, distance=0.5)
-    expected = np.append(scales**alignment * jax.random.normal(KEY, (4,))[:3], 0)
+    expected = np.append(scales**alignment * jax.random.normal(KEY, (4,))[:3], np.zeros(1))
     expected *= 0.5 / np.sqrt(np.mean((x @ expected) ** 2))
     np.testing.assert_allclose(teacher(np.eye(4)) - start, expected, atol=1e-5)
 

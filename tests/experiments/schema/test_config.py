@@ -63,7 +63,9 @@ MISTAKES = [
     (edited("steps = 20", "steps = 0x" + "f" * 5000), "training.steps: this number is too large"),
     (edited("steps = 20", "steps = " + "9" * 5000), "a number is too large"),
     (edited(RATES, "[" * 3000 + "]" * 3000), "nested too deeply"),
-    (edited("title", "title" + ".a" * 3000), "title.a.* nested too deeply"),
+    (edited("title", "title" + ".a" * 100), "title.a.* nested too deeply"),
+    # Python 3.15's own parser refuses this one, and names no key.
+    (edited("title", "title" + ".a" * 3000), "is nested too deeply"),
 ]
 
 
